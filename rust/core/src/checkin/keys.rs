@@ -1,0 +1,93 @@
+//! The store keys of a check-in.
+
+use super::Epoch;
+use crate::Rank;
+use crate::exchange::Shelf;
+
+/// The meeting place of one call.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Keys {
+    name: String,
+}
+
+/// The keys that the members of one epoch share.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Slot {
+    Go,
+    Commit,
+    /// Counts arrivals and seals.
+    Tickets,
+    /// Counts members that have connected, and members that have left.
+    Tally,
+    Roll,
+    /// Wakes the leader when every ticket is drawn.
+    Full,
+    /// Wakes the leader when every member has left.
+    Gone,
+    /// The terms of one member that disagrees with the leader.
+    Dissent,
+    /// Whom a slow leader is waiting for.
+    Progress,
+}
+
+impl Keys {
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into() }
+    }
+
+    /// The store prefix, without a final slash, of everything that belongs to an epoch.
+    pub fn prefix(epoch: Epoch) -> String {
+        format!("rankgroups/{epoch:016x}")
+    }
+
+    /// Followed by a global rank, the key of that rank's addresses.
+    pub fn shelf(epoch: Epoch, shelf: Shelf) -> String {
+        let name = match shelf {
+            Shelf::Now => "now",
+            Shelf::Later => "later",
+        };
+        format!("{}/{name}/", Self::prefix(epoch))
+    }
+
+    /// Where a rank says what it is waiting in, or gave up on.
+    pub fn status(rank: Rank) -> String {
+        format!("rankgroups/status/{rank}")
+    }
+
+    pub(super) fn addresses(epoch: Epoch, shelf: Shelf, rank: Rank) -> String {
+        format!("{}{rank}", Self::shelf(epoch, shelf))
+    }
+
+    pub(super) fn head(&self) -> String {
+        format!("rankgroups/{}/head", self.name)
+    }
+
+    /// Appears when the head has moved on from `epoch`.
+    pub(super) fn door(&self, epoch: Option<Epoch>) -> String {
+        match epoch {
+            Some(epoch) => format!("{}/door", Self::prefix(epoch)),
+            None => format!("rankgroups/{}/door", self.name),
+        }
+    }
+
+    pub(super) fn slot(epoch: Epoch, slot: Slot) -> String {
+        format!("{}/{slot:?}", Self::prefix(epoch))
+    }
+
+    /// An epoch's shared keys, in batches that different members may delete at the same time.
+    ///
+    /// The first batch is ordered for stragglers: one that finds a decision gone can tell from
+    /// the roll, and one that draws a ticket from a fresh counter does not find an old *go*.
+    pub(super) fn sweep(epoch: Epoch) -> impl Iterator<Item = Vec<String>> {
+        let batches: [&[Slot]; 6] = [
+            &[Slot::Roll, Slot::Go, Slot::Commit, Slot::Tickets],
+            &[Slot::Tally],
+            &[Slot::Full],
+            &[Slot::Gone],
+            &[Slot::Dissent],
+            &[Slot::Progress],
+        ];
+        let keys = move |batch: &[Slot]| batch.iter().map(|&s| Self::slot(epoch, s)).collect();
+        batches.into_iter().map(keys)
+    }
+}

@@ -1,0 +1,74 @@
+//! What the members of a call must agree on before they connect.
+
+use std::collections::HashSet;
+
+use sha2::{Digest, Sha256};
+
+use crate::Layout;
+use crate::name::leading_bits;
+
+/// How much of its terms a dissenter publishes.
+const EXCERPT_BYTES: usize = 64 << 10;
+const SHOWN_LINES: usize = 4;
+const SHOWN_CHARS: usize = 160;
+
+/// Lines of text, so that a difference can be shown as well as detected.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Terms {
+    lines: Vec<String>,
+    digest: u128,
+}
+
+impl Terms {
+    pub fn new(settings: &[(String, String)], layout: &Layout) -> Self {
+        let settings = settings.iter().map(|(key, value)| format!("{key}={value}"));
+        let lines: Vec<String> = settings.chain(layout.canonical()).collect();
+        let mut hasher = Sha256::new();
+        for line in &lines {
+            hasher.update((line.len() as u64).to_le_bytes());
+            hasher.update(line);
+        }
+        let digest = leading_bits(hasher);
+        Self { lines, digest }
+    }
+
+    pub(super) fn digest(&self) -> u128 {
+        self.digest
+    }
+
+    pub(super) fn excerpt(&self) -> Vec<String> {
+        let mut room = EXCERPT_BYTES;
+        let lines = self.lines.iter().map_while(|line| {
+            let line: String = line.chars().take(room).collect();
+            room = room.saturating_sub(line.len());
+            (!line.is_empty()).then_some(line)
+        });
+        lines.collect()
+    }
+}
+
+/// What `ours` says and `theirs` does not.
+pub(super) fn only_in(ours: &[String], theirs: &[String]) -> String {
+    let shared: HashSet<&String> = theirs.iter().collect();
+    let own: Vec<&String> = ours.iter().filter(|line| !shared.contains(line)).collect();
+    let mut shown: Vec<String> = own
+        .iter()
+        .take(SHOWN_LINES)
+        .map(|line| clip(line))
+        .collect();
+    if own.len() > SHOWN_LINES {
+        shown.push(format!("and {} more", own.len() - SHOWN_LINES));
+    }
+    match (shown.is_empty(), ours == theirs) {
+        (false, _) => shown.join("; "),
+        (true, false) => "nothing in its place".into(),
+        (true, true) => format!("a layout that differs after its first {} lines", ours.len()),
+    }
+}
+
+fn clip(line: &str) -> String {
+    match line.char_indices().nth(SHOWN_CHARS) {
+        Some((end, _)) => format!("{}...", &line[..end]),
+        None => line.to_owned(),
+    }
+}

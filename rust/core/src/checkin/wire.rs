@@ -1,0 +1,116 @@
+//! The values in the store. Each is a checksummed frame, so a damaged one is only an error.
+
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Epoch, Failure, FailureKind, Identity};
+use crate::Rank;
+
+/// Changes with the protocol, so that different releases refuse each other.
+const MAGIC: &[u8; 4] = b"RGv1";
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Head {
+    pub epoch: Epoch,
+    /// The epoch that this one replaced, and must sweep away.
+    pub previous: Option<Epoch>,
+    pub size: u32,
+    pub digest: u128,
+    /// How often the leader shows a sign of life while it waits.
+    pub pulse: Duration,
+    /// Whether the leader waits for its members to leave after a commit.
+    pub leaves_last: bool,
+}
+
+/// The first frame under a decision's key counts; more may have been appended.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Decision {
+    Proceed,
+    Fail(Failure),
+    /// The head has moved on. This is also what wakes a waiter on any other key.
+    Superseded,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub rank: Rank,
+    pub identity: Identity,
+    pub agrees: bool,
+    /// Why this member cannot go on.
+    pub failure: Option<String>,
+}
+
+/// What members append to the roll. They add notes only when connecting is slow or fails.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Signature {
+    Arrived(Record),
+    Connecting(Rank),
+    Connected(Rank),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Progress {
+    pub at: Duration,
+    pub awaited: String,
+    pub first_awaited: Rank,
+}
+
+/// Left by a rank whose check-in is slow, for the diagnoses of other calls.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Status {
+    /// The head key of its call, and the epoch that it found there.
+    pub place: (String, Option<Epoch>),
+    pub subject: String,
+    pub host: String,
+    pub awaits: Rank,
+}
+
+pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
+    let body = postcard::to_allocvec(value).expect("wire types are plain data");
+    let length = (body.len() as u32).to_le_bytes();
+    [
+        MAGIC,
+        &length,
+        &crc32fast::hash(&body).to_le_bytes(),
+        &body[..],
+    ]
+    .concat()
+}
+
+/// The first frame of `bytes`.
+pub(super) fn decode<T: DeserializeOwned>(key: &str, mut bytes: &[u8]) -> Result<T, Failure> {
+    take(&mut bytes).ok_or_else(|| damaged(key))
+}
+
+pub(super) fn decode_all<T: DeserializeOwned>(
+    key: &str,
+    mut bytes: &[u8],
+) -> Result<Vec<T>, Failure> {
+    let mut values = Vec::new();
+    while !bytes.is_empty() {
+        values.push(take(&mut bytes).ok_or_else(|| damaged(key))?);
+    }
+    Ok(values)
+}
+
+fn take<T: DeserializeOwned>(bytes: &mut &[u8]) -> Option<T> {
+    let (length, rest) = bytes.strip_prefix(MAGIC)?.split_first_chunk()?;
+    let (checksum, rest) = rest.split_first_chunk()?;
+    let (body, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
+    *bytes = rest;
+    let intact = crc32fast::hash(body) == u32::from_le_bytes(*checksum);
+    intact.then(|| postcard::from_bytes(body).ok())?
+}
+
+pub(super) fn damaged(key: &str) -> Failure {
+    Failure {
+        kind: FailureKind::PeerFailed,
+        message: format!(
+            "the store holds a truncated or foreign value under {key:?}.\n  \
+             Run one version of rankgroups on every rank, on a store that nothing else writes \
+             that key to."
+        ),
+    }
+}

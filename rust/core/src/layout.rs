@@ -1,0 +1,141 @@
+//! All the groups of one call: meshes and listed tuples, whose order of entry does not matter.
+
+use std::fmt;
+
+use crate::ranks::{self, Rank};
+use crate::{LayoutError, Mesh};
+
+/// One group. Its identity is its label and its tuple.
+///
+/// The derived order (label, then tuple) is the order in which occurrences are handed out.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Entry {
+    pub label: Option<String>,
+    /// Global ranks in group-rank order.
+    pub ranks: Vec<Rank>,
+    pub host_only: bool,
+}
+
+impl Entry {
+    fn labelled(&self, tuple: String) -> String {
+        match &self.label {
+            Some(label) => format!("{label:?} {tuple}"),
+            None => tuple,
+        }
+    }
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.labelled(ranks::short_tuple(&self.ranks)))
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Layout {
+    /// Each with whether it is host-only.
+    meshes: Vec<(Mesh, bool)>,
+    tuples: Vec<Entry>,
+}
+
+impl Layout {
+    pub fn add_mesh(&mut self, mesh: Mesh, host_only: bool) {
+        self.meshes.push((mesh, host_only));
+    }
+
+    pub fn add_tuple(
+        &mut self,
+        label: Option<String>,
+        ranks: &[i64],
+        host_only: bool,
+    ) -> Result<(), LayoutError> {
+        if label.as_deref() == Some("") {
+            return Err(LayoutError::EmptyLabel);
+        }
+        self.tuples.push(Entry {
+            label,
+            ranks: ranks::checked_tuple(ranks)?,
+            host_only,
+        });
+        Ok(())
+    }
+
+    /// Checks that every group fits a world of this size.
+    pub fn check(&self, world_size: u32) -> Result<(), LayoutError> {
+        for (mesh, _) in &self.meshes {
+            mesh.check(world_size)?;
+        }
+        for entry in &self.tuples {
+            if let Some(&rank) = entry.ranks.iter().find(|&&rank| rank >= world_size) {
+                return Err(LayoutError::RankOutsideWorld {
+                    rank,
+                    group: entry.to_string(),
+                    world_size,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// The size of the smallest world that holds every rank named here.
+    pub fn smallest_world(&self) -> u32 {
+        let meshes = self.meshes.iter().map(|(mesh, _)| mesh.highest_rank());
+        let listed = self.tuples.iter().flat_map(|entry| &entry.ranks).copied();
+        meshes.chain(listed).max().unwrap_or(0) + 1
+    }
+
+    /// The distinct groups that hold `rank`, in occurrence order.
+    pub fn groups_of(&self, rank: Rank) -> Vec<Entry> {
+        let listed = self.tuples.iter().filter(|e| e.ranks.contains(&rank));
+        let lines = self.mesh_entries(|mesh| mesh.lines_of(rank));
+        merged(lines.chain(listed.cloned()))
+    }
+
+    /// The distinct groups of all ranks, in occurrence order.
+    pub fn groups(&self) -> Vec<Entry> {
+        let lines = self.mesh_entries(Mesh::lines);
+        merged(lines.chain(self.tuples.iter().cloned()))
+    }
+
+    /// One line per mesh and listed tuple, in an order that depends on the content alone.
+    pub fn canonical(&self) -> Vec<String> {
+        let mark = |text: String, host_only| match host_only {
+            true => format!("host-only {text}"),
+            false => text,
+        };
+        let meshes = self.meshes.iter();
+        let meshes = meshes.map(|(mesh, host_only)| mark(mesh.canonical(), *host_only));
+        let tuples = merged(self.tuples.iter().cloned())
+            .into_iter()
+            .map(|entry| {
+                let text = entry.labelled(ranks::full_tuple(&entry.ranks));
+                mark(format!("group {text}"), entry.host_only)
+            });
+        let mut lines: Vec<String> = meshes.collect();
+        lines.sort_unstable();
+        lines.dedup();
+        lines.extend(tuples);
+        lines
+    }
+
+    fn mesh_entries<'a, Lines: Iterator<Item = (&'a str, Vec<Rank>)>>(
+        &'a self,
+        lines: impl Fn(&'a Mesh) -> Lines,
+    ) -> impl Iterator<Item = Entry> {
+        self.meshes.iter().flat_map(move |(mesh, host_only)| {
+            lines(mesh).map(|(axis, ranks)| Entry {
+                label: Some(axis.to_owned()),
+                ranks,
+                host_only: *host_only,
+            })
+        })
+    }
+}
+
+/// Sorts entries and merges repeats. A full group sorts first, and so absorbs a host-only repeat.
+fn merged(entries: impl Iterator<Item = Entry>) -> Vec<Entry> {
+    let mut entries: Vec<Entry> = entries.collect();
+    entries.sort_unstable();
+    entries.dedup_by(|a, b| a.label == b.label && a.ranks == b.ranks);
+    entries
+}

@@ -1,0 +1,28 @@
+//! `rankgroups._core`: converts between Python's values and those of `rankgroups-core`.
+
+mod checkin;
+mod layout;
+mod plan;
+
+use pyo3::prelude::*;
+
+pyo3::import_exception!(rankgroups.errors, LayoutError);
+
+fn layout_error(error: rankgroups_core::LayoutError) -> PyErr {
+    LayoutError::new_err(error.to_string())
+}
+
+#[pymodule]
+mod _core {
+    #[pymodule_export]
+    use crate::checkin::{CheckIn, epoch_prefix, later_prefix, status_key};
+    #[pymodule_export]
+    use crate::layout::{Layout, Mesh, check_rank, rank_phrase};
+    #[pymodule_export]
+    use crate::plan::{Exchange, Occurrences, Plan, PlannedGroup, group_name};
+
+    #[pymodule_export]
+    const MAX_WORLD_SIZE: u32 = rankgroups_core::MAX_WORLD_SIZE;
+    #[pymodule_export]
+    const PREFETCH_LIMIT: u32 = rankgroups_core::exchange::PREFETCH_LIMIT;
+}

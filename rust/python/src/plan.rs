@@ -1,0 +1,140 @@
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use rankgroups_core::exchange::{self, Mode, Shelf};
+use rankgroups_core::{self as core, Members, Rank, ranks};
+
+use crate::layout::Layout;
+use crate::layout_error;
+
+/// The world is given by its size, any other group by its ranks.
+#[derive(FromPyObject)]
+pub enum Group {
+    World(u32),
+    Listed(Vec<Rank>),
+}
+
+impl From<Group> for Members {
+    fn from(group: Group) -> Self {
+        match group {
+            Group::World(size) => Self::World(size),
+            Group::Listed(ranks) => Self::Listed(ranks.into()),
+        }
+    }
+}
+
+pub fn mode(name: &str) -> PyResult<Mode> {
+    name.parse().map_err(PyValueError::new_err)
+}
+
+#[pyfunction]
+pub fn group_name(ranks: Vec<i64>, occurrence: u64) -> PyResult<String> {
+    let ranks = ranks::checked_tuple(&ranks).map_err(layout_error)?;
+    Ok(core::group_name(&ranks, occurrence))
+}
+
+#[pyclass(module = "rankgroups._core")]
+#[derive(Default)]
+pub struct Occurrences(core::Occurrences);
+
+#[pymethods]
+impl Occurrences {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    fn commit(&mut self, plan: &Plan) {
+        self.0.commit(&plan.0);
+    }
+}
+
+#[pyclass(frozen, module = "rankgroups._core")]
+pub struct Plan(core::Plan);
+
+#[pymethods]
+impl Plan {
+    #[new]
+    fn new(layout: &Layout, rank: Option<Rank>, mixed: bool, before: &Occurrences) -> Self {
+        Self(match rank {
+            Some(rank) => core::Plan::for_rank(&layout.0, rank, mixed, &before.0),
+            None => core::Plan::for_all(&layout.0, mixed, &before.0),
+        })
+    }
+
+    fn groups(&self) -> Vec<PlannedGroup> {
+        self.0.groups.iter().cloned().map(PlannedGroup).collect()
+    }
+}
+
+/// One group of a plan.
+#[pyclass(frozen, eq, module = "rankgroups._core")]
+#[derive(PartialEq)]
+pub struct PlannedGroup(core::PlannedGroup);
+
+#[pymethods]
+impl PlannedGroup {
+    /// Global ranks in group-rank order.
+    #[getter]
+    fn ranks<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, &self.0.entry.ranks)
+    }
+
+    #[getter]
+    fn label(&self) -> Option<&str> {
+        self.0.entry.label.as_deref()
+    }
+
+    #[getter]
+    fn host_only(&self) -> bool {
+        self.0.entry.host_only
+    }
+
+    #[getter]
+    fn occurrence(&self) -> u64 {
+        self.0.occurrence
+    }
+
+    #[getter]
+    fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The name of the gloo twin; `None` for a mixed or host-only group.
+    #[getter]
+    fn twin(&self) -> Option<&str> {
+        self.0.twin.as_deref()
+    }
+
+    fn __str__(&self) -> String {
+        self.0.entry.to_string()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<PlannedGroup {} named {}>", self.0.entry, self.0.name)
+    }
+}
+
+#[pyclass(frozen, module = "rankgroups._core")]
+pub struct Exchange(pub exchange::Exchange);
+
+#[pymethods]
+impl Exchange {
+    #[new]
+    fn new(rank: Rank, groups: Vec<Group>, connect: &str, prefetch_limit: u32) -> PyResult<Self> {
+        let groups: Vec<Members> = groups.into_iter().map(Members::from).collect();
+        Ok(Self(exchange::Exchange::new(
+            rank,
+            &groups,
+            mode(connect)?,
+            prefetch_limit,
+        )))
+    }
+
+    fn wirings(&self) -> Vec<(bool, bool)> {
+        let wirings = self.0.wirings.iter();
+        wirings
+            .map(|wiring| (wiring.on_demand, wiring.shelf == Shelf::Later))
+            .collect()
+    }
+}
