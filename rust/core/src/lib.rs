@@ -3,6 +3,7 @@
 //! Nothing here knows torch, opens a socket or reads a clock.
 
 pub mod checkin;
+pub mod costs;
 mod error;
 pub mod exchange;
 mod layout;

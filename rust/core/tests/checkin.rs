@@ -44,6 +44,7 @@ fn member(size: u32, rank: Rank, id: u64, terms: &Arc<Terms>) -> Config {
         hosts_store: rank == 0,
         addresses: vec![(Shelf::Now, id.to_le_bytes().into())],
         wanted: Vec::new(),
+        litter: Vec::new(),
     }
 }
 

@@ -23,11 +23,6 @@ pub fn later_prefix(epoch: Epoch) -> String {
     Keys::shelf(epoch, Shelf::Later)
 }
 
-#[pyfunction]
-pub fn status_key(rank: Rank) -> String {
-    Keys::status(rank)
-}
-
 /// Read from the attributes of `rankgroups._checkin.Call`.
 #[derive(FromPyObject)]
 struct Call<'py> {
@@ -38,6 +33,7 @@ struct Call<'py> {
     settings: Vec<(String, String)>,
     layout: PyRef<'py, Layout>,
     recurring: bool,
+    litter: Vec<String>,
 }
 
 /// Read from the attributes of `rankgroups._checkin.Whereabouts`.
@@ -110,6 +106,7 @@ impl CheckIn {
                 .filter(|(_, value)| !value.is_empty())
                 .collect(),
             wanted,
+            litter: call.litter,
         })))
     }
 
@@ -124,7 +121,7 @@ impl CheckIn {
             "start" => None,
             "late" => Some(Reply::Late),
             "failed" => Some(Reply::Failed(value.extract()?)),
-            "add" => Some(Reply::Number(value.extract()?)),
+            "add" | "exists" => Some(Reply::Number(value.extract()?)),
             "peek" | "set_once" => Some(Reply::Value(value.extract()?)),
             "fetch" => Some(Reply::Values(value.extract()?)),
             _ => Some(Reply::Done),
@@ -161,6 +158,7 @@ impl CheckIn {
 fn to_python(py: Python<'_>, request: Request) -> PyResult<Bound<'_, PyAny>> {
     let bytes = |value: Vec<u8>| PyBytes::new(py, &value);
     match request {
+        Request::Exists { key } => ("exists", key).into_bound_py_any(py),
         Request::Peek { key } => ("peek", key).into_bound_py_any(py),
         Request::Fetch { keys } => ("fetch", keys).into_bound_py_any(py),
         Request::Set { key, value } => ("set", key, bytes(value)).into_bound_py_any(py),

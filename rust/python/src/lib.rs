@@ -1,6 +1,7 @@
 //! `rankgroups._core`: converts between Python's values and those of `rankgroups-core`.
 
 mod checkin;
+mod costs;
 mod layout;
 mod plan;
 
@@ -15,12 +16,16 @@ fn layout_error(error: rankgroups_core::LayoutError) -> PyErr {
 #[pymodule]
 mod _core {
     #[pymodule_export]
-    use crate::checkin::{CheckIn, epoch_prefix, later_prefix, status_key};
+    use crate::checkin::{CheckIn, epoch_prefix, later_prefix};
+    #[pymodule_export]
+    use crate::costs::{Job, members_only_hang};
     #[pymodule_export]
     use crate::layout::{Layout, Mesh, check_rank, rank_phrase};
     #[pymodule_export]
     use crate::plan::{Exchange, Occurrences, Plan, PlannedGroup, group_name};
 
+    #[pymodule_export]
+    const MAX_SIMULATED: u32 = rankgroups_core::costs::MAX_SIMULATED;
     #[pymodule_export]
     const MAX_WORLD_SIZE: u32 = rankgroups_core::MAX_WORLD_SIZE;
     #[pymodule_export]

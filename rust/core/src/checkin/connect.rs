@@ -101,7 +101,7 @@ impl Member {
             let decision = self.decide(head, Slot::Commit, Decision::Superseded);
             return decision.await.map(Some);
         }
-        self.peek(Keys::slot(head.epoch, Slot::Commit)).await
+        self.decision_if_any(head.epoch, Slot::Commit).await
     }
 
     /// Connecting often fails because a peer died. Live peers sign the roll within a pulse, so

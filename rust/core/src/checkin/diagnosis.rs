@@ -118,6 +118,13 @@ impl Member {
                 "Give each process its own rank, and end what an earlier job left running.".into(),
             ];
         }
+        if let Some([v4, v6]) = roll.mixed_families() {
+            return vec![
+                format!("{} uses IPv4 and {} uses IPv6.", locate(v4), locate(v6)),
+                "Give every rank the store's address in one family, or set GLOO_SOCKET_IFNAME."
+                    .into(),
+            ];
+        }
         let dissenters = roll.dissenters();
         if dissenters.is_empty() {
             return Vec::new();
@@ -197,7 +204,7 @@ impl Member {
                  attempt, or a duplicate rank {rank} took the place."
             ));
             for slot in [Slot::Go, Slot::Commit] {
-                if let Ok(Decision::Fail(earlier)) = self.decision(epoch, slot).await {
+                if let Ok(Some(Decision::Fail(earlier))) = self.decision_if_any(epoch, slot).await {
                     lines.push(format!(
                         "It failed: {}",
                         earlier.message.replace('\n', "\n  ")

@@ -50,7 +50,7 @@ impl Keys {
     }
 
     /// Where a rank says what it is waiting in, or gave up on.
-    pub fn status(rank: Rank) -> String {
+    pub(super) fn status(rank: Rank) -> String {
         format!("rankgroups/status/{rank}")
     }
 

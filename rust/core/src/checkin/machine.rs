@@ -17,7 +17,12 @@ use super::{Config, Epoch, Outcome};
 /// it that a late `Wait` has returned before it waits for anything else.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Request {
-    /// Read a key that may be absent: [`Reply::Value`].
+    /// Whether a key exists: [`Reply::Number`], 0 or 1.
+    Exists {
+        key: String,
+    },
+    /// Read a key that may be absent: [`Reply::Value`]. A `TCPStore` then wakes whoever waits for
+    /// that key even though it is absent, so a key that is waited for needs `Exists` first.
     Peek {
         key: String,
     },

@@ -72,6 +72,9 @@ impl Member {
             }
         }
         self.sweep_previous(&head, outcome.is_ok()).await;
+        for key in &self.config.litter {
+            self.delete(key.clone()).await;
+        }
         if self.leads() {
             self.see_off(&head, &outcome).await;
         } else {
@@ -265,6 +268,19 @@ impl Member {
     pub async fn decision(&self, epoch: Epoch, slot: Slot) -> Result<Decision, Failure> {
         let decision = self.peek(Keys::slot(epoch, slot)).await?;
         Ok(decision.unwrap_or(Decision::Superseded))
+    }
+
+    /// Reads a decision that others may still be waiting for.
+    pub async fn decision_if_any(
+        &self,
+        epoch: Epoch,
+        slot: Slot,
+    ) -> Result<Option<Decision>, Failure> {
+        let key = Keys::slot(epoch, slot);
+        match self.ask(Request::Exists { key }).await {
+            Reply::Number(0) => Ok(None),
+            _ => self.decision(epoch, slot).await.map(Some),
+        }
     }
 
     pub async fn head_has_moved(&self, epoch: Epoch) -> Result<bool, Failure> {

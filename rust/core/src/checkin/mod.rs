@@ -91,6 +91,8 @@ pub struct Config {
     /// Opaque values that delimit themselves: a reader must ignore what follows the first.
     pub addresses: Vec<(Shelf, Vec<u8>)>,
     pub wanted: Vec<(Shelf, Rank)>,
+    /// Keys of this member's destroyed groups, to be deleted on the way out.
+    pub litter: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -60,6 +60,15 @@ impl Roll {
             .find(|pair| pair[0].rank == pair[1].rank)
     }
 
+    /// A member that listens on IPv4 and one on IPv6, which gloo cannot connect.
+    pub fn mixed_families(&self) -> Option<[&Record; 2]> {
+        let listener = |separator| {
+            let mut records = self.records.iter();
+            records.find(|record| record.identity.address.contains(separator))
+        };
+        Some([listener('.')?, listener(':')?])
+    }
+
     pub fn dissenters(&self) -> Vec<Rank> {
         self.ranks_where(|record| !record.agrees)
     }

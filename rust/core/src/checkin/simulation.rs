@@ -170,7 +170,14 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
             trace.bytes += bytes as u64;
         };
         Some(match request {
+            Request::Exists { key } => {
+                charge(1, 1, key.len() + 1);
+                Reply::Number(self.store.contains_key(&key).into())
+            }
             Request::Peek { key } => {
+                if !self.store.contains_key(&key) {
+                    self.wake(&key);
+                }
                 let value = self.store.get(&key).cloned();
                 charge(1, 1, key.len() + value.as_ref().map_or(0, Vec::len));
                 Reply::Value(value)
@@ -267,18 +274,22 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
 
     /// The value under `key`, about to be written, which wakes those who wait for it.
     fn entry(&mut self, key: String) -> &mut Vec<u8> {
-        for id in self.waiters.remove(&key).unwrap_or_default() {
+        self.wake(&key);
+        self.store.entry(key).or_default()
+    }
+
+    fn wake(&mut self, key: &str) {
+        for id in self.waiters.remove(key).unwrap_or_default() {
             let Some(mut process) = self.processes[id].take() else {
                 continue;
             };
-            process.blocked = Some((key.clone(), true));
+            process.blocked = Some((key.into(), true));
             if process.parked {
                 let delay = (self.latency)();
                 self.schedule(&mut process, self.now + delay);
             }
             self.processes[id] = Some(process);
         }
-        self.store.entry(key).or_default()
     }
 
     fn schedule(&mut self, process: &mut Process, time: Duration) {

@@ -1,0 +1,27 @@
+cmake_minimum_required(VERSION 3.20)
+project(rankgroups LANGUAGES NONE)
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+set(stage "${CMAKE_BINARY_DIR}/stage")
+
+# The Rust module: maturin makes an abi3 wheel, which is unpacked for the one file that we need.
+add_custom_target(
+  rust ALL
+  COMMAND "${CMAKE_COMMAND}" -E rm -rf "${stage}/rust"
+  COMMAND "${Python_EXECUTABLE}" -m maturin build --release --locked --auditwheel skip
+          --interpreter "${Python_EXECUTABLE}" --out "${stage}/rust"
+  COMMAND sh -c "cd '${stage}/rust' && '${CMAKE_COMMAND}' -E tar xf *.whl"
+  WORKING_DIRECTORY "${CMAKE_SOURCE_DIR}/rust/python"
+  VERBATIM)
+install(FILES "${stage}/rust/_core/_core.abi3.so" DESTINATION rankgroups)
+
+# The C++ module, if the environment being installed into has a torch. The recipe is the one that
+# compiles the shipped sources at first use otherwise. Without the two variables that pip sets to
+# isolate a build, the interpreter sees the user's packages again.
+add_custom_target(
+  cxx ALL
+  COMMAND "${CMAKE_COMMAND}" -E env --unset=PYTHONPATH --unset=PYTHONNOUSERSITE
+          "${Python_EXECUTABLE}" "${CMAKE_SOURCE_DIR}/python/rankgroups/_native/recipe.py"
+          "${CMAKE_SOURCE_DIR}/csrc" "${stage}/prebuilt"
+  VERBATIM)
+install(DIRECTORY "${stage}/prebuilt" csrc DESTINATION rankgroups)

@@ -1,0 +1,170 @@
+#include "address_book.h"
+
+#include <thread>
+
+namespace rankgroups {
+namespace {
+
+// gloo sets its own key, and waits for and gets each peer's. It uses nothing else.
+class BookView : public c10d::Store {
+ public:
+  BookView(std::shared_ptr<AddressBook> book, std::shared_ptr<const GlooSpec> spec, Millis timeout)
+      : Store(timeout), book_(std::move(book)), spec_(std::move(spec)) {}
+
+  void set(const std::string& key, const Bytes& value) override {
+    book_->write(*spec_, key, value);
+  }
+  Bytes get(const std::string& key) override { return book_->read(*spec_, key, timeout_); }
+
+  // `get` does the waiting.
+  void wait(const std::vector<std::string>&) override {}
+  void wait(const std::vector<std::string>&, const Millis&) override {}
+
+  StorePtr clone() override { return c10::make_intrusive<BookView>(book_, spec_, timeout_); }
+  int64_t add(const std::string&, int64_t) override { refuse(); }
+  bool deleteKey(const std::string&) override { refuse(); }
+  bool check(const std::vector<std::string>&) override { refuse(); }
+  int64_t getNumKeys() override { refuse(); }
+
+ private:
+  [[noreturn]] static void refuse() {
+    C10_THROW_ERROR(NotImplementedError, "this store only exchanges gloo's addresses");
+  }
+
+  const std::shared_ptr<AddressBook> book_;
+  const std::shared_ptr<const GlooSpec> spec_;
+};
+
+std::string entry_name(const GlooSpec& spec, const std::string& key) {
+  return spec.name + "/" + key;
+}
+
+}  // namespace
+
+StorePtr AddressBook::view(std::shared_ptr<const GlooSpec> spec, Millis timeout) {
+  std::lock_guard lock(mutex_);
+  groups_.insert(spec->name);
+  return c10::make_intrusive<BookView>(shared_from_this(), std::move(spec), timeout);
+}
+
+void AddressBook::constructor_ended() {
+  std::lock_guard lock(mutex_);
+  ++settled_count_;
+  settled_.notify_one();
+}
+
+void AddressBook::await_constructors(size_t count) {
+  std::unique_lock lock(mutex_);
+  settled_.wait(lock, [&] { return settled_count_ >= count; });
+}
+
+std::string AddressBook::bundle(bool later) {
+  std::lock_guard lock(mutex_);
+  return pack(later ? own_later_ : own_now_);
+}
+
+void AddressBook::open(const std::vector<std::string>& bundles, Remote remote) {
+  {
+    std::lock_guard lock(mutex_);
+    for (const auto& bundle : bundles) {
+      take_in(bundle);
+    }
+    remote_ = std::move(remote);
+    if (state_ == State::kGathering) {
+      state_ = State::kOpen;
+    }
+  }
+  opened_.notify_all();
+}
+
+void AddressBook::cancel() {
+  std::lock_guard lock(mutex_);
+  state_ = State::kCancelled;
+  opened_.notify_all();
+}
+
+std::vector<std::string> AddressBook::stray_keys() {
+  std::lock_guard lock(mutex_);
+  return stray_keys_;
+}
+
+void AddressBook::write(const GlooSpec& spec, const std::string& key, const Bytes& value) {
+  const auto entry = entry_name(spec, key);
+  std::unique_lock lock(mutex_);
+  known_[entry] = value;
+  if (state_ != State::kOpen) {
+    (spec.later ? own_later_ : own_now_)[entry] = value;
+    return;
+  }
+  const auto stray_key = stray_keys_.emplace_back(remote_.later_prefix + entry);
+  lock.unlock();
+  remote_.store->set(stray_key, pack({{entry, value}}));
+}
+
+Bytes AddressBook::read(const GlooSpec& spec, const std::string& key, Millis timeout) {
+  const auto entry = entry_name(spec, key);
+  std::unique_lock lock(mutex_);
+  if (state_ == State::kGathering && !known_.contains(entry)) {
+    ++settled_count_;
+    settled_.notify_one();
+    opened_.wait(lock, [&] { return state_ != State::kGathering; });
+  }
+  if (state_ == State::kCancelled) {
+    throw Cancelled();
+  }
+  if (!known_.contains(entry)) {
+    lock.unlock();
+    const auto bundle = spec.later ? fetch_bundle(spec, key) : poll_stray(entry, timeout);
+    lock.lock();
+    take_in(bundle);
+  }
+  const auto found = known_.find(entry);
+  TORCH_CHECK(found != known_.end(), "a peer published no address as ", entry,
+              "; list the same number of interfaces in GLOO_SOCKET_IFNAME on every rank");
+  return found->second;
+}
+
+void AddressBook::take_in(std::string_view bundle) {
+  auto entries = unpack(bundle);
+  TORCH_CHECK(entries, "the store holds a truncated or foreign value as a peer's addresses; ",
+              "use a store that nothing else writes rankgroups' keys to");
+  // A peer's bundle also covers its groups that this rank is not in.
+  std::erase_if(*entries, [&](const auto& entry) {
+    return !groups_.contains(entry.first.substr(0, entry.first.find('/')));
+  });
+  known_.merge(*entries);
+}
+
+std::string AddressBook::fetch_bundle(const GlooSpec& spec, const std::string& key) const {
+  // gloo's key ends in the peer's group rank.
+  const auto peer = spec.ranks.at(std::stoul(key.substr(key.rfind('/') + 1)));
+  const std::string absent = "absent";
+  std::string bundle;
+  try {
+    // A swap of a value for itself reads in one round trip, and never blocks.
+    bundle = remote_.store->compareSet(remote_.later_prefix + std::to_string(peer), absent, absent);
+  } catch (const std::exception& error) {
+    C10_THROW_ERROR(DistStoreError,
+                    c10::str("the first use of rank ", peer, " in an on-demand group needs the ",
+                             "store at ", remote_.where, ", which is gone; keep its host running, ",
+                             "or pass connect=\"eager\": ", error.what()));
+  }
+  TORCH_CHECK(bundle != absent, "rank ", peer, " has destroyed the group that it is needed in");
+  return bundle;
+}
+
+// A blocking get would hold the connection's lock against the other constructors.
+std::string AddressBook::poll_stray(const std::string& entry, Millis timeout) {
+  const auto key = remote_.later_prefix + entry;
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  for (Millis pause{1}; !remote_.store->check({key}); pause = std::min(pause * 2, Millis{100})) {
+    TORCH_CHECK(std::chrono::steady_clock::now() < deadline, "no peer published ", key);
+    std::this_thread::sleep_for(pause);
+    if (std::lock_guard lock(mutex_); state_ == State::kCancelled) {
+      throw Cancelled();
+    }
+  }
+  return remote_.store->get_to_str(key);
+}
+
+}  // namespace rankgroups

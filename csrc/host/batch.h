@@ -1,0 +1,41 @@
+// Constructs all of one call's gloo backends side by side.
+#pragma once
+
+#include <thread>
+
+#include "address_book.h"
+#include "devices.h"
+
+namespace rankgroups {
+
+class Batch {
+ public:
+  // Runs each constructor up to the point where it needs a peer. Touches no store.
+  Batch(std::vector<GlooSpec> specs, const Listen& listen, bool share_device, Millis timeout);
+  ~Batch();
+
+  // What peers need in order to connect: before the commit, or at first use.
+  std::string bundle(bool later) { return book_->bundle(later); }
+
+  // Lets the constructors go on, and waits for them. One backend per spec.
+  std::vector<BackendPtr> connect(const std::vector<std::string>& bundles, Remote remote);
+
+  // Unwinds the constructors that are still parked. Does not wait for any that is connecting.
+  void cancel();
+
+  std::vector<std::string> stray_keys() { return book_->stray_keys(); }
+
+ private:
+  struct Results;
+
+  void start(size_t slot, GlooSpec spec, const Listen& listen, bool share_device, Millis timeout);
+
+  const std::shared_ptr<AddressBook> book_ = std::make_shared<AddressBook>();
+  const std::shared_ptr<Results> results_;
+  std::mutex threads_mutex_;
+  std::vector<std::thread> threads_;
+  bool connecting_ = false;
+  bool connected_ = false;
+};
+
+}  // namespace rankgroups

@@ -1,0 +1,37 @@
+// The module for gloo, the store and ProcessGroup. It needs nothing from a GPU build of torch.
+#include "batch.h"
+#include "on_demand.h"
+#include "process_group.h"
+#include "size_guard.h"
+#include "store.h"
+
+namespace rankgroups {
+
+PYBIND11_MODULE(_host, module) {
+  using c10d::ProcessGroupGloo;
+  using NoGil = py::call_guard<py::gil_scoped_release>;
+  require_same_sizes<c10d::Store, c10d::TCPStore, c10d::Backend, c10d::ProcessGroup, c10d::Work,
+                     ProcessGroupGloo, ProcessGroupGloo::Options>();
+  OnDemandGloo::register_alias();
+
+  module.def("open_store", &open_store, NoGil());
+  module.def("assemble", &assemble, NoGil());
+
+  py::class_<GlooSpec>(module, "GlooSpec", py::module_local())
+      .def(py::init<std::string, std::vector<uint64_t>, int, bool, bool>());
+  py::class_<Listen>(module, "Listen", py::module_local())
+      .def(py::init<std::vector<std::string>, std::string>());
+  py::class_<Remote>(module, "Remote", py::module_local())
+      .def(py::init<StorePtr, std::string, std::string>());
+  py::class_<Batch>(module, "Batch", py::module_local())
+      .def(py::init([](std::vector<GlooSpec> specs, const Listen& listen, bool share, Millis limit) {
+        py::gil_scoped_release no_gil;
+        return std::make_unique<Batch>(std::move(specs), listen, share, limit);
+      }))
+      .def("bundle", [](Batch& batch, bool later) { return py::bytes(batch.bundle(later)); })
+      .def("connect", &Batch::connect, NoGil())
+      .def("cancel", &Batch::cancel, NoGil())
+      .def("stray_keys", &Batch::stray_keys);
+}
+
+}  // namespace rankgroups

@@ -1,0 +1,44 @@
+#include "store.h"
+
+#include <resolv.h>
+
+namespace rankgroups {
+namespace {
+
+// torch looks up the name of each address that it connects to, only to label its log lines. With
+// no retries, this thread's resolver fails at once without sending anything. torch then warns, and
+// gives up such look-ups for the whole process.
+class ResolverOff {
+ public:
+  ResolverOff() : log_level_(FLAGS_caffe2_log_level) {
+    res_init();
+    _res.retry = 0;
+    FLAGS_caffe2_log_level = std::max(log_level_, kErrorsOnly);
+  }
+
+  ~ResolverOff() {
+    FLAGS_caffe2_log_level = log_level_;
+    res_init();
+  }
+
+ private:
+  static constexpr int kErrorsOnly = 2;
+  const int log_level_;
+};
+
+}  // namespace
+
+StorePtr open_store(const std::string& host, uint16_t port, bool serve,
+                    std::optional<int> listen_fd, Millis timeout) {
+  c10d::TCPStoreOptions options;
+  options.port = port;
+  options.isServer = serve;
+  options.masterListenFd = listen_fd;
+  options.multiTenant = true;
+  options.waitWorkers = false;
+  options.timeout = timeout;
+  ResolverOff resolver_off;
+  return c10::make_intrusive<c10d::TCPStore>(host, options);
+}
+
+}  // namespace rankgroups

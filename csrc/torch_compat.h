@@ -1,0 +1,41 @@
+// torch's headers, and every difference between its versions that the C++ has to know.
+#pragma once
+
+#include <pybind11/chrono.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#ifdef USE_C10D_GLOO
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+#endif
+
+// The build selects the class that torch's "nccl" stands for. The first is gone from 2.16, and
+// the second appears in 2.14.
+#if defined(USE_C10D_NCCL) && !defined(RANKGROUPS_NCCL2)
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+namespace rankgroups {
+using NcclBackend = c10d::ProcessGroupNCCL;
+}
+#elif defined(USE_C10D_NCCL)
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+namespace rankgroups {
+using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
+}
+#endif
+
+namespace rankgroups {
+
+namespace py = pybind11;
+
+using Bytes = std::vector<uint8_t>;
+using Millis = std::chrono::milliseconds;
+using StorePtr = c10::intrusive_ptr<c10d::Store>;
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+
+}  // namespace rankgroups

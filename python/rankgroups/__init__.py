@@ -1,0 +1,85 @@
+"""PyTorch process groups that start fast and never hang without naming a culprit."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from rankgroups._core import PlannedGroup
+from rankgroups.errors import (
+    Error,
+    LayoutError,
+    NativeUnavailable,
+    PeerFailed,
+    PlanMismatch,
+    StartupTimeout,
+)
+from rankgroups.layout import Layout, Mesh
+from rankgroups.planning import Plan, group_name, plan
+from rankgroups.report import GroupReport, Report
+
+if TYPE_CHECKING:
+    from rankgroups._native.loader import NativeBuild
+    from rankgroups.comm_group import CommGroup
+    from rankgroups.device_mesh import init_device_mesh
+    from rankgroups.groups import Groups
+    from rankgroups.mstar import GlobalParallelConfig, WorkerParallelGroups, resolve_dist_timeout
+    from rankgroups.routing import Routing, RoutingReport, install, routing_report, uninstall
+    from rankgroups.startup import init_dist, load_native
+    from rankgroups.subgroup import new_group
+
+__all__ = [
+    "CommGroup",
+    "Error",
+    "GlobalParallelConfig",
+    "GroupReport",
+    "Groups",
+    "Layout",
+    "LayoutError",
+    "Mesh",
+    "NativeBuild",
+    "NativeUnavailable",
+    "PeerFailed",
+    "Plan",
+    "PlanMismatch",
+    "PlannedGroup",
+    "Report",
+    "Routing",
+    "RoutingReport",
+    "StartupTimeout",
+    "WorkerParallelGroups",
+    "group_name",
+    "init_device_mesh",
+    "init_dist",
+    "install",
+    "load_native",
+    "new_group",
+    "plan",
+    "resolve_dist_timeout",
+    "routing_report",
+    "uninstall",
+]
+
+# These import torch, so they load on first use: planning must not pay for that.
+_NEED_TORCH = {
+    "_native.loader": ("NativeBuild",),
+    "comm_group": ("CommGroup",),
+    "device_mesh": ("init_device_mesh",),
+    "groups": ("Groups",),
+    "mstar": ("GlobalParallelConfig", "WorkerParallelGroups", "resolve_dist_timeout"),
+    "routing": ("Routing", "RoutingReport", "install", "routing_report", "uninstall"),
+    "startup": ("init_dist", "load_native"),
+    "subgroup": ("new_group",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _NEED_TORCH.items():
+            if name in names:
+                value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                globals()[name] = value
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,5 @@
+import sys
+
+from rankgroups.cli import main
+
+sys.exit(main())

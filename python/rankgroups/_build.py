@@ -1,0 +1,114 @@
+"""One call from plan to registered groups, for every entry point."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from rankgroups import _checkin, _core, _devices, _torch, _world
+from rankgroups._clock import Clock
+from rankgroups._engines import nccl
+from rankgroups._engines.base import Built, Communicator, Engine, Settings
+from rankgroups._native import loader
+from rankgroups._world import World
+from rankgroups.errors import NativeUnavailable
+
+log = logging.getLogger("rankgroups")
+
+_warned: set[str] = set()
+
+
+def unsupported(backend: str) -> str | None:
+    """Why the native engine does not build this backend, if it does not."""
+    served = _torch.backend_map(backend)
+    if all(name == "gloo" or (kind, name) == ("cuda", "nccl") for kind, name in served.items()):
+        return None
+    return f"rankgroups builds gloo and NCCL, not {backend}"
+
+
+def load(backends: Sequence[str]) -> list[str]:
+    """Loads, and if need be compiles, the C++ for these backends. Returns any fallbacks."""
+    for backend in backends:
+        if reason := unsupported(backend):
+            raise NativeUnavailable(f'{reason}; use engine="torch"')
+    loader.load_host()
+    uses_nccl = any("nccl" in _torch.backend_map(backend).values() for backend in backends)
+    reason = nccl.fallback_reason() if uses_nccl else None
+    return [reason] if reason else []
+
+
+def require_devices(settings: Settings) -> None:
+    _devices.require(settings.device)
+    if any("nccl" in _torch.backend_map(backend).values() for backend in settings.backends):
+        _devices.require(torch.device("cuda"))
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def native_engine(settings: Settings, communicators: Sequence[Communicator]) -> Engine:
+    from rankgroups._engines.native import NativeEngine
+
+    return NativeEngine(settings, communicators)
+
+
+def terms(settings: Settings) -> list[tuple[str, str]]:
+    overrides = sorted(settings.backend_by_label.items(), key=str)
+    return [
+        ("world_size", str(settings.world_size)),
+        ("backend", settings.backend + "".join(f", {name} for {key}" for key, name in overrides)),
+        ("bound to a device", str(settings.bound)),
+        ("mixed", str(settings.single)),
+        ("connect", settings.connect),
+        ("TORCH_DISTRIBUTED_DEBUG is DETAIL", str(_torch.debug_detail())),
+    ]
+
+
+def together(
+    call: _checkin.Call,
+    world: World,
+    engine: Engine,
+    plan: _core.Plan,
+    settings: Settings,
+    clock: Clock,
+) -> dict[str, Built]:
+    """Checks in with the other members, and registers the groups if all of them commit."""
+    call = replace(
+        call,
+        settings=[("engine", engine.name), *terms(settings), *engine.terms],
+        litter=world.expired_keys(),
+    )
+    check_in = _checkin.CheckIn(call, world.meeting, engine, clock)
+    built: dict[str, Built] = {}
+    try:
+        check_in.run(settings.timeout_for(settings.backend))
+    finally:
+        # Peers count on a commit, so it is honoured even on the way out with Ctrl-C.
+        if check_in.epoch is not None:
+            built = engine.commit()
+            world.occurrences.commit(plan)
+            world.calls += isinstance(call.members, int)
+            if call.recurring:
+                world.connect, world.share_device = settings.connect, settings.share_device
+                _world.remember(world, engine.keeps_address)
+            elif engine.keeps_address:
+                key = f"{_core.later_prefix(check_in.epoch)}{settings.rank}"
+                world.lease(key, (made.group for made in built.values()))
+            clock.lap("register")
+    return built
+
+
+def alone(world: World, settings: Settings, communicators: Sequence[Communicator]) -> list[Built]:
+    """Builds one-rank groups, which have nobody to check in with."""
+    engine, meeting = native_engine(settings, communicators), world.meeting
+    try:
+        engine.prepare(meeting.whereabouts(engine.chooses_address).address)
+        engine.connect(meeting.store, meeting.where, _checkin.new_epoch(), [])
+        return list(engine.commit().values())
+    finally:
+        engine.cancel()

@@ -1,0 +1,1 @@
+"""The two ways to build a plan: natively, or through torch's public calls."""

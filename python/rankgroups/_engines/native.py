@@ -1,0 +1,117 @@
+"""Builds groups through c10d's C++ API. Import it only after ``load_host``."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup, Store
+
+from rankgroups import _core, _host, _network, _torch
+from rankgroups._engines import nccl
+from rankgroups._engines.base import WORLD_NAME, Built, Communicator, Settings
+from rankgroups._meeting import OpenStore
+from rankgroups.report import GroupReport
+
+_TYPES = {"gloo": ProcessGroup.BackendType.GLOO, "nccl": ProcessGroup.BackendType.NCCL}
+
+
+class NativeEngine:
+    name = "native"
+
+    def __init__(self, settings: Settings, communicators: Sequence[Communicator]) -> None:
+        """``communicators`` are in connection order."""
+        self._settings, self._communicators = settings, communicators
+        self._interfaces = _network.gloo_interfaces()
+        self._gloo = [c for c in communicators if "gloo" in c.libraries]
+        members = [len(c.ranks) if c.name == WORLD_NAME else c.ranks for c in self._gloo]
+        self._exchange = _core.Exchange(
+            settings.rank, members, settings.connect, _core.PREFETCH_LIMIT
+        )
+        self._wirings = dict(
+            zip([c.name for c in self._gloo], self._exchange.wirings(), strict=True)
+        )
+        self._batch: _host.Batch | None = None
+        self._groups: list[tuple[ProcessGroup, Store]] = []
+        self._store: Store | None = None
+        self.open_store: OpenStore = _host.open_store
+        self.chooses_address = not self._interfaces
+        self.keeps_address = any(later for _, later in self._wirings.values())
+        self.terms = [("gloo interfaces", str(len(self._interfaces) or 1))]
+
+    def prepare(self, address: str) -> tuple[_core.Exchange, bytes, bytes]:
+        settings = self._settings
+        specs = [
+            _host.GlooSpec(c.name, c.ranks, c.ranks.index(settings.rank), *self._wirings[c.name])
+            for c in self._gloo
+        ]
+        # With this set, gloo tells a device's connections apart by rank alone.
+        by_rank = os.environ.get("GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER") in ("1", "True")
+        listen = _host.Listen(self._interfaces, address)
+        share, timeout = settings.share_device and not by_rank, settings.timeout_for("gloo")
+        self._batch = _host.Batch(specs, listen, share, timeout)
+        return self._exchange, self._batch.bundle(False), self._batch.bundle(True)
+
+    def connect(self, store: Store, where: str, epoch: int, addresses: list[bytes]) -> None:
+        batch, self._store = self._batch, store
+        assert batch is not None
+        backends = batch.connect(addresses, _host.Remote(store, where, _core.later_prefix(epoch)))
+        gloo = dict(zip(self._wirings, backends, strict=True))
+        prefix, groups = _core.epoch_prefix(epoch), []
+        # One at a time, in the order that all ranks share: NCCL's initialisation blocks.
+        for communicator in self._communicators:
+            if self._batch is not batch:
+                return
+            own = dist.PrefixStore(f"{prefix}/{communicator.name}/", store)
+            groups.append((self._assemble(communicator, own, gloo.get(communicator.name)), own))
+        self._groups = groups
+
+    def _assemble(
+        self, spec: Communicator, store: Store, gloo: _torch.Backend | None
+    ) -> ProcessGroup:
+        timeout, device = self._settings.timeout_for(spec.backend), spec.device
+        backends = {} if gloo is None else {"gloo": gloo}
+        if "nccl" in spec.libraries:
+            device = nccl.device_for(spec, self._settings)
+            backends["nccl"] = nccl.create(spec, dist.PrefixStore("cuda/", store), self._settings)
+        if _torch.debug_detail():
+            for library, backend in backends.items():
+                own = dist.PrefixStore(f"{library}/", store)
+                backends[library] = _torch.debug_wrapped(backend, spec.name, own, timeout)
+        # NCCL goes last, which makes it the default backend.
+        served = sorted(_torch.backend_map(spec.backend).items(), key=lambda pair: pair[1])
+        bindings = [(torch.device(kind), _TYPES[name], backends[name]) for kind, name in served]
+        if device is not None and device.type not in dict(served):
+            device = None
+        return _host.assemble(store, spec.name, spec.description, bindings, device)
+
+    def commit(self) -> dict[str, Built]:
+        built = {}
+        for spec, (group, store) in zip(self._communicators, self._groups, strict=True):
+            _torch.register(group, store, spec.backend, spec.ranks, spec.name == WORLD_NAME)
+            built[spec.name] = Built(group, self._report(spec, group))
+        assert self._batch is not None
+        assert self._store is not None
+        with contextlib.suppress(dist.DistError):
+            for key in self._batch.stray_keys():
+                self._store.delete_key(key)
+        self.cancel()
+        return built
+
+    def cancel(self) -> None:
+        batch, self._batch, self._groups, self._store = self._batch, None, [], None
+        if batch is not None:
+            batch.cancel()
+
+    def _report(self, spec: Communicator, group: ProcessGroup) -> GroupReport:
+        on_demand, native = self._wirings.get(spec.name, (False,))[0], True
+        if "nccl" in spec.libraries:
+            on_demand, native = nccl.is_lazy(spec, group), nccl.fallback_reason() is None
+        connection, constructor = (
+            "on_demand" if on_demand else "eager",
+            "c++" if native else "torch",
+        )
+        return GroupReport(
+            spec.name, spec.description, spec.ranks, spec.backend, connection, constructor
+        )

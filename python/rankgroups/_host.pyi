@@ -1,0 +1,37 @@
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+from torch._C._distributed_c10d import Backend, ProcessGroup, Store
+
+class GlooSpec:
+    def __init__(
+        self, name: str, ranks: Sequence[int], index: int, on_demand: bool, later: bool, /
+    ) -> None: ...
+
+class Listen:
+    def __init__(self, interfaces: Sequence[str], address: str, /) -> None: ...
+
+class Remote:
+    def __init__(self, store: Store, where: str, later_prefix: str, /) -> None: ...
+
+class Batch:
+    def __init__(
+        self, specs: Sequence[GlooSpec], listen: Listen, share_device: bool, timeout: timedelta, /
+    ) -> None: ...
+    def bundle(self, later: bool, /) -> bytes: ...
+    def connect(self, bundles: Sequence[bytes], remote: Remote, /) -> list[Backend]: ...
+    def cancel(self) -> None: ...
+    def stray_keys(self) -> list[str]: ...
+
+def assemble(
+    store: Store,
+    name: str,
+    description: str,
+    bindings: Sequence[tuple[torch.device, ProcessGroup.BackendType, Backend]],
+    device: torch.device | None,
+    /,
+) -> ProcessGroup: ...
+def open_store(
+    host: str, port: int, serve: bool, listen_fd: int | None, timeout: timedelta, /
+) -> Store: ...

@@ -1,0 +1,193 @@
+"""The one description of how the C++ modules are compiled.
+
+The installer runs this file as a script, before the package exists, so it imports nothing from it.
+"""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+
+class BuildError(Exception):
+    """The message gives the cause and the cure."""
+
+
+@dataclass(frozen=True)
+class Torch:
+    """The facts about a torch installation that a build depends on."""
+
+    root: Path
+    version: str
+    git_version: str
+    cxx11_abi: bool
+    cuda: str | None
+    hip: str | None
+
+    @classmethod
+    def installed(cls) -> "Torch":
+        import torch
+
+        return cls(
+            Path(torch.__file__).parent,
+            str(torch.__version__),
+            torch.version.git_version,
+            torch.compiled_with_cxx11_abi(),
+            torch.version.cuda,
+            torch.version.hip,
+        )
+
+    def identity(self) -> str:
+        """Tells builds apart, even two from one commit, but not two copies of one build."""
+        libraries = [self.root / "lib" / f"lib{name}.so" for name in ("torch_cpu", "torch_python")]
+        sizes = [path.stat().st_size for path in libraries if path.exists()]
+        return repr((self.version, self.git_version, self.cxx11_abi, self.cuda, self.hip, sizes))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One module: the sources in ``csrc / folder``, compiled as a single translation unit."""
+
+    torch: Torch
+    csrc: Path
+    folder: str
+    defines: tuple[str, ...]
+    includes: tuple[Path, ...]
+    libraries: tuple[str, ...]
+    #: Headers from outside torch that shape a class's layout.
+    layout_headers: tuple[Path, ...] = ()
+
+    def fingerprint(self) -> str:
+        abi = sysconfig.get_config_var("SOABI")
+        settings = (self.torch.identity(), abi, self.defines, _extra_flags())
+        digest = hashlib.sha256(repr(settings).encode())
+        sources = sorted(path for path in self.csrc.rglob("*") if path.suffix in (".h", ".cpp"))
+        for path in (*sources, *self.layout_headers):
+            digest.update(path.read_bytes())
+        return digest.hexdigest()[:24]
+
+    def file_name(self) -> str:
+        return f"_{self.folder}-{self.fingerprint()}.so"
+
+    def command(self, compiler: list[str], scratch: Path) -> list[str]:
+        """Makes ``scratch / "module"``."""
+        # torch's headers take most of the time, so they are parsed once for all the files.
+        unit, sources = scratch / "all.cpp", (self.csrc / self.folder).absolute().glob("*.cpp")
+        unit.write_text("".join(f'#include "{source}"\n' for source in sorted(sources)))
+        torch = self.torch
+        system = [
+            torch.root / "include",
+            torch.root / "include/torch/csrc/api/include",
+            Path(sysconfig.get_path("include")),
+            *self.includes,
+        ]
+        return [
+            *compiler,
+            *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"),
+            *("-Wall", "-Wextra", f"-I{self.csrc}"),
+            *(f"-D{name}" for name in ("USE_DISTRIBUTED", *self.defines)),
+            f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.cxx11_abi)}",
+            # pybind11 comes from torch's headers: another copy would not know torch's types.
+            *(f"-isystem{path}" for path in system),
+            *_extra_flags(),
+            *(str(unit), "-o", str(scratch / "module"), f"-L{torch.root / 'lib'}"),
+            *(f"-l{name}" for name in ("c10", "torch_cpu", "torch_python", *self.libraries)),
+        ]
+
+    def compile(self, target: Path) -> None:
+        """Makes ``target`` appear whole, or not at all."""
+        compiler = find_compiler()
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            raise BuildError("Python.h is missing; install Python's headers (python3-dev)")
+        with tempfile.TemporaryDirectory(prefix=f"{target.name}.", dir=target.parent) as scratch:
+            command = self.command(compiler, Path(scratch))
+            result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if result.returncode != 0:
+                lines = result.stderr.strip().splitlines()
+                errors = [line for line in lines if "error" in line][:5] or lines[-5:]
+                raise BuildError(
+                    f"{compiler[0]} could not compile against torch {self.torch.version}; it needs "
+                    "C++20 (GCC 11 or later, chosen by CXX). It said:\n" + "\n".join(errors)
+                )
+            Path(scratch, "module").replace(target)
+
+
+def _extra_flags() -> list[str]:
+    return shlex.split(os.environ.get("RANKGROUPS_CXXFLAGS", ""))
+
+
+def find_compiler() -> list[str]:
+    named = shlex.split(os.environ.get("CXX", ""))
+    candidates = [named] if named else [["c++"], ["g++"], ["clang++"]]
+    for command in candidates:
+        if shutil.which(command[0]):
+            return command
+    tried = ", ".join(command[0] for command in candidates)
+    raise BuildError(f"found no C++ compiler (tried {tried}); install g++, or point CXX at one")
+
+
+def host_recipe(torch: Torch, csrc: Path) -> Recipe:
+    # conda's torch keeps pybind11 and fmt among the environment's own headers.
+    includes = (csrc / "gloo_shim", *_existing(Path(sys.prefix, "include")))
+    return Recipe(torch, csrc, "host", ("USE_C10D_GLOO",), includes, ())
+
+
+def nccl_recipe(torch: Torch, csrc: Path, nccl2: bool) -> Recipe:
+    """For NCCL on a CUDA build of torch, or RCCL on a HIP build."""
+    defines = ("USE_C10D_NCCL", *(["RANKGROUPS_NCCL2"] if nccl2 else []))
+    if torch.hip:
+        rocm = Path(os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm")
+        includes = _existing(rocm / "include")
+        needed = ("rccl/rccl.h", "hip/hip_runtime.h")
+        cure = "install ROCm's development packages, and point ROCM_PATH at them"
+        defines += ("__HIP_PLATFORM_AMD__=1", "USE_ROCM=1")
+        libraries = ("c10_hip", "torch_hip")
+    elif torch.cuda:
+        includes = _cuda_includes(torch.root.parent / "nvidia", torch.cuda.split(".")[0])
+        needed = ("nccl.h", "cuda_runtime.h", "crt/host_config.h", "nv/target")
+        cure = "install rankgroups with its `cuda` extra"
+        libraries = ("c10_cuda", "torch_cuda")
+    else:
+        raise BuildError(f"torch {torch.version} has no GPU support; install a CUDA or ROCm build")
+    found = {name: _existing(*(folder / name for folder in includes)) for name in needed}
+    if missing := [name for name, paths in found.items() if not paths]:
+        raise BuildError(f"the headers {', '.join(missing)} are missing; {cure}")
+    return Recipe(torch, csrc, "nccl", defines, includes, libraries, found[needed[0]][:1])
+
+
+def _cuda_includes(wheels: Path, major: str) -> tuple[Path, ...]:
+    """NVIDIA's wheels share one folder from CUDA 13, and have one each before."""
+    shared = wheels / f"cu{major}" / "include"
+    apart = sorted(path for path in wheels.glob("*/include") if not path.parent.name[2:].isdigit())
+    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+    own = [shared, shared / "cccl"] if shared.exists() else apart
+    return _existing(wheels / "nccl/include", *own, Path(toolkit, "include"))
+
+
+def _existing(*paths: Path) -> tuple[Path, ...]:
+    return tuple(path for path in paths if path.exists())
+
+
+def _prebuild(csrc: Path, folder: Path) -> None:
+    """Leaves in ``folder`` the host module for the installed torch, if that can be made now."""
+    folder.mkdir(parents=True, exist_ok=True)
+    target = None
+    try:
+        recipe = host_recipe(Torch.installed(), csrc)
+        target = folder / recipe.file_name()
+        if not target.exists():
+            recipe.compile(target)
+    except (ImportError, BuildError) as error:
+        print(f"rankgroups will compile its C++ at first use instead: {error}")
+    for stale in set(folder.iterdir()) - {target}:
+        shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+
+
+if __name__ == "__main__":
+    _prebuild(Path(sys.argv[1]), Path(sys.argv[2]))

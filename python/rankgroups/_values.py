@@ -1,0 +1,76 @@
+"""Converts what users pass into plain values, or says what is wrong with it."""
+
+import math
+import operator
+import reprlib
+from collections.abc import Iterable, Mapping, Set, Sized
+from datetime import timedelta
+from numbers import Real
+from typing import Any
+
+from rankgroups._core import MAX_WORLD_SIZE
+from rankgroups.errors import LayoutError
+
+Seconds = float | timedelta
+
+# Longer timeouts overflow the nanosecond clocks below torch.
+_LONGEST = timedelta(days=3650)
+
+
+def is_integer(value: Any) -> bool:
+    try:
+        operator.index(value)
+    except TypeError:
+        return False
+    return not isinstance(value, bool)
+
+
+def integer(value: Any, what: str) -> int:
+    if not is_integer(value):
+        raise LayoutError(f"{what} is {reprlib.repr(value)}, which is not an integer; pass an int")
+    number = operator.index(value)
+    if number.bit_length() > 62:
+        raise LayoutError(f"{what} is {number}; a world has at most {MAX_WORLD_SIZE} ranks")
+    return number
+
+
+def is_collection(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def rank_tuple(values: Any) -> tuple[int, ...]:
+    """Keeps the order, which is the group-rank order. A set has none, and is sorted."""
+    if not is_collection(values) or getattr(values, "ndim", 1) == 0:
+        raise LayoutError(
+            f"{reprlib.repr(values)} is not a tuple of ranks; write groups as in [(0, 1), (2, 3)]"
+        )
+    probe = values[: MAX_WORLD_SIZE + 1] if isinstance(values, range) else values
+    if isinstance(probe, Sized) and len(probe) > MAX_WORLD_SIZE:
+        raise LayoutError(
+            f"{reprlib.repr(values)} is too long; a world has at most {MAX_WORLD_SIZE} ranks"
+        )
+    ranks = tuple(values)
+    if not all(type(rank) is int and rank.bit_length() < 32 for rank in ranks):
+        what = f"a rank in {reprlib.repr(ranks)}"
+        ranks = tuple(integer(rank, what) for rank in ranks)
+    return tuple(sorted(ranks)) if isinstance(values, Set) else ranks
+
+
+def duration(value: object, what: str) -> timedelta | None:
+    if value is None:
+        return None
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if (
+        isinstance(seconds, bool)
+        or not isinstance(seconds, Real)
+        or not 0 < float(seconds) < math.inf
+    ):
+        raise LayoutError(f"{what} is {value!r}; pass a positive number of seconds or a timedelta")
+    # torch counts in milliseconds, and reads zero as no limit.
+    return timedelta(seconds=min(max(float(seconds), 0.001), _LONGEST.total_seconds()))
+
+
+def choice(value: str, what: str, allowed: tuple[str, ...]) -> str:
+    if value not in allowed:
+        raise LayoutError(f"{what}={value!r} is unknown; use one of {', '.join(allowed)}")
+    return value

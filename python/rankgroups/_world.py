@@ -1,0 +1,95 @@
+"""What rankgroups remembers for as long as torch's default group lives."""
+
+import contextlib
+import os
+import time
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup, Store
+
+from rankgroups import _core, _torch
+from rankgroups._meeting import Meeting, peek
+
+_LINGER_SECONDS = 3.0
+
+
+@dataclass
+class World:
+    meeting: Meeting
+    #: The deadline of calls that set none.
+    startup_timeout: timedelta
+    #: Known only if rankgroups made the world.
+    device: torch.device | None = None
+    #: What `new_group` takes over from the call that made the world.
+    connect: str = "auto"
+    share_device: bool = True
+    occurrences: _core.Occurrences = field(default_factory=_core.Occurrences)
+    #: How many world-wide calls have committed.
+    calls: int = 0
+    _leases: list[tuple[str, weakref.WeakSet[ProcessGroup]]] = field(default_factory=list)
+
+    def lease(self, key: str, groups: Iterable[ProcessGroup]) -> None:
+        """Notes a store key that peers may read for as long as these groups live."""
+        self._leases.append((key, weakref.WeakSet(groups)))
+
+    def expired_keys(self) -> list[str]:
+        live = {key for key, groups in self._leases if any(map(_torch.is_registered, groups))}
+        expired = [key for key, _ in self._leases if key not in live]
+        self._leases = [lease for lease in self._leases if lease[0] in live]
+        return expired
+
+
+# Keyed weakly, so that torch's own destroy_process_group releases the store too.
+_worlds: weakref.WeakKeyDictionary[ProcessGroup, World] = weakref.WeakKeyDictionary()
+
+
+def current() -> World | None:
+    """The state of the default group, whoever made it."""
+    group = dist.group.WORLD
+    if group is None:
+        return None
+    if group not in _worlds:
+        meeting = Meeting(_torch.default_store(), group.rank(), group.size())
+        timeout = _torch.timeout_of(group) or _torch.default_timeout("gloo")
+        _worlds[group] = World(meeting, timeout)
+    return _worlds[group]
+
+
+Identity = weakref.ref[ProcessGroup]
+
+
+def identity() -> Identity:
+    """Tells later whether the default group is still this one, without keeping it alive."""
+    assert dist.group.WORLD is not None
+    return weakref.ref(dist.group.WORLD)
+
+
+def remember(world: World, reads_store_later: bool) -> None:
+    """Attaches ``world`` to the default group that has just been made."""
+    group = dist.group.WORLD
+    assert group is not None
+    store = _torch.default_store()
+    world.meeting.move_to(store)
+    _worlds[group] = world
+    if reads_store_later and world.meeting.rank_0_serves:
+        weakref.finalize(group, _part, store, group.rank(), group.size(), os.getpid())
+
+
+def _part(store: Store, rank: int, world_size: int, pid: int) -> None:
+    """Keeps rank 0's store up a little longer, for peers with on-demand groups to finish."""
+    key = "rankgroups/parted"
+    if os.getpid() != pid:
+        return
+    with contextlib.suppress(dist.DistError):
+        if rank != 0:
+            # Unlike `add`, this waits for no answer.
+            store.append(key, ".")
+            return
+        limit = time.monotonic() + _LINGER_SECONDS
+        while len(peek(store, key) or b"") < world_size - 1 and time.monotonic() < limit:
+            time.sleep(0.01)

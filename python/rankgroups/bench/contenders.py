@@ -1,0 +1,119 @@
+"""The ways to build a mesh's groups that the benchmark compares."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from rankgroups import _devices
+from rankgroups.layout import Mesh
+from rankgroups.startup import init_dist
+
+
+@dataclass(frozen=True)
+class Task:
+    mesh: Mesh
+    #: Every rank's tuples, ascending. Listing them is not charged to any contender.
+    tuples: Sequence[tuple[int, ...]]
+    device: torch.device
+    #: Keeps this turn's keys apart in a store that outlives it.
+    turn: str
+
+
+@dataclass
+class Made:
+    #: This rank's groups, in an order that all members share, with the device to test each on.
+    groups: list[tuple[dist.ProcessGroup, torch.device]] = field(default_factory=list)
+    phases: dict[str, float] = field(default_factory=dict)
+    destroy: Callable[[], None] = dist.destroy_process_group
+
+
+def _native(task: Task, mixed: bool = False) -> Made:
+    groups = init_dist(task.mesh, device=task.device, engine="native", mixed=mixed)
+    made = Made(phases=groups.report.phases, destroy=groups.destroy)
+    for axis in task.mesh.axes:
+        if groups[axis].world_size > 1:
+            device_group, twin = groups[axis]._handles()
+            made.groups += [(device_group, task.device), *[(twin, _devices.CPU)] * (not mixed)]
+    return made
+
+
+def _init_torch(task: Task, mixed: bool = False) -> int:
+    """``init_process_group("env://")``, but for the prefix."""
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    _devices.select(task.device)
+    dist.init_process_group(
+        _devices.backend_for(task.device, mixed),
+        store=dist.PrefixStore(task.turn, store),
+        rank=rank,
+        world_size=world_size,
+        device_id=None if task.device.type == "cpu" else task.device,
+    )
+    return int(rank)
+
+
+def _axis_by_axis(made: Made) -> Made:
+    """Every contender uses its groups in the same order: the widest stride first."""
+
+    def stride(pair: tuple[dist.ProcessGroup, torch.device]) -> int:
+        first, second, *_ = dist.get_process_group_ranks(pair[0])
+        return second - first
+
+    made.groups.sort(key=stride, reverse=True)
+    return made
+
+
+def _stock(task: Task, mixed: bool = False) -> Made:
+    rank, made = _init_torch(task, mixed), Made()
+    for ranks in task.tuples:
+        pairs = [(dist.new_group(ranks), task.device)]
+        if not mixed:
+            pairs.append((dist.new_group(ranks, backend="gloo"), _devices.CPU))
+        if rank in ranks:
+            made.groups += pairs
+    return _axis_by_axis(made)
+
+
+def _tuned(task: Task) -> Made:
+    os.environ.update(TORCH_GLOO_LAZY_INIT="1", GLOO_ENABLE_STORE_V2_API="1")
+    return _stock(task)
+
+
+def _workaround(task: Task) -> Made:
+    """Members-only twins, with a throwaway one-rank group on every non-member."""
+    rank, made = _init_torch(task), Made()
+    for ranks in task.tuples:
+        own = ranks if rank in ranks else [rank]
+        twin = dist.new_group(own, backend="gloo", use_local_synchronization=True)
+        made.groups += [(twin, _devices.CPU)] * (rank in ranks)
+    for ranks in task.tuples:
+        group = dist.new_group(ranks)
+        made.groups += [(group, task.device)] * (rank in ranks)
+    return _axis_by_axis(made)
+
+
+def _device_mesh(task: Task) -> Made:
+    _init_torch(task, mixed=True)
+    mesh = init_device_mesh(task.device.type, tuple(task.mesh.axes.values()))
+    return Made([(group, task.device) for group in mesh.get_all_groups() if group.size() > 1])
+
+
+@dataclass(frozen=True)
+class Contender:
+    build: Callable[[Task], Made]
+    #: The contender of ours that builds the same groups.
+    baseline: str
+
+
+CONTENDERS = {
+    "native": Contender(_native, "native"),
+    "workaround": Contender(_workaround, "native"),
+    "stock": Contender(_stock, "native"),
+    "tuned": Contender(_tuned, "native"),
+    "native-mixed": Contender(lambda task: _native(task, mixed=True), "native-mixed"),
+    "stock-mixed": Contender(lambda task: _stock(task, mixed=True), "native-mixed"),
+    "device-mesh": Contender(_device_mesh, "native-mixed"),
+}

@@ -1,0 +1,141 @@
+"""The benchmark's results: as JSON, as tables and as a plot."""
+
+import json
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+from rankgroups.cli.common import table
+from rankgroups.errors import LayoutError
+
+FORMAT = "rankgroups-bench"
+VERSION = 1
+
+
+def document(settings: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    model = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.M)
+    machine = {
+        "cpu": model[1] if model else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
+    return {"format": FORMAT, "version": VERSION, "machine": machine, "settings": settings}
+
+
+def load(path: str) -> dict[str, Any]:
+    try:
+        results: dict[str, Any] = json.loads(Path(path).read_bytes())
+        known = (results["format"], results["version"]) == (FORMAT, VERSION)
+        if known:
+            render(results)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise LayoutError(
+            f"{path} holds no results ({error!r}); write some with --output"
+        ) from None
+    if not known:
+        raise LayoutError(
+            f"{path} is {results['format']} version {results['version']}; this release reads "
+            f"{FORMAT} version {VERSION}, so upgrade rankgroups"
+        )
+    return results
+
+
+def render(results: dict[str, Any]) -> str:
+    machine = results["machine"]
+    sections = [f"torch {machine['torch']}, {machine['cores']} cores of {machine['cpu']}"]
+    sections += map(_startup, results.get("startup", ()))
+    if "collectives" in results:
+        sections.append(_collectives(results["collectives"]))
+    for plan in results.get("plan", ()):
+        sections.append(
+            f"One rank's plan of {plan['world_size']:,} ranks: {plan['seconds'] * 1e3:.2f} ms and "
+            f"{plan['memory_bytes'] / 1e6:.1f} MB; torch's new_group loop takes "
+            f"{plan['torch_seconds'] * 1e3:.0f} ms ({plan['ratio']:.0f}x)"
+        )
+    return "\n\n".join(sections)
+
+
+def _range(values: dict[str, float], scale: float, digits: int) -> str:
+    median, low, high = (f"{values[key] * scale:.{digits}f}" for key in ("median", "min", "max"))
+    return f"{median} ({low}-{high})"
+
+
+def _startup(result: dict[str, Any]) -> str:
+    header = ("contender", "ms (range)", "x ours", "floor ms", "teardown ms")
+    counts = ("threads", "fds", "MB", "round trips")
+    rows, notes = [], []
+    for name, own in result["contenders"].items():
+        if own["status"] != "ok":
+            rows.append((name, own["status"], *["-"] * 7))
+            notes.append(f"{name}: {own['error'].strip().splitlines()[-1]}")
+            continue
+        per_rank = own["per_rank"]
+        rows.append(
+            (
+                name,
+                _range(own["seconds"], 1e3, 0),
+                _range(own["ratio"], 1, 1) if own["ratio"] else "-",
+                *(f"{own[key]['median'] * 1e3:.0f}" for key in ("floor", "teardown")),
+                *(f"{per_rank[key]:.0f}" for key in ("threads", "descriptors")),
+                f"{per_rank['memory_bytes'] / 1e6:.1f}",
+                per_rank["store_round_trips"] or "-",
+            )
+        )
+        phases = (f"{phase} {seconds * 1e3:.1f}" for phase, seconds in own["phases"].items())
+        notes.append(f"{name}, median rank's ms: {', '.join(phases)}")
+    axes = ",".join(f"{axis}={size}" for axis, size in result["mesh"].items())
+    return "\n".join(
+        [f"{axes}: {result['world_size']} ranks", table(header + counts, rows), *notes]
+    )
+
+
+def _collectives(results: list[dict[str, Any]]) -> str:
+    rows = [
+        (
+            f"{case['bytes']:,}",
+            case["groups"],
+            f"{case['stock_seconds'] * 1e3:.2f}",
+            *(f"{ratio['median']:.2f}" for ratio in case["ratio"].values()),
+        )
+        for case in results
+    ]
+    header = ("bytes", "groups at once", "stock ms", *results[0]["ratio"])
+    return f"All-reduce time over that of stock groups\n{table(header, rows)}"
+
+
+def plot(results: dict[str, Any], path: str) -> None:
+    from matplotlib.figure import Figure
+
+    meshes = sorted(results["startup"], key=lambda result: result["world_size"])
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for name in dict.fromkeys(name for mesh in meshes for name in mesh["contenders"]):
+        runs = [(mesh["world_size"], mesh["contenders"].get(name, {})) for mesh in meshes]
+        points = [(size, own["seconds"]) for size, own in runs if own.get("status") == "ok"]
+        middle = [time["median"] for _, time in points]
+        below = [time["median"] - time["min"] for _, time in points]
+        above = [time["max"] - time["median"] for _, time in points]
+        shown = name + "".join(
+            f" ({own['status']} at {size})" for size, own in runs if "error" in own
+        )
+        style = "o--" if "mixed" in name or "mesh" in name else "o-"
+        width = 2.5 if name.startswith("native") else 1.2
+        axes.errorbar(
+            [n for n, _ in points], middle, [below, above], fmt=style, lw=width, label=shown
+        )
+    sizes = sorted({mesh["world_size"] for mesh in meshes})
+    axes.set(
+        xscale="log", yscale="log", xlabel="ranks", ylabel="seconds until every group is usable"
+    )
+    axes.set_xticks(sizes, map(str, sizes))
+    axes.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
+    machine = results["machine"]
+    axes.set_title(f"Start-up, torch {machine['torch']}, {machine['cores']} cores per host")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=110)

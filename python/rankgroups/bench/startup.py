@@ -1,0 +1,129 @@
+"""The start-up benchmark: contenders take turns, and are compared round by round."""
+
+import contextlib
+import gc
+import itertools
+import os
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankgroups import _core, _devices, _launch
+from rankgroups._verify import check_sum
+from rankgroups.bench.arena import Arena, Work
+from rankgroups.bench.contenders import CONTENDERS, Task
+from rankgroups.bench.turn import GATES, take_turn
+from rankgroups.layout import Layout, Mesh
+from rankgroups.startup import init_dist, load_native
+
+_turns = itertools.count()
+
+
+def warm_up() -> None:
+    """Does every contender's one-off imports and look-ups before any rank is forked."""
+    load_native()
+    with _launch.quiet(), _on_loopback():
+        for engine in ("torch", "native"):
+            store = dist.HashStore()
+            with init_dist([(0,)], device="cpu", rank=0, world_size=1, store=store, engine=engine):
+                check_sum(None, [0], _devices.CPU)
+    # A collection in a child would copy every page that holds an object.
+    gc.freeze()
+
+
+@contextlib.contextmanager
+def _on_loopback() -> Iterator[None]:
+    saved = os.environ.copy()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(saved)
+
+
+def spread(values: Sequence[float]) -> dict[str, float]:
+    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+
+
+def measure(
+    arena: Arena,
+    mesh: Mesh,
+    names: Sequence[str],
+    rounds: int,
+    device: str,
+    progress: Callable[[str], None],
+) -> dict[str, Any]:
+    layout = Layout(mesh)
+    world_size = layout.smallest_world
+    groups = _core.Plan(layout._core, None, True, _core.Occurrences()).groups()
+    tuples = sorted(group.ranks for group in groups if len(group.ranks) > 1)
+
+    def work(name: str) -> Work:
+        turn = f"turn-{next(_turns)}"
+
+        def run(gate: Callable[[], float]) -> Any:
+            own = _devices.choose(torch.device(device), int(os.environ["RANK"]))
+            return asdict(take_turn(CONTENDERS[name], Task(mesh, tuples, own, turn), gate))
+
+        return run
+
+    turns: dict[str, list[list[Any]]] = {name: [] for name in names}
+    results: dict[str, dict[str, Any]] = {}
+    for number in range(rounds):
+        # Each round starts with another contender, so none always follows the same one.
+        for name in (names[(number + i) % len(names)] for i in range(len(names))):
+            if name in results:
+                continue
+            try:
+                turns[name].append(arena.run(world_size, work(name), GATES))
+                outcome = f"{_slowest(turns[name], 'seconds')[-1]:.3f} s"
+            except _launch.RankFailed as error:
+                outcome = "timed out" if isinstance(error, _launch.RanksHung) else "failed"
+                results[name] = {"status": outcome, "error": str(error)}
+            progress(f"{mesh} round {number + 1}/{rounds} {name}: {outcome}")
+
+    finished = {name: turns[name] for name in names if name not in results}
+    for name, own in finished.items():
+        progress(f"{mesh} counting store round trips of {name}")
+        try:
+            trips = arena.round_trips(world_size, work(name), GATES)
+        except _launch.RankFailed:
+            trips = None
+        results[name] = _summary(own, finished.get(CONTENDERS[name].baseline), trips)
+    contenders = {name: results[name] for name in names}
+    return {"mesh": mesh.axes, "world_size": world_size, "contenders": contenders}
+
+
+def _slowest(turns: list[list[Any]], field: str) -> list[float]:
+    return [max(sample[field] for sample in turn) for turn in turns]
+
+
+def _summary(
+    turns: list[list[Any]], baseline: list[list[Any]] | None, trips: list[int] | None
+) -> dict[str, Any]:
+    seconds, samples = _slowest(turns, "seconds"), [sample for turn in turns for sample in turn]
+    ratios = None
+    if baseline is not None:
+        ratios = [a / b for a, b in zip(seconds, _slowest(baseline, "seconds"), strict=True)]
+    per_rank = {
+        field: statistics.median(sample[field] for sample in samples)
+        for field in ("threads", "descriptors", "memory_bytes")
+    }
+    return {
+        "status": "ok",
+        "rounds": seconds,
+        "seconds": spread(seconds),
+        "ratio": None if ratios is None else spread(ratios),
+        "floor": spread(_slowest(turns, "floor")),
+        "teardown": spread(_slowest(turns, "teardown")),
+        "per_rank": {**per_rank, "store_round_trips": None if trips is None else max(trips)},
+        "phases": {
+            phase: statistics.median(sample["phases"][phase] for sample in samples)
+            for phase in samples[0]["phases"]
+        },
+    }

@@ -1,0 +1,121 @@
+"""Measure start-up against stock torch: on local ranks, or under torchrun on a cluster."""
+
+import argparse
+import importlib.util
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from rankgroups import _values
+from rankgroups.bench import results as formats
+from rankgroups.cli.common import Output, count, parse_mesh, positive
+from rankgroups.errors import LayoutError
+from rankgroups.layout import Layout
+
+_DEFAULT_MESHES = {
+    "startup": ["sp=2,tp=2", "dp=4,tp=4", "dp=4,pp=4,tp=4"],
+    "collectives": ["tp=2"],
+    "plan": ["dp=256,pp=64,tp=8"],
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--suite", choices=list(_DEFAULT_MESHES), default="startup")
+    parser.add_argument("--mesh", action="append", help="axes and sizes; may be repeated")
+    parser.add_argument(
+        "--contenders",
+        help="some of native,workaround,stock,tuned,native-mixed,stock-mixed,device-mesh",
+    )
+    parser.add_argument("--rounds", type=count, default=5, help="turns each (default: 5)")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument(
+        "--timeout", type=positive, default=300, help="seconds a turn (default: 300)"
+    )
+    parser.add_argument(
+        "--store-latency", type=positive, metavar="MS", help="add this to each store round trip"
+    )
+    parser.add_argument("--output", metavar="FILE", help="write the results as JSON")
+    parser.add_argument("--plot", metavar="FILE", help="draw time against ranks (.png, .svg, .pdf)")
+    parser.add_argument("--load", metavar="FILE", help="show stored results instead of measuring")
+
+
+def run(options: argparse.Namespace) -> Output:
+    _check_outputs(options)
+    results = formats.load(options.load) if options.load else _measure(options)
+    if results is None:
+        return Output("", {})
+    if options.output:
+        Path(options.output).write_text(json.dumps(results, indent=1) + "\n")
+    if options.plot and "startup" not in results:
+        raise LayoutError(f"{options.load} has no start-up results to plot; leave out --plot")
+    if options.plot:
+        formats.plot(results, options.plot)
+    contenders = [
+        item for mesh in results.get("startup", ()) for item in mesh["contenders"].items()
+    ]
+    ours_ran = all(own["status"] == "ok" for name, own in contenders if name.startswith("native"))
+    return Output(formats.render(results), results, ours_ran)
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    """Before measuring, which takes minutes."""
+    for path in map(Path, filter(None, (options.output, options.plot))):
+        if path.is_dir() or not os.access(path.absolute().parent, os.W_OK):
+            raise LayoutError(f"cannot write {path}; name a file in a writable folder")
+    if options.plot and Path(options.plot).suffix not in (".png", ".svg", ".pdf"):
+        raise LayoutError(f"cannot draw {options.plot}; end the name in .png, .svg or .pdf")
+    if options.plot and options.suite != "startup":
+        raise LayoutError(f"--suite {options.suite} has no plot; leave out --plot")
+    if options.plot and importlib.util.find_spec("matplotlib") is None:
+        raise LayoutError("--plot needs matplotlib; install rankgroups with its `plot` extra")
+
+
+def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
+    """``None`` on the ranks of a cluster that do not report."""
+    from rankgroups import _launch
+    from rankgroups.bench import arena, collectives, planning, startup
+    from rankgroups.bench.contenders import CONTENDERS
+
+    names = list(dict.fromkeys(options.contenders.split(",") if options.contenders else CONTENDERS))
+    for name in names:
+        _values.choice(name, "contender", tuple(CONTENDERS))
+    on_cluster = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    defaults = (
+        [f"dp={os.environ.get('WORLD_SIZE')}"] if on_cluster else _DEFAULT_MESHES[options.suite]
+    )
+    meshes = [parse_mesh(text) for text in options.mesh or defaults]
+    settings = {key: getattr(options, key) for key in ("rounds", "device", "store_latency")}
+    results = formats.document({**settings, "cluster": on_cluster})
+    if options.suite == "plan":
+        return results | {
+            "plan": [planning.measure(m, options.rounds, options.timeout) for m in meshes]
+        }
+
+    if on_cluster and options.store_latency:
+        raise LayoutError("--store-latency is for local ranks; leave it out under torchrun")
+    for mesh in meshes:
+        if on_cluster:
+            Layout(mesh)._core.check(int(os.environ["WORLD_SIZE"]))
+        else:
+            _launch.require_room(Layout(mesh).smallest_world)
+    startup.warm_up()
+    place: arena.Arena = arena.LocalArena(options.timeout, (options.store_latency or 0) / 1e3)
+    if on_cluster:
+        place = arena.ClusterArena(options.timeout)
+
+    def progress(line: str) -> None:
+        if place.reports:
+            print(line, file=sys.stderr, flush=True)
+
+    if options.suite == "collectives":
+        size = Layout(meshes[0]).smallest_world
+        progress(f"timing all-reduces on {size} ranks")
+        results["collectives"] = collectives.measure(place, size, options.rounds, collectives.SIZES)
+    else:
+        results["startup"] = [
+            startup.measure(place, mesh, names, options.rounds, options.device, progress)
+            for mesh in meshes
+        ]
+    return results if place.reports else None

@@ -1,0 +1,82 @@
+"""What the commands share: arguments, results and tables."""
+
+import argparse
+import math
+import reprlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rankgroups import _core, _values
+from rankgroups.errors import LayoutError
+from rankgroups.layout import Layout, Mesh
+
+
+@dataclass(frozen=True)
+class Output:
+    text: str
+    data: dict[str, Any]
+    ok: bool = True
+
+
+def parse_mesh(text: str) -> Mesh:
+    axes: dict[str, int] = {}
+    for item in text.split(","):
+        axis, _, size = (part.strip() for part in item.partition("="))
+        if axis in axes or axis == "ranks" or not size.removeprefix("-").isdecimal():
+            raise LayoutError(
+                f"{item!r} in --mesh {text!r} is not a new axis and its size; write dp=2,tp=4"
+            )
+        axes[axis] = int(size)
+    return Mesh(None, **axes)
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("file", nargs="?", help="a layout file or an M* deployment file")
+    source.add_argument("--mesh", help="axes and sizes, as in dp=2,tp=4")
+    parser.add_argument("--world-size", type=count, help="default: the smallest that fits")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--mixed", action="store_true", help="one group per tuple, without twins")
+    parser.add_argument("--connect", choices=("auto", "eager", "on_demand"), default="auto")
+
+
+def job_from(options: argparse.Namespace) -> tuple[Layout, int, _core.Job]:
+    """The layout, the world's size and every rank's communicators."""
+    from_file = options.mesh is None
+    layout = Layout.from_file(options.file) if from_file else Layout(parse_mesh(options.mesh))
+    size = _values.integer(options.world_size or layout.smallest_world, "--world-size")
+    layout._core.check(size)
+    if size > _core.MAX_SIMULATED:
+        raise LayoutError(
+            f"a world of {size} ranks is too large to list; this command takes up to "
+            f"{_core.MAX_SIMULATED}, and rankgroups.plan gives one rank's groups in any world"
+        )
+    return layout, size, _core.Job(layout._core, size, options.device == "cuda", options.mixed)
+
+
+def positive(text: str) -> float:
+    try:
+        if 0 < (number := float(text)) < math.inf:
+            return number
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def count(text: str) -> int:
+    if text.isdecimal() and int(text) > 0:
+        return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+
+
+def ranks_text(ranks: Sequence[int]) -> str:
+    short = reprlib.Repr()
+    short.maxtuple = 8
+    return short.repr(tuple(ranks))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

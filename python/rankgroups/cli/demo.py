@@ -1,0 +1,89 @@
+"""Start local ranks, build a mesh's groups, and check an all-reduce on each."""
+
+import argparse
+import contextlib
+import statistics
+
+from rankgroups.cli.common import Output, parse_mesh, positive, ranks_text, table
+from rankgroups.errors import NativeUnavailable
+from rankgroups.layout import Layout, Mesh
+from rankgroups.report import Report
+
+_SHOWN_GROUPS = 24
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--mesh", default="sp=2,tp=2", help="axes and sizes (default: %(default)s)")
+    parser.add_argument("--engine", choices=("auto", "native", "torch"), default="auto")
+    parser.add_argument("--device", default="cpu", help="cpu (default), or cuda for a GPU per rank")
+    parser.add_argument("--mixed", action="store_true", help="one group per tuple, without twins")
+    parser.add_argument("--timeout", type=positive, default=300, help="seconds (default: 300)")
+
+
+def run(options: argparse.Namespace) -> Output:
+    mesh = parse_mesh(options.mesh)
+    from rankgroups import _launch, load_native
+
+    world_size = Layout(mesh).smallest_world
+    _launch.require_room(world_size)
+    if options.engine != "torch":
+        # Once, before the ranks are forked. Under "auto" they warn and fall back by themselves.
+        with contextlib.suppress(*[NativeUnavailable] * (options.engine == "auto")):
+            load_native()
+    with _launch.local_store() as port:
+        reports = _launch.run_ranks(
+            world_size, lambda _: _rank(mesh, options), port, options.timeout + 10
+        )
+    return _describe(mesh, reports)
+
+
+def _rank(mesh: Mesh, options: argparse.Namespace) -> Report:
+    import torch
+
+    from rankgroups import init_dist
+    from rankgroups._verify import check_sum
+
+    settings = {"engine": options.engine, "mixed": options.mixed, "timeout": options.timeout}
+    with init_dist(mesh, device=options.device, **settings) as groups:
+        device = torch.device(groups.report.device)
+        for group in groups:
+            check_sum(group.device_group, group.group_members, device)
+            check_sum(group.cpu_group, group.group_members, torch.device("cpu"))
+        check_sum(None, range(groups.report.world_size), device)
+        return groups.report
+
+
+def _describe(mesh: Mesh, reports: list[Report]) -> Output:
+    first = reports[0]
+    by_name = {group.name: group for report in reports for group in report.groups}
+    groups = sorted(by_name.values(), key=lambda g: (g.name != "0", g.description, list(g.ranks)))
+    rows = [(g.description, ranks_text(g.ranks), g.backend, g.connection, g.name) for g in groups]
+    samples = {phase: [r.phases.get(phase, 0.0) for r in reports] for phase in first.phases}
+    samples["total"] = [sum(report.phases.values()) for report in reports]
+    times = {
+        phase: {"median": statistics.median(seconds), "slowest": max(seconds)}
+        for phase, seconds in samples.items()
+    }
+    lines = [
+        f"{mesh}: {first.world_size} ranks on {first.device.partition(':')[0]}, {first.engine} engine",
+        *(f"fallback: {reason}" for reason in first.fallbacks),
+        "",
+        table(("group", "ranks", "backend", "connection", "name"), rows[:_SHOWN_GROUPS]),
+        *[f"... and {len(rows) - _SHOWN_GROUPS} more; --json lists all"]
+        * (len(rows) > _SHOWN_GROUPS),
+        "",
+        table(
+            ("phase", "median ms", "slowest ms"),
+            ((phase, *(f"{s * 1e3:.1f}" for s in time.values())) for phase, time in times.items()),
+        ),
+        "",
+        "Every group's all-reduce gave the right sum.",
+    ]
+    data = {
+        "engine": first.engine,
+        "world_size": first.world_size,
+        "fallbacks": first.fallbacks,
+        "groups": [{**vars(group), "ranks": list(group.ranks)} for group in groups],
+        "seconds": times,
+    }
+    return Output("\n".join(lines), data)

@@ -1,0 +1,36 @@
+"""The errors that rankgroups raises."""
+
+from collections.abc import Iterable
+
+
+class Error(RuntimeError):
+    """The base of every rankgroups error.
+
+    ``retryable`` is true if the call left nothing behind, so that this process may make it again.
+    """
+
+    retryable: bool = True
+
+
+class LayoutError(Error, ValueError):
+    """A layout or another argument is wrong."""
+
+
+class PlanMismatch(Error):
+    """The members of a call disagree on what to build, or on who is who."""
+
+
+class StartupTimeout(Error):
+    """The deadline passed. ``missing_ranks`` are the global ranks at fault, ascending."""
+
+    def __init__(self, message: str, missing_ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.missing_ranks = sorted(missing_ranks)
+
+
+class PeerFailed(Error):
+    """A member, or the store, failed during the call."""
+
+
+class NativeUnavailable(Error):
+    """The C++ extension cannot be compiled or loaded for this torch, or lacks this device."""

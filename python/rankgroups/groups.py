@@ -1,0 +1,85 @@
+"""What ``init_dist`` returns."""
+
+import weakref
+from collections.abc import Iterator
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from rankgroups import _torch, _values
+from rankgroups.comm_group import CommGroup
+from rankgroups.errors import LayoutError
+from rankgroups.layout import Ranks
+from rankgroups.report import Report
+
+
+class Groups:
+    """This rank's groups, in connection order. Index it by axis, label or tuple.
+
+    Dropping it destroys nothing; ``destroy()``, or leaving a ``with``, does.
+    """
+
+    def __init__(
+        self,
+        members: list[CommGroup],
+        report: Report,
+        stand_ins: list[ProcessGroup],
+        world: ProcessGroup | None,
+    ) -> None:
+        self.report = report
+        self._members, self._stand_ins = members, stand_ins
+        self._world = None if world is None else weakref.ref(world)
+
+    @property
+    def engine(self) -> str:
+        return self.report.engine
+
+    def __getitem__(self, key: str | Ranks) -> CommGroup:
+        found = self._matching(key)
+        if len(found) > 1:
+            cure = "tuple" if isinstance(key, str) else "label"
+            raise LayoutError(f"{key!r} is ambiguous among {_listing(found)}; index by {cure}")
+        if not found:
+            rank = self.report.rank
+            raise KeyError(f"rank {rank} is in no group {key!r}; it has {_listing(self._members)}")
+        return found[0]
+
+    def __contains__(self, key: str | Ranks) -> bool:
+        return bool(self._matching(key))
+
+    def __iter__(self) -> Iterator[CommGroup]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def _matching(self, key: str | Ranks) -> list[CommGroup]:
+        if isinstance(key, str):
+            return [member for member in self._members if member.label == key]
+        ranks = list(_values.rank_tuple(key))
+        return [member for member in self._members if member.group_members == ranks]
+
+    def destroy(self) -> None:
+        """Removes what this call made. If that includes the world, every other group goes too."""
+        handles = [handle for member in self._members for handle in member._detach()]
+        handles += self._stand_ins
+        self._stand_ins = []
+        if self._world is not None and dist.is_initialized() and self._world() is dist.group.WORLD:
+            dist.destroy_process_group()
+        # Backwards through the order that all ranks share, since NCCL's teardown is collective.
+        for handle in reversed(handles):
+            if _torch.is_registered(handle):
+                dist.destroy_process_group(handle)
+
+    def __enter__(self) -> "Groups":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.destroy()
+
+    def __repr__(self) -> str:
+        return f"<Groups of rank {self.report.rank}: {_listing(self._members)}>"
+
+
+def _listing(members: list[CommGroup]) -> str:
+    return ", ".join(member._title() for member in members) or "none"

@@ -1,0 +1,152 @@
+"""Says which groups a job needs."""
+
+import os
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any, SupportsIndex, TypeAlias
+
+from rankgroups import _core, _values
+from rankgroups.errors import LayoutError
+
+Ranks: TypeAlias = Iterable[SupportsIndex]
+Part: TypeAlias = "Mesh | Layout | Ranks | Iterable[Part] | Mapping[str, Ranks | Iterable[Ranks]]"
+LayoutLike: TypeAlias = "Mesh | Layout | Iterable[Ranks]"
+
+
+class Mesh:
+    """A grid of ranks with one group along each axis. The last axis varies fastest.
+
+    The mesh covers the whole world, or else ``ranks``, which fill it in row-major order.
+    """
+
+    def __init__(self, /, ranks: Ranks | None = None, **axes: SupportsIndex) -> None:
+        self._axes = {axis: _values.integer(n, f"mesh axis {axis}") for axis, n in axes.items()}
+        self._ranks = None if ranks is None else _values.rank_tuple(ranks)
+        self._core = _core.Mesh(list(self._axes.items()), self._ranks)
+
+    @property
+    def axes(self) -> dict[str, int]:
+        return dict(self._axes)
+
+    @property
+    def ranks(self) -> tuple[int, ...] | None:
+        return self._ranks
+
+    def __repr__(self) -> str:
+        return repr(self._core)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mesh) and Layout(self) == Layout(other)
+
+    def __hash__(self) -> int:
+        return hash(Layout(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore_mesh, (self._ranks, self._axes)
+
+
+def _restore_mesh(ranks: Ranks | None, axes: dict[str, int]) -> Mesh:
+    return Mesh(ranks, **axes)
+
+
+class Layout:
+    """Meshes, rank tuples and labelled rank tuples, in any order.
+
+    >>> Layout(Mesh(dp=2, tp=2), (0, 3), embed=[(0, 1), (2, 3)], host_only={"log": (0, 2)})
+
+    Each part is a ``Mesh``, a ``Layout``, a tuple of ranks, a list of parts, or a mapping from a
+    label to one tuple or a list of them. Groups under ``host_only`` get only a ``cpu_group``.
+    """
+
+    def __init__(
+        self, /, *parts: Part, host_only: "Part | None" = None, **labelled: Ranks | Iterable[Ranks]
+    ) -> None:
+        self._meshes: list[tuple[Mesh, bool]] = []
+        self._tuples: list[tuple[str | None, tuple[int, ...], bool]] = []
+        # A deployment file also names ranks that are in no group.
+        self._least_world = 1
+        for part in (*parts, labelled):
+            self._add(part, None, False)
+        if host_only is not None:
+            self._add(host_only, None, True)
+        self._compile()
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> "Layout":
+        """Reads a layout file or an M* deployment file, in YAML or JSON."""
+        from rankgroups._layout_file import read_layout
+
+        return read_layout(path)
+
+    @property
+    def meshes(self) -> list[Mesh]:
+        return [mesh for mesh, _ in self._meshes]
+
+    @property
+    def smallest_world(self) -> int:
+        """The size of the smallest world that holds every rank named here."""
+        return max(self._core.smallest_world(), self._least_world)
+
+    def _add(self, part: Any, label: str | None, host_only: bool) -> None:
+        if label is None and isinstance(part, Mesh):
+            self._meshes.append((part, host_only))
+        elif label is None and isinstance(part, Layout):
+            self._least_world = max(self._least_world, part._least_world)
+            self._meshes += [(mesh, host or host_only) for mesh, host in part._meshes]
+            self._tuples += [(name, ranks, host or host_only) for name, ranks, host in part._tuples]
+        elif label is None and isinstance(part, Mapping):
+            for key, value in part.items():
+                if not isinstance(key, str):
+                    raise LayoutError(f"the label {key!r} is not a string; name groups with text")
+                self._add(value, key, host_only)
+        else:
+            self._add_collection(part, label, host_only)
+
+    def _add_collection(self, part: Any, label: str | None, host_only: bool) -> None:
+        if _values.is_collection(part) and not isinstance(part, range | set | frozenset):
+            items = list(part)
+            if isinstance(part, list) and not items:
+                return
+            if items and not _is_scalar(items[0]):
+                for item in items:
+                    self._add(() if isinstance(item, list) and not item else item, label, host_only)
+                return
+            part = items
+        self._tuples.append((label, _values.rank_tuple(part), host_only))
+
+    def _compile(self) -> None:
+        meshes = [(mesh._core, host_only) for mesh, host_only in self._meshes]
+        self._core = _core.Layout(meshes, self._tuples)
+
+    def __repr__(self) -> str:
+        return f"<Layout {reprlib.repr(self._core.canonical())}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self._core.canonical() == other._core.canonical()
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._core.canonical()))
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._meshes, self._tuples, self._least_world
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._meshes, self._tuples, self._least_world = state
+        self._compile()
+
+
+def _is_scalar(item: object) -> bool:
+    nested = _values.is_collection(item) and getattr(item, "ndim", 1) > 0
+    return not nested and not isinstance(item, Mesh | Layout | Mapping)
+
+
+def as_layout(layout: LayoutLike) -> Layout:
+    if isinstance(layout, Layout):
+        return layout
+    if isinstance(layout, Mesh | Mapping):
+        return Layout(layout)
+    if not _values.is_collection(layout):
+        raise LayoutError(
+            f"{reprlib.repr(layout)} is not a layout; pass a Mesh, a Layout or a list of rank tuples"
+        )
+    return Layout(*(_values.rank_tuple(ranks) for ranks in layout))

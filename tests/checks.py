@@ -1,0 +1,72 @@
+"""What ranks check and measure in many tests."""
+
+import gc
+import inspect
+import os
+import random
+import time
+
+import harness
+import rankgroups as rg
+import torch
+import torch.distributed as dist
+
+KEEPS_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
+
+
+def check_sum(group, ranks, device="cpu"):
+    """One slot per rank, so the sum spells out exactly who took part."""
+    tensor = torch.zeros(dist.get_world_size())
+    tensor[dist.get_rank()] = 1
+    tensor = tensor.to(device)
+    dist.all_reduce(tensor, group=group)
+    assert tensor.cpu().tolist() == [float(r in ranks) for r in range(dist.get_world_size())]
+
+
+def check_groups(groups):
+    for group in groups:
+        for handle in (group.device_group, group.cpu_group):
+            assert dist.get_process_group_ranks(handle) == group.group_members
+            check_sum(handle, group.group_members)
+    check_sum(None, range(dist.get_world_size()))
+
+
+def raised(function, *args, **kwargs):
+    """The rankgroups error that the call raises, fit to be sent back to the test."""
+    try:
+        function(*args, **kwargs)
+    except rg.Error as error:
+        return error.with_traceback(None)
+    raise AssertionError("it did not raise")
+
+
+def footprint():
+    """Threads and descriptors. A thread is listed for a moment after it has been joined."""
+    gc.collect()
+    time.sleep(0.1)
+    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+
+def baseline():
+    """The footprint, after the pipe that a process's first store server opens for good."""
+    harness.serve_store()
+    return footprint()
+
+
+def all_are(errors, kind, *texts):
+    assert errors
+    for error in errors:
+        assert type(error) is kind, error
+        for text in texts:
+            assert text in str(error)
+
+
+def random_layout(seed, world_size, shuffled):
+    rng = random.Random(seed)
+    parts = []
+    for _ in range(rng.randint(2, 5)):
+        ranks = rng.sample(range(world_size), rng.randint(1, world_size))
+        ranks = tuple(ranks if shuffled else sorted(ranks))
+        label = rng.choice([None, None, "a", "b"])
+        parts.append({label: ranks} if label else ranks)
+    return rg.Layout(*parts)

@@ -1,0 +1,173 @@
+"""Runs functions as real ranks: from a fork server, around a store on port 0, by a deadline."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import cloudpickle
+import pytest
+import torch
+import torch.distributed as dist
+
+ROOT = Path(__file__).parent.parent
+DEADLINE = 90
+
+# The fork server does not inherit sys.path.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+)
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["preload", "harness", "checks"])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def serve_store():
+    listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def gather_ranks():
+    """Waits, once, for all ranks to have started, so that a short deadline is fair to each."""
+    store = dist.TCPStore("127.0.0.1", int(os.environ["JOB_STORE_PORT"]))
+    if store.add("gathered", 1) == int(os.environ["WORLD_SIZE"]):
+        store.set("all gathered", "")
+    store.wait(["all gathered"])
+
+
+def _main(pipe, payload, rank, env):
+    os.environ.update(env)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    torch.set_num_threads(1)
+    try:
+        outcome = True, cloudpickle.loads(payload)(rank)
+    except BaseException:
+        outcome = False, traceback.format_exc()
+    pipe.send_bytes(cloudpickle.dumps(outcome))
+
+
+class Rank:
+    def __init__(self, function, rank, env):
+        self.rank = rank
+        self._pipe, theirs = _context.Pipe(duplex=False)
+        self.process = _context.Process(
+            target=_main, args=(theirs, cloudpickle.dumps(function), rank, env), daemon=True
+        )
+        self.process.start()
+        theirs.close()
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def outcome(self, deadline):
+        if not self._pipe.poll(max(deadline - time.monotonic(), 0)):
+            return False, "still running at the deadline"
+        try:
+            outcome = cloudpickle.loads(self._pipe.recv_bytes())
+        except EOFError:
+            outcome = False, "died"
+        self.process.join(20)
+        code = self.process.exitcode
+        return outcome if code == 0 else (False, f"exit status {code} after: {outcome[1]}")
+
+
+def results(ranks, deadline=DEADLINE):
+    """What each rank returned. Fails with the traceback of every rank that did not."""
+    end, outcomes = time.monotonic() + deadline, []
+    for rank in ranks:
+        outcomes.append(rank.outcome(end))
+        if not outcomes[-1][0]:
+            end = min(end, time.monotonic() + 3)
+    failures = [
+        f"--- rank {rank.rank}\n{value}"
+        for rank, (succeeded, value) in zip(ranks, outcomes, strict=True)
+        if not succeeded
+    ]
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+    return [value for _, value in outcomes]
+
+
+class Job:
+    """Ranks with torchrun's environment. The store outlives them, as the agent's does."""
+
+    def __init__(self):
+        self.store = serve_store()
+        self.env = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(self.store.port),
+            "TORCHELASTIC_USE_AGENT_STORE": "True",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "JOB_STORE_PORT": str(self.store.port),
+        }
+        self._started = []
+
+    def let_rank_0_serve(self):
+        self.env.update(MASTER_PORT=str(free_port()), TORCHELASTIC_USE_AGENT_STORE="False")
+
+    def start(self, function, rank, world_size, **env):
+        place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
+        self._started.append(Rank(function, rank, {**self.env, **place, **env}))
+        return self._started[-1]
+
+    def run(self, world_size, function, ranks=None, deadline=DEADLINE, **env):
+        ranks = range(world_size) if ranks is None else ranks
+        return results([self.start(function, r, world_size, **env) for r in ranks], deadline)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for rank in self._started:
+            rank.process.kill()
+            rank.process.join()
+        self.store = None
+
+
+def command(*arguments, timeout=DEADLINE, **env):
+    """Runs Python with these arguments, and ends its whole process group afterwards."""
+    process = spawn([sys.executable, *arguments], **env)
+    return finish(process, timeout)
+
+
+def spawn(arguments, **env):
+    return subprocess.Popen(
+        [str(argument) for argument in arguments],
+        env={**os.environ, "OMP_NUM_THREADS": "1", **env},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, timeout=DEADLINE):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    finally:
+        # torchrun puts its workers in sessions of their own, and ends them on SIGTERM.
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, number)
+                process.wait(10)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def torchrun(ranks, *arguments, **env):
+    """The agent serves the store, at a name that only loopback has."""
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return command(*launcher, *address, *arguments, **{"GLOO_SOCKET_IFNAME": "lo", **env})

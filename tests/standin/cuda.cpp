@@ -1,0 +1,113 @@
+// A stand-in for the CUDA runtime and driver, for LD_PRELOAD. Device memory is host memory, every
+// stream is always idle, and kernels do nothing: fill tensors on the CPU and copy them over.
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+
+namespace {
+
+constexpr int kDevices = 8;
+constexpr size_t kMemory = size_t{16} << 30;
+
+thread_local int current_device = 0;
+
+template <class Result>
+cudaError_t answer(Result* out, Result value) {
+  *out = value;
+  return cudaSuccess;
+}
+
+}  // namespace
+
+// These take their symbol from a label, so that they need not repeat the headers' signatures, which
+// differ between versions of CUDA. The C calling convention lets a callee ignore later arguments.
+#define STAND_IN(symbol, ...)                         \
+  int stand_in_##symbol(__VA_ARGS__) asm(#symbol); \
+  int stand_in_##symbol(__VA_ARGS__)
+#define DOES_NOTHING(symbol) \
+  STAND_IN(symbol) { return 0; }
+#define GIVES_A_HANDLE(symbol) \
+  STAND_IN(symbol, uintptr_t* handle) { return answer(handle, next_handle += 64); }
+#define IS_NOT_CAPTURING(symbol) \
+  STAND_IN(symbol, void*, int* status) { return answer(status, 0); }
+
+static std::atomic<uintptr_t> next_handle{4096};
+
+DOES_NOTHING(__cudaGetKernel)
+DOES_NOTHING(__cudaLaunchKernel)
+DOES_NOTHING(__cudaPopCallConfiguration)
+DOES_NOTHING(__cudaPushCallConfiguration)
+DOES_NOTHING(cuInit)
+DOES_NOTHING(cudaDeviceSynchronize)
+DOES_NOTHING(cudaEventDestroy)
+DOES_NOTHING(cudaEventQuery)
+DOES_NOTHING(cudaEventRecord)
+DOES_NOTHING(cudaEventRecordWithFlags)
+DOES_NOTHING(cudaEventSynchronize)
+DOES_NOTHING(cudaGetLastError)
+DOES_NOTHING(cudaLaunchKernel)
+DOES_NOTHING(cudaPeekAtLastError)
+DOES_NOTHING(cudaStreamDestroy)
+DOES_NOTHING(cudaStreamQuery)
+DOES_NOTHING(cudaStreamSynchronize)
+DOES_NOTHING(cudaStreamWaitEvent)
+DOES_NOTHING(cudaThreadExchangeStreamCaptureMode)
+GIVES_A_HANDLE(cuCtxGetCurrent)
+GIVES_A_HANDLE(cudaEventCreateWithFlags)
+GIVES_A_HANDLE(cudaStreamCreateWithFlags)
+GIVES_A_HANDLE(cudaStreamCreateWithPriority)
+IS_NOT_CAPTURING(cudaStreamGetCaptureInfo)
+IS_NOT_CAPTURING(cudaStreamGetCaptureInfo_v2)
+IS_NOT_CAPTURING(cudaStreamIsCapturing)
+
+STAND_IN(cuDevicePrimaryCtxGetState, int, unsigned* flags, int* active) {
+  *flags = 0;
+  return answer(active, 1);
+}
+
+cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDART_VERSION); }
+cudaError_t cudaGetDeviceCount(int* count) { return answer(count, kDevices); }
+cudaError_t cudaGetDevice(int* device) { return answer(device, current_device); }
+cudaError_t cudaSetDevice(int device) { return answer(&current_device, device); }
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) { return answer(value, 0); }
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  return answer(greatest, -3);
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
+  *properties = {};
+  std::strcpy(properties->name, "stand-in");
+  properties->major = 9;
+  properties->totalGlobalMem = kMemory;
+  properties->warpSize = 32;
+  properties->multiProcessorCount = 2;
+  properties->maxThreadsPerBlock = 1024;
+  properties->maxThreadsPerMultiProcessor = 2048;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  *free = kMemory;
+  return answer(total, kMemory);
+}
+
+cudaError_t cudaMalloc(void** memory, size_t bytes) { return answer(memory, std::calloc(bytes, 1)); }
+
+cudaError_t cudaFree(void* memory) {
+  std::free(memory);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
+  std::memmove(to, from, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t) {
+  std::memset(to, value, bytes);
+  return cudaSuccess;
+}
