@@ -3,13 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 # Which torch a new $(VENV) gets, as a pip requirement.
 TORCH ?= torch
+TORCH_VERSIONS ?= 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
 
 BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 SOURCES := pyproject.toml CMakeLists.txt Cargo.toml Cargo.lock \
 	$(shell find csrc python rust -type f -not -path '*/__pycache__/*')
 
-.PHONY: demo test test-rust test-python test-gpu lint format
+.PHONY: demo test test-rust test-python test-gpu test-torches test-installs test-megatron \
+	test-asan soak lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/rankgroups demo --engine native
@@ -25,6 +27,30 @@ test-python: $(VENV)/.installed
 # The NCCL tests on real GPUs; one is enough.
 test-gpu: $(VENV)/.installed
 	RANKGROUPS_TEST_GPU=1 $(BIN)/pytest tests/test_nccl.py
+
+# The Python tests on every minor release of torch, each in a new environment.
+test-torches:
+	@for version in $(TORCH_VERSIONS); do \
+		$(MAKE) test-python VENV=.venv-$$version TORCH=torch==$$version || failed="$$failed $$version"; \
+	done; test -z "$$failed" || { echo "failed on torch$$failed"; exit 1; }
+
+test-installs: $(VENV)/.torch
+	$(BIN)/pip install --quiet uv
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python scripts/check_installs.py
+
+# megatron-core needs Python 3.12.
+test-megatron: $(VENV)/.installed
+	$(BIN)/pip install --quiet megatron-core
+	$(BIN)/python scripts/check_megatron.py
+
+# libstdc++ is preloaded too, so that the sanitizer can intercept C++ exceptions.
+test-asan: $(VENV)/.installed
+	RANKGROUPS_CXXFLAGS='-fsanitize=address -g -O1' ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	$(BIN)/pytest $(addprefix tests/test_,failures.py parity.py new_group.py ordinary.py)
+
+soak: $(VENV)/.installed
+	$(BIN)/python scripts/soak.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check
@@ -44,7 +70,7 @@ format: $(VENV)/.installed
 # torch goes in first, so that installing rankgroups compiles the C++ against it.
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile '$(TORCH)' numpy
+	$(BIN)/pip install --quiet '$(TORCH)' numpy
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.torch $(SOURCES)

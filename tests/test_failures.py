@@ -265,7 +265,7 @@ def test_an_on_demand_group_that_outlives_the_store_says_so(job):
             os._exit(0)
         if rank == 1:
             time.sleep(1)
-            with pytest.raises(RuntimeError, match="first use of rank 4.*store at 127.0.0.1"):
+            with pytest.raises(RuntimeError, match=r"first use of rank 4.*store at 127.0.0.1"):
                 dist.send(torch.zeros(1), 4)
 
     job.let_rank_0_serve()

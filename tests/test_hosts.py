@@ -66,9 +66,9 @@ class Hosts:
 
     def spawn(self, host, *arguments, **env):
         """As on Debian, a host's own name resolves to 127.0.1.1. Its name server is on loopback."""
-        own, other = NAMES[host], 1 - host
+        own, peer = NAMES[host], f"{ADDRESSES[4][1 - host]} {NAMES[1 - host]}"
         files = {
-            "hosts": f"127.0.0.1 localhost\n127.0.1.1 {own}\n{ADDRESSES[4][other]} {NAMES[other]}\n",
+            "hosts": f"127.0.0.1 localhost\n127.0.1.1 {own}\n{peer}\n",
             "resolv.conf": "nameserver 127.0.0.1\n",
         }
         steps = [f"hostname {own}"]
@@ -114,7 +114,11 @@ class Hosts:
             return self.files("outcome-*", count)
         finally:
             for process in processes:
+                # An agent ends its workers on SIGTERM, but hangs itself if it is cut off.
                 process.terminate()
+            time.sleep(0.5)
+            for process in processes:
+                process.kill()
                 print(harness.finish(process).stderr)
 
 

@@ -137,4 +137,4 @@ def test_a_stranded_constructor_does_not_block_the_exit(job):
     result = harness.command("-c", program, RANK="0", WORLD_SIZE="2", **job.env)
     assert result.returncode == 1, result.stderr
     assert "StartupTimeout" in result.stderr
-    assert "rank 1 on" in result.stderr
+    assert "still connecting" in result.stderr

@@ -86,7 +86,7 @@ def monitored_barrier(group):
     dist.monitored_barrier(group)
     if dist.get_rank() == 0:
         with pytest.raises(
-            RuntimeError, match="1, 2 failed to pass monitoredBarrier|Rank 1 failed"
+            RuntimeError, match=r"1, 2 failed to pass monitoredBarrier|Rank 1 failed"
         ):
             dist.monitored_barrier(group, timedelta(seconds=0.3))
     return True

@@ -47,7 +47,8 @@ def new_epoch() -> int:
 class CheckIn:
     def __init__(self, call: Call, meeting: Meeting, engine: Engine, clock: Clock) -> None:
         self._call, self._meeting, self._engine, self._clock = call, meeting, engine, clock
-        self._connecting = False
+        # Whether gloo, NCCL or the store may be holding on to a thread.
+        self._tainted = False
         #: Set once the members have committed, even if an interruption follows.
         self.epoch: int | None = None
 
@@ -62,7 +63,7 @@ class CheckIn:
             if self.epoch is None:
                 self._engine.cancel()
             if isinstance(error, Error):
-                error.retryable = not self._connecting
+                error.retryable = not self._tainted
             raise
 
     def _attempt(self) -> None:
@@ -74,7 +75,7 @@ class CheckIn:
         except RuntimeError as error:
             failure = Error(
                 f"rank {call.rank} cannot set up gloo on {here.host}: {error}\n"
-                "  Check GLOO_SOCKET_IFNAME and the descriptor limit; `rankgroups doctor` shows both."
+                "  Run `rankgroups doctor` there to check the interface and the descriptor limit."
             )
             herald(call, meeting, failure, self._clock.remaining())
             raise failure from error
@@ -85,7 +86,7 @@ class CheckIn:
         def connect(addresses: list[bytes]) -> None:
             epoch = machine.epoch()
             assert epoch is not None
-            self._connecting = True
+            self._tainted = True
             self._clock.lap("check-in")
             engine.connect(meeting.store, meeting.where, epoch, addresses)
             self._clock.lap("connect")
@@ -95,6 +96,7 @@ class CheckIn:
             driver.run()
         finally:
             verdict = machine.verdict()
+            self._tainted |= driver.abandoned
             if verdict is not None and verdict[0] == "commit":
                 self.epoch = machine.epoch()
                 self._clock.lap("commit")

@@ -1,5 +1,7 @@
 """Which device a rank uses, and which backend goes with it."""
 
+import os
+
 import torch
 import torch.distributed as dist
 
@@ -39,6 +41,11 @@ def current_or_local(device_type: str, rank: int) -> torch.device:
     if module.is_initialized():
         return torch.device(device_type, module.current_device())
     return choose(torch.device(device_type), rank)
+
+
+def has_gpu_driver() -> bool:
+    """Asking torch could start the driver, which a forked child cannot use afterwards."""
+    return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
 
 
 def _count(device: torch.device) -> int:

@@ -63,7 +63,9 @@ class Driver:
         self._blocking: dict[str, _Blocking] = {}
         self._changed = threading.Condition()
         self._workers: list[threading.Thread] = []
-        self._nudged = self._finished = self._abandoned = False
+        self._nudged = self._finished = False
+        #: Whether the machine ran out of time with a request still under way.
+        self.abandoned = False
         self._last_step = clock.now()
         #: What stopped the machine short, if anything did.
         self.error: Exception | None = None
@@ -109,7 +111,7 @@ class Driver:
 
     def _stop(self) -> None:
         if not self._finished:
-            self._abandoned = True
+            self.abandoned = True
             self._abort("it stopped waiting for the store")
         elif "connect" not in self._blocking:
             for worker in self._workers:
@@ -126,7 +128,7 @@ class Driver:
             while reply is not None:
                 self._last_step = self._clock.now()
                 request = self._machine.resume(self._last_step, *reply)
-                if request is None or self._abandoned:
+                if request is None or self.abandoned:
                     break
                 reply = self._serve(*request)
             else:

@@ -30,7 +30,7 @@ def read_layout(path: str | os.PathLike[str]) -> Layout:
         and (version := _integer(fields["version"], "version")) != FORMAT_VERSION
     ):
         raise fields["version"].error(
-            f"version {version} is unknown; this release reads {FORMAT_VERSION}, so upgrade rankgroups"
+            f"version {version} is unknown; write {FORMAT_VERSION}, or upgrade rankgroups"
         )
     meshes = map(_mesh, _items(fields["meshes"], "meshes")) if "meshes" in fields else ()
     groups = map(_group, _items(fields["groups"], "groups")) if "groups" in fields else ()
@@ -147,4 +147,6 @@ def _host_only(fields: dict[str, Node]) -> bool:
 def _shown(node: Node) -> str:
     if isinstance(node.value, str):
         return repr(node.value[:40])
-    return {list: "a list", dict: "a mapping"}.get(type(node.value), "empty")
+    if node.value is None:
+        return "empty"
+    return "a list" if isinstance(node.value, list) else "a mapping"

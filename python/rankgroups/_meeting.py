@@ -257,5 +257,5 @@ def _describe(source: Endpoint | Store) -> str:
     if isinstance(root, dist.TCPStore):
         return str(TcpEndpoint(root.host, root.port, False))
     if isinstance(root, FileEndpoint | dist.FileStore):
-        return root.path
+        return str(root.path)  # type: ignore[union-attr]
     return str(root) if isinstance(root, TcpEndpoint) else f"the given {type(root).__name__}"

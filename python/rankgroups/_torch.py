@@ -184,7 +184,7 @@ def binds_nccl_always() -> bool:
 def device_mesh(
     device_type: str, ranks: torch.Tensor, names: Sequence[str] | None, groups: list[ProcessGroup]
 ) -> DeviceMesh:
-    """``DeviceMesh.from_group``, which itself refuses nameless dimensions and ranks off the mesh."""
+    """As ``DeviceMesh.from_group``, which refuses nameless dimensions and ranks off the mesh."""
     dims = None if names is None else tuple(names)
     mesh: Any = DeviceMesh(device_type, ranks, mesh_dim_names=dims, _init_backend=False)
     mesh._dim_group_names = [group.group_name for group in groups]

@@ -88,7 +88,7 @@ def _part(store: Store, rank: int, world_size: int, pid: int) -> None:
     with contextlib.suppress(dist.DistError):
         if rank != 0:
             # Unlike `add`, this waits for no answer.
-            store.append(key, ".")
+            store.append(key, ".")  # type: ignore[attr-defined]
             return
         limit = time.monotonic() + _LINGER_SECONDS
         while len(peek(store, key) or b"") < world_size - 1 and time.monotonic() < limit:

@@ -81,11 +81,11 @@ class CommGroup:
         """Concatenates the members' tensors along ``dim``."""
         if self.world_size == 1:
             return input_
-        input_.size(dim)
-        dim %= input_.dim()
+        shape = list(input_.shape)
+        shape[dim] *= self.world_size
         stacked = input_.new_empty((self.world_size, *input_.shape))
         _all_gather(stacked.view(-1), input_.contiguous().view(-1), group=self._group_for(input_))
-        return stacked.movedim(0, dim).flatten(dim, dim + 1)
+        return stacked.movedim(0, dim % input_.dim()).reshape(shape)
 
     def reduce_scatter(self, input_: torch.Tensor, dim: int = -1) -> torch.Tensor:
         """Sums the members' tensors, and returns this member's slice along ``dim``."""
@@ -93,7 +93,7 @@ class CommGroup:
             return input_
         share = self._even_share(input_, dim)
         dim %= input_.dim()
-        slices = input_.unflatten(dim, (self.world_size, share)).movedim(dim, 0).contiguous()
+        slices = torch.unflatten(input_, dim, (self.world_size, share)).movedim(dim, 0).contiguous()
         output = slices.new_empty(slices.shape[1:])
         _reduce_scatter(output.view(-1), slices.view(-1), group=self._group_for(input_))
         return output

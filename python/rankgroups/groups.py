@@ -1,5 +1,7 @@
 """What ``init_dist`` returns."""
 
+import contextlib
+import threading
 import weakref
 from collections.abc import Iterator
 
@@ -61,15 +63,24 @@ class Groups:
 
     def destroy(self) -> None:
         """Removes what this call made. If that includes the world, every other group goes too."""
+        _close_together(self._unregister())
+
+    def _unregister(self) -> list[ProcessGroup]:
+        """Returns what are usually the last references to the gloo groups."""
         handles = [handle for member in self._members for handle in member._detach()]
         handles += self._stand_ins
         self._stand_ins = []
-        if self._world is not None and dist.is_initialized() and self._world() is dist.group.WORLD:
+        world = self._world and self._world()
+        owns_world = world is not None and world is dist.group.WORLD
+        live = [h for h in (*handles, *[world] * owns_world) if h and _torch.is_registered(h)]
+        gloo = [handle for handle in live if dist.get_backend(handle) == "gloo"]
+        if owns_world:
             dist.destroy_process_group()
         # Backwards through the order that all ranks share, since NCCL's teardown is collective.
-        for handle in reversed(handles):
+        for handle in reversed(live):
             if _torch.is_registered(handle):
                 dist.destroy_process_group(handle)
+        return list(dict.fromkeys(gloo))
 
     def __enter__(self) -> "Groups":
         return self
@@ -79,6 +90,22 @@ class Groups:
 
     def __repr__(self) -> str:
         return f"<Groups of rank {self.report.rank}: {_listing(self._members)}>"
+
+
+def _close_together(groups: list[ProcessGroup]) -> None:
+    """gloo closes a group's sockets when its last reference goes, and waits up to 10 ms for each.
+    torch releases the GIL for that, so on threads the waits overlap.
+    """
+    threads = []
+    while len(groups) > 1:
+        thread = threading.Thread(target=[groups.pop()].clear, name="rankgroups-close")
+        # No thread can start once the interpreter is exiting; the group then closes here.
+        with contextlib.suppress(RuntimeError):
+            thread.start()
+            threads.append(thread)
+    groups.clear()
+    for thread in threads:
+        thread.join()
 
 
 def _listing(members: list[CommGroup]) -> str:

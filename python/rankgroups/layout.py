@@ -147,6 +147,6 @@ def as_layout(layout: LayoutLike) -> Layout:
         return Layout(layout)
     if not _values.is_collection(layout):
         raise LayoutError(
-            f"{reprlib.repr(layout)} is not a layout; pass a Mesh, a Layout or a list of rank tuples"
+            f"{reprlib.repr(layout)} is not a layout; pass a Mesh, a Layout or a list of tuples"
         )
     return Layout(*(_values.rank_tuple(ranks) for ranks in layout))

@@ -1,7 +1,7 @@
 """The interface of the M* serving system, so that its workers can switch by import."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -133,13 +133,11 @@ class GlobalParallelConfig:
 
     def __init__(
         self,
-        worker_graphs: Mapping[str, Any] | Iterable[Any],
+        worker_graphs: Mapping[str, Any],
         worker_ids: Sequence[str],
         dist_timeout_s: float | None = None,
     ) -> None:
-        graphs = list(
-            worker_graphs.values() if isinstance(worker_graphs, Mapping) else worker_graphs
-        )
+        graphs = list(worker_graphs.values())
         self.num_workers = len(worker_ids)
         parallel = any(max(graph.tp_size, graph.sp_size) > 1 for graph in graphs)
         tuples = {tuple(ranks) for g in graphs for ranks in (*g._tp_ranks, *g._sp_ranks)}

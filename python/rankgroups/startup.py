@@ -32,8 +32,7 @@ def load_native() -> loader.NativeBuild:
     """
     _build.load(["gloo"])
     importlib.import_module("rankgroups._engines.native")
-    # `device_count` asks the driver in a way that is safe before a fork; `is_available` does not.
-    if dist.is_nccl_available() and torch.cuda.device_count() > 0:
+    if dist.is_nccl_available() and _devices.has_gpu_driver():
         _build.load(["nccl"])
     return loader.load_host()
 

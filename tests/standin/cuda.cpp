@@ -59,7 +59,6 @@ GIVES_A_HANDLE(cudaEventCreateWithFlags)
 GIVES_A_HANDLE(cudaStreamCreateWithFlags)
 GIVES_A_HANDLE(cudaStreamCreateWithPriority)
 IS_NOT_CAPTURING(cudaStreamGetCaptureInfo)
-IS_NOT_CAPTURING(cudaStreamGetCaptureInfo_v2)
 IS_NOT_CAPTURING(cudaStreamIsCapturing)
 
 STAND_IN(cuDevicePrimaryCtxGetState, int, unsigned* flags, int* active) {

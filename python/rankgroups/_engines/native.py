@@ -58,7 +58,8 @@ class NativeEngine:
         assert batch is not None
         backends = batch.connect(addresses, _host.Remote(store, where, _core.later_prefix(epoch)))
         gloo = dict(zip(self._wirings, backends, strict=True))
-        prefix, groups = _core.epoch_prefix(epoch), []
+        prefix = _core.epoch_prefix(epoch)
+        groups: list[tuple[ProcessGroup, Store]] = []
         # One at a time, in the order that all ranks share: NCCL's initialisation blocks.
         for communicator in self._communicators:
             if self._batch is not batch:

@@ -141,6 +141,7 @@ def host_recipe(torch: Torch, csrc: Path) -> Recipe:
 def nccl_recipe(torch: Torch, csrc: Path, nccl2: bool) -> Recipe:
     """For NCCL on a CUDA build of torch, or RCCL on a HIP build."""
     defines = ("USE_C10D_NCCL", *(["RANKGROUPS_NCCL2"] if nccl2 else []))
+    needed: tuple[str, ...]
     if torch.hip:
         rocm = Path(os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm")
         includes = _existing(rocm / "include")

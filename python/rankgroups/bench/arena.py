@@ -119,7 +119,8 @@ class ClusterArena:
             own = {"hung": True}
         except _launch.RankFailed as error:
             own = {"failed": str(error).replace("rank 0", f"rank {self._rank}", 1)}
-        self._store.append(f"{prefix}/results", json.dumps([self._rank, own]) + "\n")
+        line = json.dumps([self._rank, own]) + "\n"
+        self._store.append(f"{prefix}/results", line)  # type: ignore[attr-defined]
         self._gather(self._store, f"{prefix}/done")
         lines = (peek(self._store, f"{prefix}/results") or b"").splitlines()
         outcomes = [outcome for _, outcome in sorted(map(json.loads, lines))]

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -55,7 +55,7 @@ def _rank(cases: list[tuple[int, int]], rounds: int) -> list[dict[str, list[floa
     everyone = range(dist.get_world_size())
     layout = Layout({f"group-{n}": everyone for n in range(max(AT_ONCE))})
     # A second set of stock groups shows how far equal things differ on this machine.
-    groups = {
+    groups: dict[str, list[Any]] = {
         name: [dist.new_group() for _ in range(max(AT_ONCE))] for name in ("stock", "stock again")
     }
     for name, options in VARIANTS.items():
@@ -75,7 +75,7 @@ def _rank(cases: list[tuple[int, int]], rounds: int) -> list[dict[str, list[floa
                 for _ in range(repeats):
                     pairs = zip(tensors, groups[name], strict=False)
                     for work in [dist.all_reduce(t, group=g, async_op=True) for t, g in pairs]:
-                        work.wait()
+                        cast(Any, work).wait()
                 times[name] += [(time.monotonic() - start) / repeats] * (number >= 0)
         results.append(times)
     dist.barrier()

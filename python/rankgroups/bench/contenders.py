@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from rankgroups import _devices
 from rankgroups.layout import Mesh
 from rankgroups.startup import init_dist
+
+# Its result for a non-member is never used.
+_new_group: Callable[..., Any] = dist.new_group
 
 
 @dataclass(frozen=True)
@@ -69,9 +73,9 @@ def _axis_by_axis(made: Made) -> Made:
 def _stock(task: Task, mixed: bool = False) -> Made:
     rank, made = _init_torch(task, mixed), Made()
     for ranks in task.tuples:
-        pairs = [(dist.new_group(ranks), task.device)]
+        pairs = [(_new_group(ranks), task.device)]
         if not mixed:
-            pairs.append((dist.new_group(ranks, backend="gloo"), _devices.CPU))
+            pairs.append((_new_group(ranks, backend="gloo"), _devices.CPU))
         if rank in ranks:
             made.groups += pairs
     return _axis_by_axis(made)
@@ -87,10 +91,10 @@ def _workaround(task: Task) -> Made:
     rank, made = _init_torch(task), Made()
     for ranks in task.tuples:
         own = ranks if rank in ranks else [rank]
-        twin = dist.new_group(own, backend="gloo", use_local_synchronization=True)
+        twin = _new_group(own, backend="gloo", use_local_synchronization=True)
         made.groups += [(twin, _devices.CPU)] * (rank in ranks)
     for ranks in task.tuples:
-        group = dist.new_group(ranks)
+        group = _new_group(ranks)
         made.groups += [(group, task.device)] * (rank in ranks)
     return _axis_by_axis(made)
 

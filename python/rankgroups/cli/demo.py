@@ -64,8 +64,9 @@ def _describe(mesh: Mesh, reports: list[Report]) -> Output:
         phase: {"median": statistics.median(seconds), "slowest": max(seconds)}
         for phase, seconds in samples.items()
     }
+    device = first.device.partition(":")[0]
     lines = [
-        f"{mesh}: {first.world_size} ranks on {first.device.partition(':')[0]}, {first.engine} engine",
+        f"{mesh}: {first.world_size} ranks on {device}, {first.engine} engine",
         *(f"fallback: {reason}" for reason in first.fallbacks),
         "",
         table(("group", "ranks", "backend", "connection", "name"), rows[:_SHOWN_GROUPS]),

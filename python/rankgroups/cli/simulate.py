@@ -38,6 +38,6 @@ def run(options: argparse.Namespace) -> Output:
         "",
         table(header, rows),
         "",
-        "Per rank is the busiest rank. Sockets and threads are gloo's, after a barrier on each group.",
+        "Per rank is the busiest. Sockets and threads are gloo's, after a barrier on each group.",
     ]
     return Output("\n".join(lines), {"simulated": True, "world_size": world_size, **costs})

@@ -1,0 +1,166 @@
+"""Installs the committed tree in each supported way, outside the checkout, and runs the demo.
+
+Name scenarios to run only those. It needs uv, and micromamba for the CPU-only torch.
+"""
+
+import argparse
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+OLDEST = "torch==2.9.1"
+COMPILING = "rankgroups is compiling"
+
+
+class Trial:
+    """A clone, a new environment and an empty cache, with no CUDA toolkit in reach."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.source, self.venv = folder, folder / "source", folder / "env"
+        self.python = self.venv / "bin/python"
+        path = [entry for entry in os.environ["PATH"].split(":") if "cuda" not in entry.lower()]
+        ignored = ("CUDA_", "PYTHONPATH", "RANKGROUPS_", "VIRTUAL_ENV")
+        self.env = {key: value for key, value in os.environ.items() if not key.startswith(ignored)}
+        self.env |= {
+            "PATH": ":".join(path),
+            "RANKGROUPS_CACHE_DIR": str(folder / "cache"),
+            "CARGO_TARGET_DIR": str(folder.parent / "target"),
+        }
+        self.run("git", "clone", "--quiet", ROOT, self.source)
+
+    def start(self, *command: object, **env: str) -> subprocess.Popen[str]:
+        return subprocess.Popen(
+            [str(word) for word in command],
+            cwd=self.folder,
+            env=self.env | env,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+
+    def run(self, *command: object, status: int = 0, **env: str) -> str:
+        process = self.start(*command, **env)
+        output = process.communicate(timeout=1800)[0]
+        require(process.returncode == status, f"{command} gave {process.returncode}:\n{output}")
+        return output
+
+    def create(self, *requirements: str) -> None:
+        self.run("uv", "venv", "--seed", "--python", sys.executable, self.venv)
+        if requirements:
+            self.uv_install(*requirements)
+
+    def uv_install(self, *requirements: object) -> str:
+        return self.run("uv", "pip", "install", "--python", self.python, *requirements)
+
+    def pip_install(self, requirement: object) -> None:
+        """Beside the torch that is there, which must stay as it is."""
+        output = self.run(self.python, "-m", "pip", "install", requirement)
+        require("Collecting torch" not in output, f"pip fetched torch again:\n{output}")
+
+    def package(self, kind: str) -> Path:
+        self.run("uv", "build", f"--{kind}", "--python", sys.executable, "-o", "dist", self.source)
+        return next((self.folder / "dist").glob("rankgroups-*"))
+
+    def demo(self, compiles: bool, **env: str) -> None:
+        output = self.run(self.venv / "bin/rankgroups", "demo", "--engine", "native", **env)
+        require("right sum" in output and output.count(COMPILING) == compiles, output)
+
+
+def require(condition: bool, message: str) -> None:
+    if not condition:
+        sys.exit(message)
+
+
+def folder(trial: Trial) -> None:
+    """pip install of the folder compiles against the torch that is there; then torch is swapped."""
+    trial.create("torch")
+    trial.pip_install(trial.source)
+    trial.demo(compiles=False)
+    trial.uv_install(OLDEST)
+    trial.demo(compiles=True)
+    trial.demo(compiles=False)
+
+
+def git(trial: Trial) -> None:
+    trial.create(OLDEST)
+    trial.pip_install(f"git+file://{trial.source}")
+    trial.demo(compiles=False)
+
+
+def sdist(trial: Trial) -> None:
+    trial.create("torch")
+    trial.pip_install(trial.package("sdist"))
+    trial.demo(compiles=False)
+
+
+def wheel(trial: Trial) -> None:
+    """A wheel built without torch: no compiler, a killed compile, then eight ranks racing."""
+    trial.create("torch")
+    trial.pip_install(trial.package("wheel"))
+    command = trial.venv / "bin/rankgroups"
+    refusal = trial.run(command, "demo", "--engine", "native", status=1, CXX="no-such-compiler")
+    fallback = trial.run(command, "demo", CXX="no-such-compiler")
+    require("install g++" in refusal and "torch engine" in fallback, refusal + fallback)
+
+    killed = trial.start(command, "build")
+    while killed.poll() is None and not list(trial.folder.glob("cache/*/all.cpp")):
+        time.sleep(0.1)
+    time.sleep(5)
+    os.killpg(killed.pid, signal.SIGKILL)
+    killed.communicate()
+
+    torchrun = (trial.venv / "bin/torchrun", "--nproc-per-node=8", "--master-addr=127.0.0.1")
+    program = "import rankgroups as rg; rg.init_dist([], engine='native', startup_timeout=20)"
+    output = trial.run(
+        *torchrun, "--no-python", trial.python, "-c", program, RES_OPTIONS="attempts:0"
+    )
+    require(output.count(COMPILING) == 1, output)
+    trial.demo(compiles=False)
+
+
+def empty(trial: Trial) -> None:
+    """uv pip install into an empty environment, run with a home that cannot be written."""
+    trial.create()
+    trial.uv_install(trial.source)
+    home = {"RANKGROUPS_CACHE_DIR": "", "XDG_CACHE_HOME": "", "HOME": "/proc"}
+    trial.demo(compiles=True, TMPDIR=str(trial.folder), **home)
+
+
+def cpu(trial: Trial) -> None:
+    """conda-forge's CPU-only torch."""
+    packages = ("python=3.12", "pip", "pytorch-cpu>=2.9.1")
+    trial.run("micromamba", "create", "-y", "-p", trial.venv, "-c", "conda-forge", *packages)
+    trial.pip_install(trial.source)
+    trial.demo(compiles=False)
+    require("no GPU support" in trial.run(trial.venv / "bin/rankgroups", "build"), "NCCL was built")
+
+
+SCENARIOS: dict[str, Callable[[Trial], None]] = {
+    scenario.__name__: scenario for scenario in (folder, git, sdist, wheel, empty, cpu)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scenarios", nargs="*", help=", ".join(SCENARIOS))
+    names = parser.parse_args().scenarios or list(SCENARIOS)
+    if unknown := set(names) - set(SCENARIOS):
+        parser.error(f"{unknown.pop()!r} is no scenario; use {', '.join(SCENARIOS)}")
+    with tempfile.TemporaryDirectory(prefix="rankgroups-installs-") as scratch:
+        for name in names:
+            (place := Path(scratch, name)).mkdir()
+            SCENARIOS[name](Trial(place))
+            shutil.rmtree(place)
+            print(f"{name}: ok", flush=True)
+
+
+if __name__ == "__main__":
+    main()
