@@ -1,6 +1,5 @@
 """Plain sockets: resolving, listening, probing, and finding the local end of a route."""
 
-import ipaddress
 import os
 import socket
 import struct
@@ -25,7 +24,8 @@ def _parses(family: socket.AddressFamily, host: str) -> bool:
 
 
 def is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address.partition("%")[0]).is_loopback
+    """For an address as the kernel writes it."""
+    return address == "::1" or address.removeprefix("::ffff:").startswith("127.")
 
 
 def _family(address: str) -> socket.AddressFamily:

@@ -31,7 +31,7 @@ Endpoint = TcpEndpoint | FileEndpoint
 
 def position(init_method: str, rank: object, world_size: object) -> tuple[int, int]:
     """The rank and world size: as given, else from the URL's query, else from the environment."""
-    query = dict(parse_qsl(init_method.partition("?")[2]))
+    query = dict(parse_qsl(init_method.partition("?")[2])) if "?" in init_method else {}
 
     def number(given: object, name: str) -> int:
         if given is not None:
@@ -50,16 +50,15 @@ def local_rank() -> int | None:
 
 
 def endpoint(init_method: str) -> Endpoint:
+    if init_method.partition("?")[0] == "env://":
+        cure = 'pass init_method="tcp://host:port"'
+        address = _required("MASTER_ADDR", cure).strip("[]")
+        return _tcp(address, _parsed(_required("MASTER_PORT", cure), "MASTER_PORT"), "MASTER_PORT")
     try:
         url = urlsplit(init_method)
         host, port = url.hostname, url.port
     except ValueError as error:
         raise LayoutError(f"init_method {init_method!r} is malformed: {error}; {_FORMS}") from None
-    if url.scheme == "env" and not url.netloc and not url.path:
-        cure = 'pass init_method="tcp://host:port"'
-        host = _required("MASTER_ADDR", cure).strip("[]")
-        port = _parsed(_required("MASTER_PORT", cure), "MASTER_PORT")
-        return _tcp(host, port, "MASTER_PORT")
     if url.scheme == "tcp" and host and port is not None and url.path in ("", "/"):
         return _tcp(host, port, f"the port in {init_method!r}")
     if url.scheme == "file" and url.path and url.netloc in ("", "localhost"):

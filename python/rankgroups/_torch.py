@@ -51,9 +51,14 @@ def timeout_of(group: ProcessGroup) -> timedelta | None:
 
 
 @functools.cache
+def _config(backend: str) -> Any:
+    return _c10d.BackendConfig(backend)
+
+
+@functools.cache
 def backend_map(backend: str) -> dict[str, str]:
     """Which backend serves which kind of device, as in ``{"cpu": "gloo", "cuda": "gloo"}``."""
-    return dict(_c10d.BackendConfig(backend).get_device_backend_map())
+    return dict(_config(backend).get_device_backend_map())
 
 
 def register(
@@ -61,7 +66,7 @@ def register(
 ) -> None:
     """Enters a group in torch's tables as ``new_group`` or ``init_process_group`` would."""
     world, name = _c10d._world, group.group_name
-    config, tag = _c10d.BackendConfig(backend), f"ptd:{name}"
+    config, tag = _config(backend), f"ptd:{name}"
     world.pg_map[group] = (dist.Backend(backend), store)
     world.pg_names[group] = name
     world.pg_group_ranks[group] = dict(zip(ranks, range(len(ranks)), strict=True))

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,18 @@ def document(settings: dict[str, Any]) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION, "machine": machine, "settings": settings}
 
 
-def load(path: str) -> dict[str, Any]:
+def load(paths: Sequence[str]) -> dict[str, Any]:
+    """The first file's machine and settings, with the measurements of all."""
+    merged, *others = map(_load, paths)
+    for path, other in zip(paths[1:], others, strict=True):
+        if other["machine"] != merged["machine"]:
+            raise LayoutError(f"{path} is from another machine than {paths[0]}; load it by itself")
+        for suite in other.keys() & {"startup", "collectives", "plan"}:
+            merged.setdefault(suite, []).extend(other[suite])
+    return merged
+
+
+def _load(path: str) -> dict[str, Any]:
     try:
         results: dict[str, Any] = json.loads(Path(path).read_bytes())
         known = (results["format"], results["version"]) == (FORMAT, VERSION)
@@ -67,11 +79,11 @@ def _range(values: dict[str, float], scale: float, digits: int) -> str:
 
 def _startup(result: dict[str, Any]) -> str:
     header = ("contender", "ms (range)", "x ours", "floor ms", "teardown ms")
-    counts = ("threads", "fds", "MB", "round trips")
+    counts = ("threads", "fds", "MB", "MB unshared", "round trips")
     rows, notes = [], []
     for name, own in result["contenders"].items():
         if own["status"] != "ok":
-            rows.append((name, own["status"], *["-"] * 7))
+            rows.append((name, own["status"], *["-"] * 8))
             notes.append(f"{name}: {own['error'].strip().splitlines()[-1]}")
             continue
         per_rank = own["per_rank"]
@@ -82,7 +94,7 @@ def _startup(result: dict[str, Any]) -> str:
                 _range(own["ratio"], 1, 1) if own["ratio"] else "-",
                 *(f"{own[key]['median'] * 1e3:.0f}" for key in ("floor", "teardown")),
                 *(f"{per_rank[key]:.0f}" for key in ("threads", "descriptors")),
-                f"{per_rank['memory_bytes'] / 1e6:.1f}",
+                *(f"{per_rank[key] / 1e6:.2f}" for key in ("memory_bytes", "unshared_bytes")),
                 per_rank["store_round_trips"] or "-",
             )
         )

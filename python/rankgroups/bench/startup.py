@@ -56,6 +56,7 @@ def measure(
     names: Sequence[str],
     rounds: int,
     device: str,
+    count: bool,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
     layout = Layout(mesh)
@@ -89,11 +90,11 @@ def measure(
 
     finished = {name: turns[name] for name in names if name not in results}
     for name, own in finished.items():
-        progress(f"{mesh} counting store round trips of {name}")
-        try:
-            trips = arena.round_trips(world_size, work(name), GATES)
-        except _launch.RankFailed:
-            trips = None
+        trips = None
+        if count:
+            progress(f"{mesh} counting store round trips of {name}")
+            with contextlib.suppress(_launch.RankFailed):
+                trips = arena.round_trips(world_size, work(name), GATES)
         results[name] = _summary(own, finished.get(CONTENDERS[name].baseline), trips)
     contenders = {name: results[name] for name in names}
     return {"mesh": mesh.axes, "world_size": world_size, "contenders": contenders}
@@ -112,7 +113,7 @@ def _summary(
         ratios = [a / b for a, b in zip(seconds, _slowest(baseline, "seconds"), strict=True)]
     per_rank = {
         field: statistics.median(sample[field] for sample in samples)
-        for field in ("threads", "descriptors", "memory_bytes")
+        for field in ("threads", "descriptors", "memory_bytes", "unshared_bytes")
     }
     return {
         "status": "ok",

@@ -28,14 +28,19 @@ class Sample:
     threads: int
     descriptors: int
     memory_bytes: int
+    unshared_bytes: int
     phases: dict[str, float]
 
 
-def _footprint() -> tuple[int, int, int]:
-    """Threads, descriptors, and memory that no other process shares."""
+def _footprint() -> tuple[int, int, int, int]:
+    """Threads, descriptors, resident anonymous memory, and pages that are this process's alone.
+
+    The last also grows by each page that a forked rank copies from its parent on touching it.
+    """
     rollup = Path("/proc/self/smaps_rollup").read_text()
-    private = sum(map(int, re.findall(r"^Private_Dirty: +(\d+) kB", rollup, re.M))) * 1024
-    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), private
+    sizes = {name: int(kb) * 1024 for name, kb in re.findall(r"^(\w+): +(\d+) kB", rollup, re.M)}
+    threads, descriptors = (len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd"))
+    return threads, descriptors, sizes["Anonymous"], sizes["Private_Dirty"]
 
 
 def _use(made: Made, task: Task) -> None:
@@ -54,7 +59,7 @@ def take_turn(contender: Contender, task: Task, gate: Gate) -> Sample:
     _use(made, task)
     used = time.monotonic()
     gate()
-    threads, descriptors, memory = (a - b for a, b in zip(_footprint(), before, strict=True))
+    threads, descriptors, memory, unshared = (a - b for a, b in zip(_footprint(), before, strict=True))
 
     restart = gate()
     _use(made, task)
@@ -68,4 +73,4 @@ def take_turn(contender: Contender, task: Task, gate: Gate) -> Sample:
     gate()
     phases = {"wake": entered - start, **(made.phases or {"build": built - entered})}
     phases["first use"] = used - built
-    return Sample(used - start, floor, teardown, threads, descriptors, memory, phases)
+    return Sample(used - start, floor, teardown, threads, descriptors, memory, unshared, phases)

@@ -38,7 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--output", metavar="FILE", help="write the results as JSON")
     parser.add_argument("--plot", metavar="FILE", help="draw time against ranks (.png, .svg, .pdf)")
-    parser.add_argument("--load", metavar="FILE", help="show stored results instead of measuring")
+    parser.add_argument("--no-count", action="store_true", help="skip the turn that counts round trips")
+    parser.add_argument("--load", nargs="+", metavar="FILE", help="show stored results instead")
 
 
 def run(options: argparse.Namespace) -> Output:
@@ -49,7 +50,7 @@ def run(options: argparse.Namespace) -> Output:
     if options.output:
         Path(options.output).write_text(json.dumps(results, indent=1) + "\n")
     if options.plot and "startup" not in results:
-        raise LayoutError(f"{options.load} has no start-up results to plot; leave out --plot")
+        raise LayoutError(f"{options.load[0]} has no start-up results to plot; leave out --plot")
     if options.plot:
         formats.plot(results, options.plot)
     contenders = [
@@ -115,7 +116,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
         results["collectives"] = collectives.measure(place, size, options.rounds, collectives.SIZES)
     else:
         results["startup"] = [
-            startup.measure(place, mesh, names, options.rounds, options.device, progress)
+            startup.measure(place, mesh, names, options.rounds, options.device, not options.no_count, progress)
             for mesh in meshes
         ]
     return results if place.reports else None

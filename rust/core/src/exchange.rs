@@ -37,7 +37,7 @@ impl std::str::FromStr for Mode {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Shelf {
-    /// Read in full before the commit, then deleted.
+    /// Read in full before the commit.
     Now,
     /// Read as peers are first used, and kept while the groups live.
     Later,

@@ -39,7 +39,7 @@ impl Member {
     ) -> Result<Head, Failure> {
         let leader = self.config.members.lowest();
         let (mut woken, mut pause) = (false, NAP);
-        let mut next_report = self.next_pulse();
+        let mut next_report = self.next_look();
         loop {
             let found = match self.peek::<Head>(self.config.keys.head()).await? {
                 Some(head) if Some(head.epoch) != spent => {
@@ -94,11 +94,16 @@ impl Member {
             changed: self.now(),
         };
         loop {
-            let leader_is_silent = self.now() > lookout.changed + head.pulse * 3;
+            // A leader shows no progress before its own first look.
+            let first_look = match lookout.progress {
+                None => self.patience(),
+                Some(_) => Duration::ZERO,
+            };
+            let leader_is_silent = self.now() > lookout.changed + head.pulse * 3 + first_look;
             if self.must_stop() {
                 return self.give_up(head, Slot::Go, leader_is_silent).await;
             }
-            if self.wait(&go, self.next_pulse()).await {
+            if self.wait(&go, self.next_look()).await {
                 return self.decision(head.epoch, Slot::Go).await;
             }
             if self.head_has_moved(head.epoch).await? {

@@ -43,7 +43,7 @@ impl Member {
             if self.must_stop() {
                 return self.give_up(head, Slot::Go, false).await;
             }
-            if self.wait(&full, self.next_pulse()).await {
+            if self.wait(&full, self.next_look()).await {
                 break;
             }
             if self.head_has_moved(head.epoch).await? {

@@ -26,6 +26,7 @@ pub(super) const NAP: Duration = Duration::from_millis(20);
 
 /// Slow waiters poll once a second, or so much less often that together they poll this often.
 const POLLS_PER_SECOND: u32 = 4096;
+const PATIENCE_PER_RANK: Duration = Duration::from_millis(40);
 const FIRST_LOG: Duration = Duration::from_secs(5);
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 
@@ -66,7 +67,9 @@ impl Member {
             return;
         };
         if outcome.is_ok() {
-            self.withdraw(head.epoch, &[Shelf::Now]).await;
+            if !self.config.recurring {
+                self.withdraw(head.epoch, &[Shelf::Now]).await;
+            }
             if self.was_slow {
                 self.delete(Keys::status(self.config.rank)).await;
             }
@@ -202,6 +205,17 @@ impl Member {
 
     pub fn next_pulse(&self) -> Duration {
         (self.now() + self.pulse()).min(self.config.deadline)
+    }
+
+    /// When a wait for *go* should next look around. Large jobs often take seconds to arrive, and
+    /// a failure wakes the wait anyway, so their first look comes later.
+    pub fn next_look(&self) -> Duration {
+        self.next_pulse().max(self.patience())
+    }
+
+    pub fn patience(&self) -> Duration {
+        let by_size = PATIENCE_PER_RANK * self.config.members.size();
+        by_size.min(FIRST_LOG).min(self.config.deadline / 4)
     }
 
     /// Tells peers, and now and then the user, whom this member is waiting for.
