@@ -1,7 +1,8 @@
 """torchrun --nproc-per-node 4 examples/mesh.py"""
 
-import rankgroups as rg
 import torch
+
+import rankgroups as rg
 
 with rg.init_dist(rg.Mesh(sp=2, tp=2), startup_timeout=60) as groups:
     tp = groups["tp"]

@@ -5,10 +5,11 @@
 
 import sys
 
-import rankgroups
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+
+import rankgroups
 from rankgroups import _launch
 
 Groups = dict[str, tuple[list[int], int]]

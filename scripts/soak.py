@@ -9,9 +9,10 @@ import random
 import sys
 import time
 
-import rankgroups as rg
 import torch
 import torch.distributed as dist
+
+import rankgroups as rg
 from rankgroups import _launch
 from rankgroups._verify import check_sum
 

@@ -7,9 +7,10 @@ import random
 import time
 
 import harness
-import rankgroups as rg
 import torch
 import torch.distributed as dist
+
+import rankgroups as rg
 
 KEEPS_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
 

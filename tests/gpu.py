@@ -11,6 +11,7 @@ import cloudpickle
 import harness
 import pytest
 import torch
+
 from rankgroups._native import loader, recipe
 
 REAL = os.environ.get("RANKGROUPS_TEST_GPU") == "1"

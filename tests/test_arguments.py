@@ -4,8 +4,9 @@ import socket
 from datetime import timedelta
 
 import pytest
-import rankgroups as rg
 import torch.distributed as dist
+
+import rankgroups as rg
 
 
 @pytest.fixture

@@ -8,10 +8,11 @@ import time
 
 import harness
 import pytest
-import rankgroups as rg
 import torch
 import torch.distributed as dist
 from checks import all_are, baseline, check_groups, check_sum, footprint, raised
+
+import rankgroups as rg
 from rankgroups import _core
 
 MESH = rg.Mesh(sp=2, tp=2)

@@ -7,10 +7,11 @@ from datetime import timedelta
 
 import harness
 import pytest
-import rankgroups as rg
 import torch
 import torch.distributed as dist
 from checks import KEEPS_ORDER, check_groups, check_sum, footprint, raised
+
+import rankgroups as rg
 from rankgroups.bench.relay import relay
 
 SQUARE = [(0, 1), (0, 2), (1, 3), (2, 3)]

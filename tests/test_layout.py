@@ -5,8 +5,9 @@ import pickle
 import harness
 import numpy as np
 import pytest
-import rankgroups as rg
 import torch
+
+import rankgroups as rg
 
 
 def summary(layout, rank, world_size, **options):

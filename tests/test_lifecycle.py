@@ -6,9 +6,10 @@ import time
 
 import harness
 import pytest
-import rankgroups as rg
 import torch.distributed as dist
 from checks import baseline, check_groups, footprint
+
+import rankgroups as rg
 from rankgroups import _core
 
 LAYOUT = [(0, 1)]

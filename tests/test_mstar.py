@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import harness
 import pytest
-import rankgroups as rg
 import torch
 import torch.distributed as dist
 from checks import check_sum, raised
+
+import rankgroups as rg
 
 
 def graph(nodes, tp_ranks, sp_ranks):

@@ -4,10 +4,11 @@ import os
 
 import gpu
 import pytest
-import rankgroups as rg
 import torch
 import torch.distributed as dist
 from checks import check_sum, raised, random_layout
+
+import rankgroups as rg
 from rankgroups import _torch
 from rankgroups._native import loader
 

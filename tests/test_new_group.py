@@ -1,15 +1,17 @@
 """new_group by members alone."""
 
 import os
+import threading
 import time
 from datetime import timedelta
 
 import harness
 import pytest
-import rankgroups as rg
 import torch
 import torch.distributed as dist
 from checks import all_are, check_sum, footprint, raised
+
+import rankgroups as rg
 from rankgroups import _core
 
 
@@ -152,3 +154,31 @@ def test_validation_follows_torch(job):
         check_sum(own, [rank])
 
     job.run(2, main)
+
+
+def test_an_earlier_wait_is_not_taken_for_a_present_one(job):
+    def main(rank):
+        rg.init_dist([])
+        if rank == 2:
+            raised(rg.new_group, [1, 2], timeout=0.5)
+        dist.barrier()
+        if rank == 0:
+            return raised(rg.new_group, [0, 2], timeout=0.5)
+
+    all_are(job.run(3, main)[:1], rg.StartupTimeout, "rank 2: never arrived")
+
+
+def test_a_check_in_does_not_hold_up_the_first_use_of_an_on_demand_group(job):
+    def main(rank):
+        _core.PREFETCH_LIMIT = 2
+        rg.init_dist([], connect="on_demand")
+        # Ranks 1 and 4 are not neighbours, and rank 1 sends while it waits for rank 4 to check in.
+        if rank == 1:
+            threading.Timer(0.3, dist.send, [torch.ones(1), 4]).start()
+        if rank == 4:
+            dist.recv(torch.zeros(1), 1)
+        if rank in (1, 4):
+            check_sum(rg.new_group([1, 4], timeout=20), (1, 4))
+        dist.barrier()
+
+    job.run(8, main)

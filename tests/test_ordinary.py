@@ -6,13 +6,14 @@ import pickle
 from datetime import timedelta
 
 import pytest
-import rankgroups as rg
 import torch
 import torch.distributed as dist
 from checks import check_groups, check_sum
 from torch import nn
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+import rankgroups as rg
 
 MEMBERS = [0, 2, 3]
 SPLITS_ON_THE_CPU = "No device associated" not in inspect.getsource(dist.split_group)

@@ -1,10 +1,11 @@
 """The native engine against the torch engine, which is the oracle."""
 
 import pytest
-import rankgroups as rg
 import torch
 import torch.distributed as dist
 from checks import KEEPS_ORDER, check_sum, random_layout
+
+import rankgroups as rg
 from rankgroups import _core
 
 WORLD = 5

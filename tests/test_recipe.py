@@ -5,8 +5,9 @@ from pathlib import Path
 
 import harness
 import pytest
-import rankgroups as rg
 import torch.distributed as dist
+
+import rankgroups as rg
 from rankgroups._native import recipe
 
 CSRC = harness.ROOT / "csrc"

@@ -2,13 +2,14 @@
 
 import harness
 import pytest
-import rankgroups as rg
 import torch
 import torch.distributed as dist
 from checks import check_sum, raised
 from torch.distributed import new_group as imported_earlier
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import rankgroups as rg
 
 SQUARE = [(0, 1), (0, 2), (1, 3), (2, 3)]
 

@@ -3,9 +3,10 @@
 import types
 
 import pytest
-import rankgroups as rg
 import torch
 import torch.distributed as dist
+
+import rankgroups as rg
 
 BOTH = "cpu:gloo,xpu:xccl"
 

@@ -1,5 +1,6 @@
 #include "address_book.h"
 
+#include <future>
 #include <thread>
 
 namespace rankgroups {
@@ -37,6 +38,21 @@ class BookView : public c10d::Store {
 
 std::string entry_name(const GlooSpec& spec, const std::string& key) {
   return spec.name + "/" + key;
+}
+
+constexpr const char* kAbsent = "absent";
+
+// Reads a key in one round trip, by swapping a marker for itself. Another thread may be blocked in
+// this store, holding its connection, on something that follows from this read; so a slow read is
+// repeated on a new connection. Starting with one would hide a dead store behind torch's retries.
+std::string peek(const StorePtr& store, const std::string& key) {
+  std::packaged_task read([store, key] { return store->compareSet(key, kAbsent, kAbsent); });
+  auto value = read.get_future();
+  std::thread(std::move(read)).detach();
+  if (value.wait_for(Millis{500}) == std::future_status::ready) {
+    return value.get();
+  }
+  return store->clone()->compareSet(key, kAbsent, kAbsent);
 }
 
 }  // namespace
@@ -138,18 +154,16 @@ void AddressBook::take_in(std::string_view bundle) {
 std::string AddressBook::fetch_bundle(const GlooSpec& spec, const std::string& key) const {
   // gloo's key ends in the peer's group rank.
   const auto peer = spec.ranks.at(std::stoul(key.substr(key.rfind('/') + 1)));
-  const std::string absent = "absent";
   std::string bundle;
   try {
-    // A swap of a value for itself reads in one round trip, and never blocks.
-    bundle = remote_.store->compareSet(remote_.later_prefix + std::to_string(peer), absent, absent);
+    bundle = peek(remote_.store, remote_.later_prefix + std::to_string(peer));
   } catch (const std::exception& error) {
     C10_THROW_ERROR(DistStoreError,
                     c10::str("the first use of rank ", peer, " in an on-demand group needs the ",
                              "store at ", remote_.where, ", which is gone; keep its host running, ",
                              "or pass connect=\"eager\": ", error.what()));
   }
-  TORCH_CHECK(bundle != absent, "rank ", peer, " has destroyed the group that it is needed in");
+  TORCH_CHECK(bundle != kAbsent, "rank ", peer, " has destroyed the group that it is needed in");
   return bundle;
 }
 

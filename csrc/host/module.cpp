@@ -24,10 +24,11 @@ PYBIND11_MODULE(_host, module) {
   py::class_<Remote>(module, "Remote", py::module_local())
       .def(py::init<StorePtr, std::string, std::string>());
   py::class_<Batch>(module, "Batch", py::module_local())
-      .def(py::init([](std::vector<GlooSpec> specs, const Listen& listen, bool share, Millis limit) {
-        py::gil_scoped_release no_gil;
-        return std::make_unique<Batch>(std::move(specs), listen, share, limit);
-      }))
+      .def(
+          py::init([](std::vector<GlooSpec> specs, const Listen& listen, bool share, Millis limit) {
+            py::gil_scoped_release no_gil;
+            return std::make_unique<Batch>(std::move(specs), listen, share, limit);
+          }))
       .def("bundle", [](Batch& batch, bool later) { return py::bytes(batch.bundle(later)); })
       .def("connect", &Batch::connect, NoGil())
       .def("cancel", &Batch::cancel, NoGil())

@@ -13,7 +13,7 @@ from rankgroups._engines import nccl
 from rankgroups._engines.base import Built, Communicator, Engine, Settings
 from rankgroups._native import loader
 from rankgroups._world import World
-from rankgroups.errors import NativeUnavailable
+from rankgroups.errors import Error, NativeUnavailable
 
 log = logging.getLogger("rankgroups")
 
@@ -87,12 +87,17 @@ def together(
     built: dict[str, Built] = {}
     try:
         check_in.run(settings.timeout_for(settings.backend))
+    except Error as error:
+        # A stranded thread may hold the store's connection, and parting must not wait for it.
+        if not error.retryable and world.parting is not None:
+            world.parting.detach()
+        raise
     finally:
         # Peers count on a commit, so it is honoured even on the way out with Ctrl-C.
         if check_in.epoch is not None:
-            built = engine.commit()
             world.occurrences.commit(plan)
             world.calls += isinstance(call.members, int)
+            built = engine.commit()
             if call.recurring:
                 world.connect, world.share_device = settings.connect, settings.share_device
                 _world.remember(world, engine.keeps_address)

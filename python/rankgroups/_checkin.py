@@ -81,7 +81,7 @@ class CheckIn:
             raise failure from error
         self._clock.lap("prepare")
         avoid = _failed_epochs.pop(call.key, None)
-        machine = _core.CheckIn(call, here, new_epoch(), avoid, self._clock.deadline, exchange)
+        machine = _core.CheckIn(call, here, new_epoch(), avoid, self._clock.span, exchange)
 
         def connect(addresses: list[bytes]) -> None:
             epoch = machine.epoch()
@@ -143,7 +143,7 @@ def herald(call: Call, meeting: Meeting, error: Exception, seconds: float) -> No
     except Error:
         return
     here, avoid = meeting.whereabouts(False), _failed_epochs.get(call.key)
-    machine = _core.CheckIn(call, here, new_epoch(), avoid, clock.deadline, None)
+    machine = _core.CheckIn(call, here, new_epoch(), avoid, clock.span, None)
     machine.abort(summary(error))
     Driver(machine, meeting.store, meeting.where, lambda _: None, clock).run()
     _failed_epochs[call.key] = machine.epoch()

@@ -9,6 +9,8 @@ class Clock:
     def __init__(self, deadline: float) -> None:
         self.deadline = deadline
         self.phases: dict[str, float] = {}
+        #: The wall-clock time of the start, and the deadline.
+        self.span = (time.time(), deadline)
         self._start = time.monotonic()
         self._last_lap = 0.0
 

@@ -65,7 +65,7 @@ class CheckIn:
         here: Whereabouts,
         nonce: int,
         avoid: int | None,
-        deadline: float,
+        started_and_deadline: tuple[float, float],
         exchange: tuple[Exchange, bytes, bytes] | None,
     ) -> CheckIn: ...
     def resume(self, now: float, kind: str, value: object) -> tuple[Any, ...] | None: ...

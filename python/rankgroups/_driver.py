@@ -116,6 +116,7 @@ class Driver:
         elif "connect" not in self._blocking:
             for worker in self._workers:
                 worker.join(_INTERRUPT_SECONDS)
+            self.abandoned = bool(self._busy)
         self._connections = []
 
     def _hand_over(self, reply: Reply) -> None:

@@ -202,7 +202,9 @@ class Meeting:
                 addresses = addresses or _network.resolve(endpoint.host)
                 # The agent was there before its workers.
                 sure = endpoint.agent and len(addresses) == 1
-                self._address = addresses[0] if sure else _first_listening(addresses, endpoint.port, clock)
+                self._address = (
+                    addresses[0] if sure else _first_listening(addresses, endpoint.port, clock)
+                )
                 limit = timedelta(seconds=max(min(clock.remaining(), 10), 0.5))
                 return opener(self._address, endpoint.port, False, None, limit)
             except (OSError, dist.DistError) as error:

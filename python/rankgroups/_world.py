@@ -31,6 +31,8 @@ class World:
     occurrences: _core.Occurrences = field(default_factory=_core.Occurrences)
     #: How many world-wide calls have committed.
     calls: int = 0
+    #: Runs `_part` when the default group goes, or at exit.
+    parting: "weakref.finalize[..., ProcessGroup] | None" = None
     _leases: list[tuple[str, weakref.WeakSet[ProcessGroup]]] = field(default_factory=list)
 
     def lease(self, key: str, groups: Iterable[ProcessGroup]) -> None:
@@ -77,7 +79,9 @@ def remember(world: World, reads_store_later: bool) -> None:
     world.meeting.move_to(store)
     _worlds[group] = world
     if reads_store_later and world.meeting.rank_0_serves:
-        weakref.finalize(group, _part, store, group.rank(), group.size(), os.getpid())
+        world.parting = weakref.finalize(
+            group, _part, store, group.rank(), group.size(), os.getpid()
+        )
 
 
 def _part(store: Store, rank: int, world_size: int, pid: int) -> None:

@@ -176,12 +176,12 @@ def start(
         try:
             _build.require_devices(settings)
             native, fallbacks = _choose_engine(engine, settings)
-        except Error as error:
+            _devices.select(settings.device)
+        except RuntimeError as error:
             _checkin.herald(call, world.meeting, error, seconds)
             raise
         clock = Clock(seconds)
         clock.phases["load"] = time.monotonic() - began
-        _devices.select(settings.device)
 
         plan = _core.Plan(layout._core, settings.rank, settings.single, world.occurrences)
         planned = [(group, settings.communicators(group)) for group in plan.groups()]

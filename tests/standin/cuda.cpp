@@ -23,7 +23,7 @@ cudaError_t answer(Result* out, Result value) {
 
 // These take their symbol from a label, so that they need not repeat the headers' signatures, which
 // differ between versions of CUDA. The C calling convention lets a callee ignore later arguments.
-#define STAND_IN(symbol, ...)                         \
+#define STAND_IN(symbol, ...)                      \
   int stand_in_##symbol(__VA_ARGS__) asm(#symbol); \
   int stand_in_##symbol(__VA_ARGS__)
 #define DOES_NOTHING(symbol) \
@@ -94,14 +94,17 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return answer(total, kMemory);
 }
 
-cudaError_t cudaMalloc(void** memory, size_t bytes) { return answer(memory, std::calloc(bytes, 1)); }
+cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  return answer(memory, std::calloc(bytes, 1));
+}
 
 cudaError_t cudaFree(void* memory) {
   std::free(memory);
   return cudaSuccess;
 }
 
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
+                            cudaStream_t) {
   std::memmove(to, from, bytes);
   return cudaSuccess;
 }

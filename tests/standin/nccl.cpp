@@ -1,6 +1,6 @@
-// A stand-in for NCCL, for LD_PRELOAD. Like NCCL it blocks in an init, a split or an all-reduce until
-// every rank of the communicator has joined. Ranks meet through files in $STANDIN_DIR, and each logs
-// its calls there, in calls.$RANK.
+// A stand-in for NCCL, for LD_PRELOAD. Like NCCL it blocks in an init, a split or an all-reduce
+// until every rank of the communicator has joined. Ranks meet through files in $STANDIN_DIR, and
+// each logs its calls there, in calls.$RANK.
 #include <nccl.h>
 #include <unistd.h>
 
@@ -100,8 +100,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int size, ncclUniqueId id, 
                                     ncclConfig_t* config) {
   int device = -1;
   cudaGetDevice(&device);
-  record(std::string("init id=") + id.internal + " size=" + to_string(size) + " rank=" +
-         to_string(rank) + " device=" + to_string(device) + " max_ctas=" + to_string(config->maxCTAs));
+  record(std::string("init id=") + id.internal + " size=" + to_string(size) +
+         " rank=" + to_string(rank) + " device=" + to_string(device) +
+         " max_ctas=" + to_string(config->maxCTAs));
   return open(out, id.internal, size, rank);
 }
 
@@ -129,7 +130,8 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* ou
       rank += std::pair(std::stoi((*keys)[peer]), peer) < std::pair(key, parent->rank);
     }
   }
-  return open(out, parent->id + "-" + to_string(parent->meetings) + "-" + to_string(color), size, rank);
+  return open(out, parent->id + "-" + to_string(parent->meetings) + "-" + to_string(color), size,
+              rank);
 }
 
 ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type,
@@ -152,8 +154,12 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 
 ncclResult_t ncclCommCount(ncclComm_t comm, int* size) { return answer(size, comm->size); }
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) { return answer(rank, comm->rank); }
-ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* out) { return answer(out, ncclSuccess); }
-ncclResult_t ncclCommRegister(ncclComm_t, void* buffer, size_t, void** out) { return answer(out, buffer); }
+ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* out) {
+  return answer(out, ncclSuccess);
+}
+ncclResult_t ncclCommRegister(ncclComm_t, void* buffer, size_t, void** out) {
+  return answer(out, buffer);
+}
 ncclResult_t ncclCommDeregister(ncclComm_t, void*) { return ncclSuccess; }
 ncclResult_t ncclCommFinalize(ncclComm_t) { return ncclSuccess; }
 ncclResult_t ncclGroupStart() { return ncclSuccess; }

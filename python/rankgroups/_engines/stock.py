@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup, Store
 from rankgroups import _core, _devices, _torch
 from rankgroups._engines.base import Built, Communicator, Settings
 from rankgroups._meeting import OpenStore, open_stock_store
-from rankgroups.errors import LayoutError
+from rankgroups.errors import Error, LayoutError
 from rankgroups.report import GroupReport
 
 
@@ -35,19 +35,20 @@ class StockEngine:
             (self._members_only if by_members else self._collective).append(first)
             self._members_only += twin
         self._made: list[tuple[Communicator | None, ProcessGroup]] = []
-        self._finished = False
+        self._connecting = self._cancelled = False
         self.open_store: OpenStore = open_stock_store
         self.terms = [("torch's groups", _torch.name_counters(bool(self._members_only)))]
         #: One-rank groups that keep torch's counters level, and must live as long as the others.
         self.stand_ins: list[ProcessGroup] = []
 
     def prepare(self, address: str) -> None:
-        return None
+        self._cancelled = False
 
     def connect(self, store: Store, where: str, epoch: int, addresses: list[bytes]) -> None:
         settings = self._settings
-        _devices.select(settings.device)
+        self._connecting = True
         try:
+            _devices.select(settings.device)
             if self._makes_world:
                 self._make_world(dist.PrefixStore(_core.epoch_prefix(epoch), store))
             for spec in self._members_only:
@@ -61,7 +62,9 @@ class StockEngine:
                 if settings.rank in spec.ranks:
                     self._made.append((spec, group))
         finally:
-            self._finished = True
+            self._connecting = False
+            if self._cancelled:
+                self.cancel()
 
     def _make_world(self, store: Store) -> None:
         settings, world = self._settings, self._settings.world()
@@ -78,6 +81,8 @@ class StockEngine:
         self._made.append((world, dist.group.WORLD))
 
     def _new_group(self, spec: Communicator, ranks: Sequence[int], **extra: Any) -> Any:
+        if self._cancelled:
+            raise Error("the call has already failed")
         if list(ranks) != sorted(ranks):
             extra["sort_ranks"] = False
         with _torch.unrouted:
@@ -108,8 +113,11 @@ class StockEngine:
         return built
 
     def cancel(self) -> None:
-        """torch registers each group as it is made, so they are taken back out."""
-        while self._finished and self._made:
+        """torch registers each group as it is made, so they are taken back out: now, or by a
+        ``connect`` that is still under way once it can.
+        """
+        self._cancelled = True
+        while not self._connecting and self._made:
             dist.destroy_process_group(self._made.pop()[1])
 
 

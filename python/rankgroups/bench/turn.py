@@ -59,7 +59,9 @@ def take_turn(contender: Contender, task: Task, gate: Gate) -> Sample:
     _use(made, task)
     used = time.monotonic()
     gate()
-    threads, descriptors, memory, unshared = (a - b for a, b in zip(_footprint(), before, strict=True))
+    threads, descriptors, memory, unshared = (
+        a - b for a, b in zip(_footprint(), before, strict=True)
+    )
 
     restart = gate()
     _use(made, task)

@@ -38,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--output", metavar="FILE", help="write the results as JSON")
     parser.add_argument("--plot", metavar="FILE", help="draw time against ranks (.png, .svg, .pdf)")
-    parser.add_argument("--no-count", action="store_true", help="skip the turn that counts round trips")
+    parser.add_argument(
+        "--no-count", action="store_true", help="skip the turn that counts round trips"
+    )
     parser.add_argument("--load", nargs="+", metavar="FILE", help="show stored results instead")
 
 
@@ -116,7 +118,9 @@ def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
         results["collectives"] = collectives.measure(place, size, options.rounds, collectives.SIZES)
     else:
         results["startup"] = [
-            startup.measure(place, mesh, names, options.rounds, options.device, not options.no_count, progress)
+            startup.measure(
+                place, mesh, names, options.rounds, options.device, not options.no_count, progress
+            )
             for mesh in meshes
         ]
     return results if place.reports else None

@@ -156,6 +156,7 @@ impl Job {
                 store: String::new(),
                 nonce: 0,
                 avoid: None,
+                started: Duration::ZERO,
                 deadline: Duration::from_secs(1800),
                 recurring: true,
                 hosts_store: false,

@@ -39,6 +39,7 @@ fn member(size: u32, rank: Rank, id: u64, terms: &Arc<Terms>) -> Config {
         store: "node0:29500".into(),
         nonce: id,
         avoid: None,
+        started: Duration::ZERO,
         deadline: DEADLINE,
         recurring: true,
         hosts_store: rank == 0,

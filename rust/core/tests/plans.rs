@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use fastrand::Rng;
 use rankgroups_core::checkin::Terms;
 use rankgroups_core::exchange::{Exchange, Mode, Shelf};
-use rankgroups_core::{Entry, Layout, Members, Mesh, Occurrences, Plan, group_name, ranks};
+use rankgroups_core::{Layout, Members, Mesh, Occurrences, Plan, group_name, ranks};
 
 const SEEDS: u64 = 500;
 
@@ -90,7 +90,7 @@ fn members_agree_on_names_and_no_two_groups_share_one() {
         let mut rng = Rng::with_seed(seed);
         let world = rng.u32(1..10);
         let mut counts = vec![Occurrences::default(); world as usize];
-        let mut holders: BTreeMap<String, ((u32, Entry, bool), BTreeSet<u32>)> = BTreeMap::new();
+        let mut holders: BTreeMap<String, (_, BTreeSet<u32>)> = BTreeMap::new();
         for call in 0..3 {
             let (mut parts, mixed) = (random_parts(&mut rng, world), rng.bool());
             for (rank, counts) in (0..).zip(&mut counts) {

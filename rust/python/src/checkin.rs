@@ -70,9 +70,10 @@ impl CheckIn {
         here: Whereabouts,
         nonce: Epoch,
         avoid: Option<Epoch>,
-        deadline: f64,
+        started_and_deadline: (f64, f64),
         exchange: Option<(PyRef<Exchange>, Vec<u8>, Vec<u8>)>,
     ) -> Self {
+        let (started, deadline) = started_and_deadline;
         let (wanted, now, later) = exchange
             .map(|(exchange, now, later)| (exchange.0.wanted.clone(), now, later))
             .unwrap_or_default();
@@ -98,6 +99,7 @@ impl CheckIn {
             store: here.store,
             nonce,
             avoid,
+            started: Duration::from_secs_f64(started),
             deadline: Duration::from_secs_f64(deadline),
             recurring: call.recurring,
             hosts_store: here.hosts_store,

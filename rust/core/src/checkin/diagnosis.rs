@@ -317,8 +317,10 @@ impl Member {
         }
     }
 
+    /// What a rank has said of itself since this call began.
     async fn status(&self, rank: Rank) -> Option<Status> {
-        self.peek(Keys::status(rank)).await.ok()?
+        let status: Status = self.peek(Keys::status(rank)).await.ok()??;
+        (status.written >= self.config.started).then_some(status)
     }
 
     fn groups_needing(&self, rank: Rank) -> String {

@@ -39,11 +39,11 @@ impl Member {
 
     async fn gather(&mut self, head: &Head) -> Result<Decision, Failure> {
         let full = Keys::slot(head.epoch, Slot::Full);
-        while head.size > 1 {
+        loop {
             if self.must_stop() {
                 return self.give_up(head, Slot::Go, false).await;
             }
-            if self.wait(&full, self.next_look()).await {
+            if head.size == 1 || self.wait(&full, self.next_look()).await {
                 break;
             }
             if self.head_has_moved(head.epoch).await? {

@@ -63,6 +63,9 @@ impl Member {
         };
         self.io.mailbox().outcome = Some(outcome.clone());
         self.finish_wait().await;
+        for key in &self.config.litter {
+            self.delete(key.clone()).await;
+        }
         let Some(head) = self.head.clone() else {
             return;
         };
@@ -75,9 +78,6 @@ impl Member {
             }
         }
         self.sweep_previous(&head, outcome.is_ok()).await;
-        for key in &self.config.litter {
-            self.delete(key.clone()).await;
-        }
         if self.leads() {
             self.see_off(&head, &outcome).await;
         } else {
@@ -225,6 +225,7 @@ impl Member {
             subject: self.config.subject.clone(),
             host: self.config.identity.host.clone(),
             awaits: first,
+            written: self.config.started + self.now(),
         };
         self.was_slow = true;
         self.set(Keys::status(self.config.rank), &status).await;

@@ -81,6 +81,8 @@ pub struct Config {
     pub nonce: Epoch,
     /// An epoch that this process has already been through.
     pub avoid: Option<Epoch>,
+    /// The wall-clock time at which the call began. It only tells old diagnostic notes from new.
+    pub started: Duration,
     /// The deadline, on the clock that `resume` is given.
     pub deadline: Duration,
     /// Whether later jobs meet at the same keys. If so the next one sweeps this epoch away;

@@ -65,6 +65,8 @@ pub(super) struct Status {
     pub subject: String,
     pub host: String,
     pub awaits: Rank,
+    /// By the writer's wall clock. A waiting rank renews its status at every pulse.
+    pub written: Duration,
 }
 
 pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {

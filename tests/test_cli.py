@@ -1,0 +1,108 @@
+"""The rankgroups command, the examples and the README."""
+
+import json
+import re
+
+import harness
+import pytest
+
+import rankgroups as rg
+from rankgroups.cli import main
+
+
+def run(*arguments, **env):
+    return harness.command("-m", "rankgroups", *arguments, **env)
+
+
+def data_of(capsys, *arguments):
+    assert main([*map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_the_demo_prints_groups_names_and_timings():
+    result = run("demo")
+    assert (result.returncode, result.stderr) == (0, "")
+    for text in ("native engine", rg.group_name((1, 3), 1), "check-in", "right sum"):
+        assert text in result.stdout
+
+
+def test_the_demo_takes_a_mesh_and_an_engine():
+    data = json.loads(run("demo", "--mesh", "dp=3,tp=1", "--engine", "torch", "--json").stdout)
+    assert (data["engine"], data["world_size"], len(data["groups"])) == ("torch", 3, 9)
+
+
+def test_the_demo_fails_if_a_rank_does():
+    result = run("demo", GLOO_SOCKET_IFNAME="no-such-nic")
+    assert result.returncode == 1
+    assert "no-such-nic" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        (["demo", "--mesh", "tp"], "'tp' in --mesh"),
+        (["demo", "--mesh", "a=4096,b=4096"], "do not fit in this machine's memory"),
+        (["plan", "--mesh", "tp=2,tp=2"], "'tp=2' in --mesh"),
+        (["plan", "--mesh", "tp=-2"], "tp=-2 is not positive"),
+        (["plan", "absent.yaml"], "absent.yaml: No such file"),
+        (["simulate", "--mesh", "a=1024,b=1024"], "up to 131072"),
+        (["bench", "--contenders", "best"], "contender='best'"),
+        (["bench", "--output", "/no/such/folder/out.json"], "cannot write"),
+        (["bench", "--load", __file__], "holds no results"),
+    ],
+)
+def test_bad_input_exits_with_2(capsys, arguments, text):
+    assert main(arguments) == 2
+    assert text in capsys.readouterr().err
+
+
+def test_plan_draws_the_mesh_without_torch():
+    program = (
+        "import sys; from rankgroups.cli import main; main(['plan', '--mesh', 'dp=2,tp=3']);"
+        "assert 'torch' not in sys.modules"
+    )
+    result = harness.command("-c", program)
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"dp=1 +3 +4 +5", result.stdout)
+    assert rg.group_name((2, 5), 0) in result.stdout
+
+
+def test_plan_says_where_torch_would_hang(capsys, tmp_path):
+    data = data_of(capsys, "plan", harness.ROOT / "examples/deployment.yaml")
+    assert [group["ranks"] for group in data["groups"]] == [[0, 1], [2, 3], [0, 2], [1, 3]]
+    assert data["per_rank"]["groups"] == [2, 2, 2, 2, 0]
+    assert data["members_only_hangs_on"] == [0, 1, 2, 3]
+    assert data_of(capsys, "plan", "--mesh", "tp=4")["members_only_hangs_on"] == []
+    (path := tmp_path / "layout.json").write_text('{"groups": [[0, 1], [1, 2], [3, 4]]}')
+    assert data_of(capsys, "plan", path)["members_only_hangs_on"] == [1, 2]
+
+
+def test_simulate_counts_inits_and_splits(capsys):
+    data = data_of(capsys, "simulate", "--mesh", "a=8,b=8,c=8", "--device", "cuda")
+    assert data["simulated"]
+    assert data["native"]["nccl_inits"] == {"most_per_rank": 4, "total": 4 * 512}
+    assert data["native"]["nccl_splits"]["total"] == 0
+    assert data["stock"]["nccl_splits"]["most_per_rank"] == 192
+
+
+def test_doctor_and_build_find_the_module(capsys):
+    path = rg.load_native().path
+    assert data_of(capsys, "build", "--no-nccl") == {"host": path}
+    findings = {finding.pop("topic"): finding for finding in data_of(capsys, "doctor")["findings"]}
+    assert findings["host module"] == {"status": "ok", "detail": path}
+    assert {"torch", "backends", "interface", "descriptors"} <= set(findings)
+
+
+def test_doctor_gives_each_problem_its_cure(capsys, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "no-such-nic")
+    monkeypatch.setenv("WORLD_SIZE", "2000000000")
+    assert main(["doctor"]) == 1
+    assert re.search("no-such-nic'; unset it.*ulimit -n", capsys.readouterr().out, re.S)
+
+
+def test_the_readmes_example_runs_under_torchrun():
+    path = harness.ROOT / "examples/mesh.py"
+    assert path.read_text().partition("\n\n")[2] in (harness.ROOT / "README.md").read_text()
+    result = harness.torchrun(4, path)
+    assert result.returncode == 0, result.stderr
+    assert "rank 3: the sum over [2, 3] is 5" in result.stdout

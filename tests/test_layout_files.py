@@ -1,0 +1,97 @@
+"""Layout.from_file."""
+
+import harness
+import pytest
+
+import rankgroups as rg
+
+DEPLOYMENT = (harness.ROOT / "examples/deployment.yaml").read_text()
+SQUARE = rg.Layout((0, 1), (2, 3), (0, 2), (1, 3))
+AS_JSON = """{
+\t// The first instance.
+\t"node_groups": [{"node_names": ["http://a"], /* all four */ "ranks": ["0", 1, 2.0, 3],
+\t\t"tp_size": "2", "sp_size": 2,}]
+}"""
+MERGED = """
+sizes: &sizes {tp_size: 2, sp_size: 4}
+node_groups:
+  - {<<: *sizes, sp_size: 2, node_names: [no], ranks: [00, 01, 02, 03]}
+---
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content):
+        path = tmp_path / "layout.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return rg.Layout.from_file(path)
+
+    return load
+
+
+def test_our_format():
+    expected = rg.Layout(rg.Mesh(range(4), dp=2, tp=2), (0, 4), host_only={"log": range(5)})
+    assert rg.Layout.from_file(harness.ROOT / "examples/layout.yaml") == expected
+
+
+def test_a_deployment_is_cut_into_row_major_instances(load):
+    assert (load(DEPLOYMENT), load(DEPLOYMENT).smallest_world) == (SQUARE, 5)
+    two = "node_groups: [{node_names: [a], ranks: [7, 6, 5, 4, 3, 2], sp_size: 3}]"
+    assert load(two) == rg.Layout((7, 6, 5), (4, 3, 2))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(DEPLOYMENT.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+        DEPLOYMENT.replace("\n", "\r\n"),
+        DEPLOYMENT.replace("\n", "\r"),
+        DEPLOYMENT.replace("demo", "démo").encode("cp1252"),
+        DEPLOYMENT.replace("2", "'2'"),
+        AS_JSON,
+        MERGED,
+    ],
+    ids=range(10),
+)
+def test_a_file_as_people_save_it_gives_the_same_layout(load, content):
+    assert load(content) == SQUARE
+
+
+BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+
+
+@pytest.mark.parametrize(
+    ("content", "text"),
+    [
+        ("", "layout.yaml: this is no layout"),
+        ("groups:\n  - [0, 1\n", r"layout.yaml:3:1: .*flow sequence"),
+        ("groups:\n  - [0, x]", r"layout.yaml:2:9: a rank is 'x'"),
+        ("groups:\n  - [0, 1.5]", r":2:9: a rank is '1.5'"),
+        ("groups:\n  - [1, 1]", r":2:5: rank 1 appears twice"),
+        ("groups:\n  - []", r":2:5: the group \(\) is empty"),
+        ("groups:\n  - {rank: [1]}", r":2:12: a group has the unknown key 'rank'"),
+        ("groups: []\ngroups: []", r":2:1: the key 'groups' appears twice"),
+        ("groups: []\n---\ngroups: []", r":3:1: a second document"),
+        ("version: 2\ngroups: []", r":1:10: version 2 is unknown"),
+        ("meshes: [{axes: {tp: 0}}]", r":1:10: mesh axis tp=0"),
+        ("meshes: [{axes: {tp: }}]", r"tp is empty"),
+        (DEPLOYMENT.replace("2, 3]", "2]"), r":5:12: 3 ranks do not make whole instances"),
+        (DEPLOYMENT.replace("tp_size: 2", "tp_size: 0"), r":6:14: tp_size is 0"),
+        (DEPLOYMENT.replace("ranks: [4]", ""), r":8:5: an entry of node_groups has no `ranks`"),
+        ("groups: &self [*self]", r"\*self names no earlier anchor"),
+        ("groups: " + "[" * 100_000, r"nesting exceeds 32"),
+        (BOMB, r"expands to over 2,000,000 values"),
+        (b"#" * (17 << 20), r"exceeds 16 MiB"),
+        (b"\x89PNG\r\n\x1a\n\x00\x01", r"this is not text"),
+    ],
+    ids=range(20),
+)
+def test_a_malformed_file_gets_its_place_and_cause(load, content, text):
+    with pytest.raises(rg.LayoutError, match=text):
+        load(content)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(rg.LayoutError, match=r"absent\.yaml: No such file"):
+        rg.Layout.from_file(tmp_path / "absent.yaml")
