@@ -1,14 +1,16 @@
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.21)
 project(rankgroups LANGUAGES NONE)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
+# Not cached: each isolated build has its own copy.
+find_program(maturin maturin REQUIRED NO_CACHE)
 set(stage "${CMAKE_BINARY_DIR}/stage")
 
 # The Rust module: maturin makes an abi3 wheel, which is unpacked for the one file that we need.
 add_custom_target(
   rust ALL
   COMMAND "${CMAKE_COMMAND}" -E rm -rf "${stage}/rust"
-  COMMAND "${Python_EXECUTABLE}" -m maturin build --release --locked --auditwheel skip
+  COMMAND "${maturin}" build --release --locked --auditwheel skip
           --interpreter "${Python_EXECUTABLE}" --out "${stage}/rust"
   COMMAND sh -c "cd '${stage}/rust' && '${CMAKE_COMMAND}' -E tar xf *.whl"
   WORKING_DIRECTORY "${CMAKE_SOURCE_DIR}/rust/python"

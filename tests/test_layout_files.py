@@ -80,12 +80,13 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (DEPLOYMENT.replace("tp_size: 2", "tp_size: 0"), r":6:14: tp_size is 0"),
         (DEPLOYMENT.replace("ranks: [4]", ""), r":8:5: an entry of node_groups has no `ranks`"),
         ("groups: &self [*self]", r"\*self names no earlier anchor"),
-        ("groups: " + "[" * 100_000, r"nesting exceeds 32"),
+        ("groups: " + "[" * 40, r"nesting exceeds 32"),
+        ("groups: " + "[" * 100_000, r"layout.yaml:1:\d+: .*nesting"),
         (BOMB, r"expands to over 2,000,000 values"),
         (b"#" * (17 << 20), r"exceeds 16 MiB"),
         (b"\x89PNG\r\n\x1a\n\x00\x01", r"this is not text"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_a_malformed_file_gets_its_place_and_cause(load, content, text):
     with pytest.raises(rg.LayoutError, match=text):
