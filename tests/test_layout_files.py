@@ -69,6 +69,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("groups:\n  - [0, x]", r"layout.yaml:2:9: a rank is 'x'"),
         ("groups:\n  - [0, 1.5]", r":2:9: a rank is '1.5'"),
         ("groups:\n  - [1, 1]", r":2:5: rank 1 appears twice"),
+        ("groups:\n\t- [0]", r":2:1: .*spaces, not tabs"),
         ("groups:\n  - []", r":2:5: the group \(\) is empty"),
         ("groups:\n  - {rank: [1]}", r":2:12: a group has the unknown key 'rank'"),
         ("groups: []\ngroups: []", r":2:1: the key 'groups' appears twice"),
@@ -86,7 +87,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (b"#" * (17 << 20), r"exceeds 16 MiB"),
         (b"\x89PNG\r\n\x1a\n\x00\x01", r"this is not text"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_a_malformed_file_gets_its_place_and_cause(load, content, text):
     with pytest.raises(rg.LayoutError, match=text):

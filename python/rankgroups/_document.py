@@ -51,11 +51,14 @@ def read(path: str | os.PathLike[str]) -> Node:
     if len(data) > MAX_BYTES:
         raise LayoutError(f"{name}: the file exceeds {MAX_BYTES >> 20} MiB; use meshes, not lists")
     try:
-        return _Composer(name, _tidy(_decode(data))).document()
+        text = _tidy(_decode(data))
+        return _Composer(name, text).document()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         cause = " ".join(filter(None, (error.context, error.problem)))
-        raise LayoutError(f"{_place(name, mark)}: {cause}; mend the YAML or JSON there") from None
+        at_tab = mark is not None and text[mark.index : mark.index + 1] == "\t"
+        cure = "indent with spaces, not tabs" if at_tab else "mend the YAML or JSON there"
+        raise LayoutError(f"{_place(name, mark)}: {cause}; {cure}") from None
     except (UnicodeError, yaml.YAMLError) as error:
         cause = str(error).partition("\n")[0]
         raise LayoutError(f"{name}: this is not text ({cause}); save it as UTF-8") from None

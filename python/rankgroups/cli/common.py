@@ -1,9 +1,7 @@
-"""What the commands share: arguments, results and tables."""
+"""What the commands share: arguments and results."""
 
 import argparse
 import math
-import reprlib
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,15 +66,3 @@ def count(text: str) -> int:
     if text.isdecimal() and int(text) > 0:
         return int(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-
-
-def ranks_text(ranks: Sequence[int]) -> str:
-    short = reprlib.Repr()
-    short.maxtuple = 8
-    return short.repr(tuple(ranks))
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

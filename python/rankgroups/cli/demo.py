@@ -4,7 +4,8 @@ import argparse
 import contextlib
 import statistics
 
-from rankgroups.cli.common import Output, parse_mesh, positive, ranks_text, table
+from rankgroups._text import ranks_text, table
+from rankgroups.cli.common import Output, parse_mesh, positive
 from rankgroups.errors import NativeUnavailable
 from rankgroups.layout import Layout, Mesh
 from rankgroups.report import Report

@@ -9,7 +9,8 @@ from dataclasses import asdict, dataclass
 from typing import Literal
 
 from rankgroups import _network
-from rankgroups.cli.common import Output, table
+from rankgroups._text import table
+from rankgroups.cli.common import Output
 from rankgroups.errors import NativeUnavailable
 
 # Rank 0's store holds a descriptor per rank, and a second for each that is kept waiting.

@@ -6,7 +6,8 @@ import math
 from collections import Counter, defaultdict
 
 from rankgroups import _core
-from rankgroups.cli.common import Output, add_job_arguments, job_from, ranks_text, table
+from rankgroups._text import ranks_text, table
+from rankgroups.cli.common import Output, add_job_arguments, job_from
 from rankgroups.layout import Mesh
 
 _DRAWN_RANKS = 64

@@ -2,7 +2,8 @@
 
 import argparse
 
-from rankgroups.cli.common import Output, add_job_arguments, job_from, table
+from rankgroups._text import table
+from rankgroups.cli.common import Output, add_job_arguments, job_from
 from rankgroups.errors import LayoutError
 
 # Every pair of an eager group is simulated, which is quadratic.

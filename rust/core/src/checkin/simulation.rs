@@ -55,6 +55,7 @@ struct Process {
 pub struct Simulation<Latency> {
     pub store: HashMap<String, Vec<u8>>,
     pub now: Duration,
+    /// Whether traces hold the addresses connected to, and reading them takes time.
     pub keep_addresses: bool,
     latency: Latency,
     processes: Vec<Option<Box<Process>>>,
@@ -147,6 +148,10 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
             }
             Some(Request::Sleep { until }) => {
                 delay = delay.max((process.start + *until).saturating_sub(self.now));
+            }
+            // Served at once, so that not every rank of a large world holds its addresses together.
+            Some(Request::Fetch { .. } | Request::Connect { .. }) if !self.keep_addresses => {
+                return self.step(process);
             }
             Some(_) => {}
         }
