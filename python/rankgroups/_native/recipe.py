@@ -81,9 +81,12 @@ class Recipe:
         unit, sources = scratch / "all.cpp", (self.csrc / self.folder).absolute().glob("*.cpp")
         unit.write_text("".join(f'#include "{source}"\n' for source in sorted(sources)))
         torch = self.torch
+        # conda's torch links to the environment's headers, among which are pybind11 and fmt.
+        headers = (torch.root / "include/torch").resolve().parent
         system = [
             torch.root / "include",
-            torch.root / "include/torch/csrc/api/include",
+            headers,
+            headers / "torch/csrc/api/include",
             Path(sysconfig.get_path("include")),
             *self.includes,
         ]
@@ -133,9 +136,7 @@ def find_compiler() -> list[str]:
 
 
 def host_recipe(torch: Torch, csrc: Path) -> Recipe:
-    # conda's torch keeps pybind11 and fmt among the environment's own headers.
-    includes = (csrc / "gloo_shim", *_existing(Path(sys.prefix, "include")))
-    return Recipe(torch, csrc, "host", ("USE_C10D_GLOO",), includes, ())
+    return Recipe(torch, csrc, "host", ("USE_C10D_GLOO",), (csrc / "gloo_shim",), ())
 
 
 def nccl_recipe(torch: Torch, csrc: Path, nccl2: bool) -> Recipe:

@@ -240,7 +240,8 @@ fn attempts_never_mix_members_agree_and_a_healthy_job_finishes() {
 
 #[test]
 fn finished_attempts_leave_no_pile_of_keys() {
-    for (recurring, most) in [(true, 12), (false, 0)] {
+    // A world leaves its ten shared keys, and an address per rank, until the next replaces them.
+    for (recurring, most) in [(true, 10 + 4), (false, 0)] {
         let mut history = History::new(1);
         (history.size, history.recurring) = (4, recurring);
         for _ in 0..200 {
