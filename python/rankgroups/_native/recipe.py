@@ -81,8 +81,8 @@ class Recipe:
         unit, sources = scratch / "all.cpp", (self.csrc / self.folder).absolute().glob("*.cpp")
         unit.write_text("".join(f'#include "{source}"\n' for source in sorted(sources)))
         torch = self.torch
-        # conda's torch links to the environment's headers, among which are pybind11 and fmt.
-        headers = (torch.root / "include/torch").resolve().parent
+        # The headers lie beside the real libraries: in a wheel's folder, or in conda's prefix.
+        headers = (torch.root / "lib/libc10.so").resolve().parents[1] / "include"
         system = [
             torch.root / "include",
             headers,
