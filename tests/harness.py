@@ -40,12 +40,19 @@ def serve_store():
     )
 
 
-def gather_ranks():
+def gather_ranks(count=None):
     """Waits, once, for all ranks to have started, so that a short deadline is fair to each."""
     store = dist.TCPStore("127.0.0.1", int(os.environ["JOB_STORE_PORT"]))
-    if store.add("gathered", 1) == int(os.environ["WORLD_SIZE"]):
+    if store.add("gathered", 1) == (count or int(os.environ["WORLD_SIZE"])):
         store.set("all gathered", "")
     store.wait(["all gathered"])
+
+
+def await_the_stores_end():
+    with contextlib.suppress(ConnectionError):
+        while True:
+            socket.create_connection(("127.0.0.1", int(os.environ["MASTER_PORT"]))).close()
+            time.sleep(0.05)
 
 
 def _main(pipe, payload, rank, env):

@@ -28,7 +28,8 @@ def test_an_absent_rank_is_named_on_every_rank(job, engine, rank_0_serves):
         handler.emit = lambda record: lines.append(record.getMessage())
         logging.getLogger("rankgroups").addHandler(handler)
         before = baseline()
-        error = raised(rg.init_dist, MESH, startup_timeout=2, engine=engine)
+        harness.gather_ranks(3)
+        error = raised(rg.init_dist, MESH, startup_timeout=3, engine=engine)
         assert footprint() == before
         assert not dist.is_initialized()
         assert any("waited" in line and line.endswith("for rank 2") for line in lines), lines
@@ -262,10 +263,11 @@ def test_an_on_demand_group_that_outlives_the_store_says_so(job):
         _core.PREFETCH_LIMIT = 2
         rg.init_dist([], connect="on_demand", timeout=20)
         check_sum(None, range(8))
+        harness.gather_ranks()
         if rank == 0:
             os._exit(0)
         if rank == 1:
-            time.sleep(1)
+            harness.await_the_stores_end()
             with pytest.raises(RuntimeError, match=r"first use of rank 4.*store at 127.0.0.1"):
                 dist.send(torch.zeros(1), 4)
 

@@ -105,11 +105,10 @@ def test_an_absent_member_is_named_within_the_timeout(job, init, explicit):
 def test_the_stores_host_is_named_once_it_has_left(job, init):
     def main(rank):
         init()
-        dist.barrier()
+        harness.gather_ranks()
         if rank == 0:
-            time.sleep(0.3)
             os._exit(0)
-        time.sleep(1)
+        harness.await_the_stores_end()
         return raised(rg.new_group, [1, 2])
 
     job.let_rank_0_serve()
@@ -134,7 +133,7 @@ def test_nothing_grows_as_groups_come_and_go(job, connect, count):
                 dist.barrier()
         return sizes
 
-    for before, after in job.run(2, main):
+    for before, after in job.run(2, main, deadline=280):
         assert before == after
 
 

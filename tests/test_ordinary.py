@@ -125,7 +125,11 @@ def test_tensor_parallel_training_matches(job):
 def test_a_group_can_be_split(job, connect):
     def main(rank):
         groups = rg.init_dist([(0, 1, 2, 3), (0, 1)], connect=connect)
-        for number, parent in enumerate([dist.group.WORLD, groups[0, 1, 2, 3].device_group]):
+        # Older versions of torch split gloo once per kind of device, racing on the same keys.
+        parents = [rg.new_group(backend="cpu:gloo")]
+        if SPLITS_ON_THE_CPU:
+            parents += [dist.group.WORLD, groups[0, 1, 2, 3].device_group]
+        for number, parent in enumerate(parents):
             half = [rank % 2, rank % 2 + 2]
             if SPLITS_ON_THE_CPU:
                 child = dist.split_group(parent, [[0, 2], [1, 3]])

@@ -1,5 +1,6 @@
 """One call from plan to registered groups, for every entry point."""
 
+import atexit
 import logging
 import warnings
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from rankgroups import _checkin, _core, _devices, _torch, _world
+from rankgroups import _checkin, _core, _devices, _exit, _torch, _world
 from rankgroups._clock import Clock
 from rankgroups._engines import nccl
 from rankgroups._engines.base import Built, Communicator, Engine, Settings
@@ -18,6 +19,9 @@ from rankgroups.errors import Error, NativeUnavailable
 log = logging.getLogger("rankgroups")
 
 _warned: set[str] = set()
+
+# At import, so that it runs after the exit handlers that the program registers later.
+atexit.register(_exit.let_workers_settle)
 
 
 def unsupported(backend: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import statistics
 
 from rankgroups._text import ranks_text, table
@@ -44,6 +45,8 @@ def _rank(mesh: Mesh, options: argparse.Namespace) -> Report:
     from rankgroups import init_dist
     from rankgroups._verify import check_sum
 
+    # Older versions of gloo print a line per group, which would spoil the JSON.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     settings = {"engine": options.engine, "mixed": options.mixed, "timeout": options.timeout}
     with init_dist(mesh, device=options.device, **settings) as groups:
         device = torch.device(groups.report.device)
