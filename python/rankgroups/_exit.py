@@ -1,27 +1,28 @@
 """Keeps gloo's worker threads from aborting the process as the interpreter exits."""
 
-import contextlib
+import os
+import threading
 import time
 from pathlib import Path
 
-_LIMIT_SECONDS = 1.0
+_LIMIT_SECONDS = 0.5
 
 
 def let_workers_settle() -> None:
     """A worker frees a collective's tensors after it has woken the caller, and needs the GIL for
     that. If it asks for the GIL once the interpreter is finalising, the process aborts.
     """
-    workers = [
-        task for task in Path("/proc/self/task").glob("*") if "pt_gloo_runloop" in _stat(task)
-    ]
+    # Older versions of torch do not name their workers, so every other thread counts.
+    others = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
     deadline, quiet_looks = time.monotonic() + _LIMIT_SECONDS, 0
-    while workers and quiet_looks < 2 and time.monotonic() < deadline:
+    while others and quiet_looks < 2 and time.monotonic() < deadline:
         # Sleeping hands over the GIL, so a worker that wanted it is now runnable or done.
         time.sleep(0.002)
-        quiet_looks = 0 if any(") R " in _stat(task) for task in workers) else quiet_looks + 1
+        quiet_looks = 0 if any(map(_is_runnable, others)) else quiet_looks + 1
 
 
-def _stat(task: Path) -> str:
-    with contextlib.suppress(OSError):
-        return (task / "stat").read_text(errors="replace")
-    return ""
+def _is_runnable(thread: str) -> bool:
+    try:
+        return b") R " in Path("/proc/self/task", thread, "stat").read_bytes()
+    except OSError:
+        return False
