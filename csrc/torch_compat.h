@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
+#include <torch/version.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/Store.hpp>
@@ -13,6 +14,13 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
+#endif
+
+// The backend's method behind all_to_all_single.
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
+#define RANKGROUPS_ALL_TO_ALL_SINGLE alltoall_base
+#else
+#define RANKGROUPS_ALL_TO_ALL_SINGLE all_to_all_single
 #endif
 
 // The build selects the class that torch's "nccl" stands for. The first is gone from 2.16, and

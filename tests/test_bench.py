@@ -28,7 +28,7 @@ def test_every_contender_takes_its_turns(tmp_path):
     contenders = results["startup"][0]["contenders"]
     assert [(own["status"], len(own["rounds"])) for own in contenders.values()] == [("ok", 2)] * 7
     threads = {name: own["per_rank"]["threads"] for name, own in contenders.items()}
-    assert (threads["native"], threads["stock"], threads["workaround"]) == (11, 15, 21)
+    assert (threads["native"], threads["stock"], threads["workaround"]) == (6, 15, 21)
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 

@@ -244,7 +244,7 @@ def test_eager_groups_share_one_io_thread(job, share_device, loops):
         check_groups(groups)
         return footprint()[0] - before
 
-    assert job.run(4, main) == [5 * 2 + loops] * 4
+    assert job.run(4, main) == [5 + loops] * 4
 
 
 @pytest.mark.parametrize("connect", ["eager", "on_demand"])

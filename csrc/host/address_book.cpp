@@ -109,7 +109,7 @@ void AddressBook::write(const GlooSpec& spec, const std::string& key, const Byte
   std::unique_lock lock(mutex_);
   known_[entry] = value;
   if (state_ != State::kOpen) {
-    (spec.later ? own_later_ : own_now_)[entry] = value;
+    (spec.on_demand ? own_later_ : own_now_)[entry] = value;
     return;
   }
   const auto stray_key = stray_keys_.emplace_back(remote_.later_prefix + entry);
@@ -130,7 +130,7 @@ Bytes AddressBook::read(const GlooSpec& spec, const std::string& key, Millis tim
   }
   if (!known_.contains(entry)) {
     lock.unlock();
-    const auto bundle = spec.later ? fetch_bundle(spec, key) : poll_stray(entry, timeout);
+    const auto bundle = spec.on_demand ? fetch_bundle(spec, key) : poll_stray(entry, timeout);
     lock.lock();
     take_in(bundle);
   }

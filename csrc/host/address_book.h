@@ -14,8 +14,6 @@ struct GlooSpec {
   std::vector<uint64_t> ranks;
   int index = 0;
   bool on_demand = false;
-  // Whether peers read this group's address at first use, rather than before the commit.
-  bool later = false;
 };
 
 // Where to find what the exchange did not bring.

@@ -6,19 +6,34 @@ namespace rankgroups {
 
 // Shared with the constructors' threads, which may outlive the batch.
 struct Batch::Results {
+  enum class Stage { kParked, kConnecting, kOver };
+
   std::mutex mutex;
   std::condition_variable done;
+  Stage stage = Stage::kParked;
   std::vector<BackendPtr> backends;
+  // Each constructor's thread, until its backend adopts it.
+  std::vector<std::thread> threads;
   size_t pending = 0;
   std::exception_ptr error;
 
-  void deliver(size_t slot, BackendPtr backend, std::exception_ptr failure) {
-    std::lock_guard lock(mutex);
-    backends[slot] = std::move(backend);
+  // Returns the backend if this thread is now its first worker.
+  LeanGloo* deliver(size_t slot, c10::intrusive_ptr<LeanGloo> backend, std::exception_ptr failure) {
+    std::unique_lock lock(mutex);
+    LeanGloo* employer = nullptr;
+    if (backend && stage != Stage::kOver) {
+      if (threads[slot].joinable()) {
+        employer = backend.get();
+        employer->adopt(std::move(threads[slot]));
+      }
+      backends[slot] = std::move(backend);
+    }
     error = error ? error : failure;
     if (--pending == 0 || error) {
+      lock.unlock();
       done.notify_all();
     }
+    return employer;
   }
 
   void rethrow() {
@@ -32,6 +47,7 @@ struct Batch::Results {
 Batch::Batch(std::vector<GlooSpec> specs, const Listen& listen, bool share_device, Millis timeout)
     : results_(std::make_shared<Results>()) {
   results_->backends.resize(specs.size());
+  results_->threads.resize(specs.size());
   results_->pending = specs.size();
   try {
     for (size_t slot = 0; slot < specs.size(); ++slot) {
@@ -58,68 +74,80 @@ void Batch::start(size_t slot, GlooSpec owned, const Listen& listen, bool share_
   // A lazy device tells its peers apart by rank alone, so it can serve only one group.
   options->devices = spec->on_demand ? new_devices(listen, /*on_demand=*/true) : eager;
   options->threads = 2 * static_cast<int>(eager.size());
+  const bool blocks = !spec->on_demand && spec->ranks.size() > 1;
 
   auto construct = [=, book = book_, results = results_, store = book_->view(spec, timeout)] {
     const int size = static_cast<int>(spec->ranks.size());
-    BackendPtr backend;
+    c10::intrusive_ptr<LeanGloo> backend;
     std::exception_ptr failure;
     try {
       if (spec->on_demand) {
         backend = c10::make_intrusive<OnDemandGloo>(store, spec->index, size, options);
-        // split_group builds its child on the devices in the parent's options.
-        options->devices = eager;
       } else {
-        backend = c10::make_intrusive<ProcessGroupGloo>(store, spec->index, size, options);
+        backend = c10::make_intrusive<LeanGloo>(store, spec->index, size, options);
+      }
+      // split_group builds its child on the devices in the parent's options.
+      options->devices = eager;
+      if (!blocks) {
+        backend->hire();
       }
     } catch (...) {
+      backend.reset();
       failure = std::current_exception();
     }
-    results->deliver(slot, std::move(backend), failure);
+    auto* employer = results->deliver(slot, std::move(backend), failure);
     book->constructor_ended();
+    return employer;
   };
-  if (spec->on_demand || spec->ranks.size() == 1) {
+  if (!blocks) {
     construct();
-  } else {
-    threads_.emplace_back(std::move(construct));
+    return;
   }
+  std::lock_guard lock(results_->mutex);
+  results_->threads[slot] = std::thread([job = std::optional(std::move(construct))]() mutable {
+    auto* employer = (*job)();
+    job.reset();
+    if (employer) {
+      employer->work();
+    }
+  });
 }
 
 std::vector<BackendPtr> Batch::connect(const std::vector<std::string>& bundles, Remote remote) {
-  {
-    std::lock_guard lock(threads_mutex_);
-    book_->open(bundles, std::move(remote));
-    connecting_ = true;
+  auto& results = *results_;
+  std::unique_lock lock(results.mutex);
+  TORCH_CHECK(results.stage == Results::Stage::kParked, "the call was cancelled");
+  book_->open(bundles, std::move(remote));
+  results.stage = Results::Stage::kConnecting;
+  results.done.wait(lock, [&] { return results.pending == 0 || results.error; });
+  if (results.error) {
+    std::rethrow_exception(results.error);
   }
-  std::unique_lock lock(results_->mutex);
-  results_->done.wait(lock, [&] { return results_->pending == 0 || results_->error; });
-  if (results_->error) {
-    std::rethrow_exception(results_->error);
-  }
-  auto backends = std::move(results_->backends);
-  lock.unlock();
-
-  std::lock_guard threads_lock(threads_mutex_);
-  connected_ = true;
-  for (auto& thread : std::exchange(threads_, {})) {
-    thread.join();
-  }
-  return backends;
+  TORCH_CHECK(results.stage == Results::Stage::kConnecting, "the call was cancelled");
+  results.stage = Results::Stage::kOver;
+  return std::move(results.backends);
 }
 
 void Batch::cancel() {
-  std::lock_guard lock(threads_mutex_);
-  if (connected_) {
+  std::unique_lock lock(results_->mutex);
+  const auto stage = std::exchange(results_->stage, Results::Stage::kOver);
+  if (stage == Results::Stage::kOver) {
     return;
   }
+  // The backends die here: one that died on a constructor's thread might have to join itself.
+  const auto backends = std::move(results_->backends);
+  auto threads = std::move(results_->threads);
+  lock.unlock();
+
   book_->cancel();
-  if (connecting_) {
+  const bool connecting = stage == Results::Stage::kConnecting;
+  if (connecting) {
     retire_shared_devices();
   }
-  for (auto& thread : std::exchange(threads_, {})) {
-    connecting_ ? thread.detach() : thread.join();
-  }
-  if (!connecting_) {
-    results_->backends.clear();
+  for (auto& thread : threads) {
+    if (thread.joinable()) {
+      connecting ? thread.detach() : thread.join();
+    }
   }
 }
 

@@ -1,8 +1,6 @@
 // Constructs all of one call's gloo backends side by side.
 #pragma once
 
-#include <thread>
-
 #include "address_book.h"
 #include "devices.h"
 
@@ -14,7 +12,7 @@ class Batch {
   Batch(std::vector<GlooSpec> specs, const Listen& listen, bool share_device, Millis timeout);
   ~Batch();
 
-  // What peers need in order to connect: before the commit, or at first use.
+  // What peers need in order to connect: to eager groups now, or to on-demand ones later.
   std::string bundle(bool later) { return book_->bundle(later); }
 
   // Lets the constructors go on, and waits for them. One backend per spec.
@@ -32,10 +30,6 @@ class Batch {
 
   const std::shared_ptr<AddressBook> book_ = std::make_shared<AddressBook>();
   const std::shared_ptr<Results> results_;
-  std::mutex threads_mutex_;
-  std::vector<std::thread> threads_;
-  bool connecting_ = false;
-  bool connected_ = false;
 };
 
 }  // namespace rankgroups

@@ -1,4 +1,5 @@
 // The module for gloo, the store and ProcessGroup. It needs nothing from a GPU build of torch.
+#include "alias.h"
 #include "batch.h"
 #include "on_demand.h"
 #include "process_group.h"
@@ -12,13 +13,13 @@ PYBIND11_MODULE(_host, module) {
   using NoGil = py::call_guard<py::gil_scoped_release>;
   require_same_sizes<c10d::Store, c10d::TCPStore, c10d::Backend, c10d::ProcessGroup, c10d::Work,
                      ProcessGroupGloo, ProcessGroupGloo::Options>();
-  OnDemandGloo::register_alias();
+  present_as<ProcessGroupGloo, LeanGloo, OnDemandGloo>();
 
   module.def("open_store", &open_store, NoGil());
   module.def("assemble", &assemble, NoGil());
 
   py::class_<GlooSpec>(module, "GlooSpec", py::module_local())
-      .def(py::init<std::string, std::vector<uint64_t>, int, bool, bool>());
+      .def(py::init<std::string, std::vector<uint64_t>, int, bool>());
   py::class_<Listen>(module, "Listen", py::module_local())
       .def(py::init<std::vector<std::string>, std::string>());
   py::class_<Remote>(module, "Remote", py::module_local())

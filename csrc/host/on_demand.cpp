@@ -95,11 +95,4 @@ void OnDemandGloo::drain(Pair& pair) {
   }
 }
 
-void OnDemandGloo::register_alias() {
-  auto* gloo = py::detail::get_type_info(typeid(ProcessGroupGloo));
-  py::detail::with_internals([&](auto& internals) {
-    internals.registered_types_cpp[std::type_index(typeid(OnDemandGloo))] = gloo;
-  });
-}
-
 }  // namespace rankgroups

@@ -4,23 +4,19 @@
 #include <deque>
 #include <future>
 
-#include "torch_compat.h"
+#include "lean_gloo.h"
 
 namespace rankgroups {
 
 // On a lazy device, gloo's first send or recv to a peer blocks until that peer turns to this rank
 // too. An isend or irecv that blocks can deadlock a correct program, so until a pair is connected
 // its operations are posted, in order, from a helper thread.
-class OnDemandGloo : public c10d::ProcessGroupGloo {
+class OnDemandGloo : public LeanGloo {
  public:
-  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
-  using ProcessGroupGloo::ProcessGroupGloo;
+  using LeanGloo::LeanGloo;
 
   WorkPtr send(std::vector<at::Tensor>& tensors, int peer, int tag) override;
   WorkPtr recv(std::vector<at::Tensor>& tensors, int peer, int tag) override;
-
-  // Makes Python see instances as torch's ProcessGroupGloo.
-  static void register_alias();
 
  private:
   struct Pair {

@@ -104,7 +104,7 @@ def together(
             built = engine.commit()
             if call.recurring:
                 world.connect, world.share_device = settings.connect, settings.share_device
-                _world.remember(world, engine.keeps_address)
+                _world.remember(world, engine.reads_store_later)
             elif engine.keeps_address:
                 key = f"{_core.later_prefix(check_in.epoch)}{settings.rank}"
                 world.lease(key, (made.group for made in built.values()))

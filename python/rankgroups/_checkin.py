@@ -9,7 +9,8 @@ from rankgroups import _core
 from rankgroups._clock import Clock
 from rankgroups._driver import Driver, summary
 from rankgroups._engines.base import Engine
-from rankgroups._meeting import Meeting, open_stock_store
+from rankgroups._meeting import Meeting
+from rankgroups._stores import open_stock_store
 from rankgroups.errors import Error, PeerFailed, PlanMismatch, StartupTimeout
 
 # How long a rank that has already failed tries to tell its peers.
@@ -113,7 +114,7 @@ class CheckIn:
     def _recover_store(self, error: Exception | None, joined: bool) -> None:
         meeting = self._meeting
         if error is None:
-            raise meeting.lost(f"it did not answer within {self._clock.deadline:g} s.")
+            raise meeting.silent(self._clock)
         # A server that goes before this rank has joined may have been that of rank 0's last world.
         reopens = meeting.rank_0_serves and self._call.recurring and self._call.rank != 0
         if joined or not reopens or not self._clock.remaining():

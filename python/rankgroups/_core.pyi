@@ -54,7 +54,8 @@ class Exchange:
     def __new__(
         cls, rank: int, groups: Sequence[int | Sequence[int]], connect: str, prefetch_limit: int
     ) -> Exchange: ...
-    def wirings(self) -> list[tuple[bool, bool]]:
+    def on_demand(self) -> list[bool]: ...
+    def reads_later(self) -> bool:
         """Per group: whether it connects on demand, and whether peers read its address later."""
 
 @final

@@ -5,9 +5,7 @@ import torch
 from torch._C._distributed_c10d import Backend, ProcessGroup, Store
 
 class GlooSpec:
-    def __init__(
-        self, name: str, ranks: Sequence[int], index: int, on_demand: bool, later: bool, /
-    ) -> None: ...
+    def __init__(self, name: str, ranks: Sequence[int], index: int, on_demand: bool, /) -> None: ...
 
 class Listen:
     def __init__(self, interfaces: Sequence[str], address: str, /) -> None: ...

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 
 from rankgroups import _core, _network
-from rankgroups._meeting import open_stock_store
+from rankgroups._stores import open_stock_store
 from rankgroups.errors import Error, LayoutError
 
 Result = TypeVar("Result")

@@ -1,28 +1,19 @@
 """The store that ranks meet in, and what it tells about where this process is."""
 
 import contextlib
-import errno
-import logging
 import os
 import socket
-import threading
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch.distributed as dist
 from torch.distributed import Store
 
-from rankgroups import _network
+from rankgroups import _dial, _network
 from rankgroups._clock import Clock
 from rankgroups._rendezvous import Endpoint, FileEndpoint, TcpEndpoint
+from rankgroups._stores import OpenStore, root_store
 from rankgroups.errors import Error, PeerFailed, StartupTimeout
-
-#: ``(numeric host, port, serve, listening descriptor, timeout)``
-OpenStore = Callable[[str, int, bool, int | None, timedelta], Store]
-
-_log = logging.getLogger("rankgroups")
 
 
 @dataclass(frozen=True)
@@ -40,31 +31,6 @@ class Whereabouts:
     hosts_store: bool
 
 
-def open_stock_store(host: str, port: int, serve: bool, fd: int | None, limit: timedelta) -> Store:
-    return dist.TCPStore(
-        host,
-        port,
-        None,
-        serve,
-        limit,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=fd,
-    )
-
-
-def root_store(store: Store) -> Store:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store
-
-
-def peek(store: Store, key: str) -> bytes | None:
-    """Reads a key that may be absent, in one round trip: it swaps a marker for itself."""
-    value = store.compare_set(key, "absent", "absent")
-    return None if value == b"absent" else value
-
-
 class Meeting:
     """A store, which this object opens itself if it is given an endpoint."""
 
@@ -72,7 +38,6 @@ class Meeting:
         self._rank, self._world_size = rank, world_size
         self._store = source if isinstance(source, Store) else None
         self._endpoint = None if isinstance(source, Store) else source
-        self._closed = False
         #: The numeric address at which the store was reached, if it has one.
         self._address: str | None = None
         self._source: str | None = None
@@ -91,15 +56,20 @@ class Meeting:
     def open(self, opener: OpenStore, timeout: timedelta, clock: Clock) -> None:
         if self._store is not None:
             return
-        endpoint, self._closed = self._endpoint, False
+        endpoint = self._endpoint
         if isinstance(endpoint, FileEndpoint):
             self._store = dist.FileStore(endpoint.path, self._world_size)
         elif isinstance(endpoint, TcpEndpoint):
-            self._store = self._open_in_time(endpoint, opener, clock)
+            try:
+                self._store, self._address = _dial.dial(endpoint, self._rank, opener, clock)
+            except _dial.NoAnswer:
+                raise self.silent(clock) from None
+            except _dial.Unreachable as cause:
+                raise self._unreachable(str(cause), clock) from None
         self.store.set_timeout(timeout)
 
     def close(self) -> None:
-        self._store, self._closed = None, True
+        self._store = None
 
     def move_to(self, store: Store) -> None:
         """Later calls meet in a view of the same store."""
@@ -133,6 +103,9 @@ class Meeting:
             "is cut off.\n  Keep it running for as long as any rank creates groups."
         )
 
+    def silent(self, clock: Clock) -> PeerFailed:
+        return self.lost(f"it did not answer within {clock.deadline:g} s.")
+
     def _local_address(self) -> str:
         if self._source is None:
             self._source = ""
@@ -147,81 +120,6 @@ class Meeting:
                     self._source = _network.source_for(self._address)
         return self._source
 
-    def _open_in_time(self, endpoint: TcpEndpoint, opener: OpenStore, clock: Clock) -> Store:
-        """Resolvers and a stopped server block without regard to signals or deadlines."""
-        results: list[Store | Exception] = []
-
-        def work() -> None:
-            serve = self._rank == 0 and not endpoint.agent
-            try:
-                results.append((self._serve if serve else self._connect)(endpoint, opener, clock))
-            except Exception as error:
-                results.append(error)
-
-        thread = threading.Thread(target=work, name="rankgroups-store", daemon=True)
-        thread.start()
-        thread.join(clock.remaining() + 1)
-        if not results:
-            raise self.lost(f"it did not answer within {clock.deadline:g} s.")
-        if isinstance(results[0], Exception):
-            raise results.pop()  # type: ignore[misc]
-        return results[0]
-
-    def _serve(self, endpoint: TcpEndpoint, opener: OpenStore, clock: Clock) -> Store:
-        limit = timedelta(seconds=clock.remaining() + 1)
-        try:
-            self._address = _network.resolve(endpoint.host)[0]
-            if self._address != "127.0.0.1" or endpoint.host not in ("localhost", self._address):
-                _end_reverse_lookups(opener)
-            try:
-                listener = _network.listen(endpoint.host, endpoint.port)
-            except OSError as error:
-                if error.errno != errno.EADDRINUSE:
-                    raise
-                # The server of an earlier world lives as long as any handle on it, and is shared.
-                with contextlib.suppress(dist.DistError):
-                    return opener(self._address, endpoint.port, True, None, limit)
-                raise
-        except OSError as error:
-            raise Error(
-                f"rank 0 cannot serve the store at {endpoint}: {error.strerror}.\n"
-                "  Give it a free port, at an address of the host that rank 0 runs on."
-            ) from None
-        port = listener.getsockname()[1]
-        if not _network.is_numeric(endpoint.host) and not _network.is_local(self._address):
-            # The name stands for something that forwards to this host.
-            self._address = "127.0.0.1"
-        return opener(self._address, port, True, listener.detach(), limit)
-
-    def _connect(self, endpoint: TcpEndpoint, opener: OpenStore, clock: Clock) -> Store:
-        """Probes first: torch sleeps for about a second after each refused connection."""
-        addresses: list[str] = []
-        next_log = min(5.0, clock.deadline / 2)
-        while True:
-            try:
-                addresses = addresses or _network.resolve(endpoint.host)
-                # The agent was there before its workers.
-                sure = endpoint.agent and len(addresses) == 1
-                self._address = (
-                    addresses[0] if sure else _first_listening(addresses, endpoint.port, clock)
-                )
-                limit = timedelta(seconds=max(min(clock.remaining(), 10), 0.5))
-                return opener(self._address, endpoint.port, False, None, limit)
-            except (OSError, dist.DistError) as error:
-                cause = str(error).partition("\n")[0]
-            waited = clock.now()
-            if self._closed or not clock.remaining():
-                raise self._unreachable(cause, clock)
-            if waited >= next_log:
-                next_log = waited + min(waited, 60)
-                server = "torchrun's agent" if endpoint.agent else "rank 0"
-                _log.warning(
-                    "rank %d has waited %.0f s for %s to open the store at %s (%s)",
-                    *(self._rank, waited, server, endpoint, cause),
-                )
-            # A tenth of the time so far: never much later than the server, and never a flood.
-            time.sleep(min(max(waited / 10, 0.002), 0.25, clock.remaining()))
-
     def _unreachable(self, cause: str, clock: Clock) -> Error:
         if not self.rank_0_serves:
             return self.lost(f"{cause}.")
@@ -230,29 +128,6 @@ class Meeting:
             f"({cause}).\n  rank 0: serves the store, and never arrived or has left.\n"
             "  Check that its process started, and that this host can reach that address.",
             [0],
-        )
-
-
-def _first_listening(addresses: list[str], port: int, clock: Clock) -> str:
-    errors = []
-    for address in addresses:
-        try:
-            _network.probe(address, port, min(max(clock.remaining(), 0.1), 3))
-        except OSError as error:
-            errors.append(error)
-        else:
-            return address
-    raise errors[0]
-
-
-def _end_reverse_lookups(opener: OpenStore) -> None:
-    """torch's server looks up each client's name until one look-up fails, on a thread whose
-    resolver we cannot turn off. Connecting to a throwaway store makes one fail first.
-    """
-    if opener is not open_stock_store:
-        listener = _network.listen("127.0.0.1", 0)
-        opener(
-            "127.0.0.1", listener.getsockname()[1], True, listener.detach(), timedelta(seconds=5)
         )
 
 

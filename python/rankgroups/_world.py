@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _torch
-from rankgroups._meeting import Meeting, peek
+from rankgroups._meeting import Meeting
+from rankgroups._stores import peek
 
 _LINGER_SECONDS = 3.0
 

@@ -9,7 +9,7 @@ import torch
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _torch
-from rankgroups._meeting import OpenStore
+from rankgroups._stores import OpenStore
 from rankgroups.report import GroupReport
 
 WORLD_NAME = "0"
@@ -110,8 +110,10 @@ class Engine(Protocol):
     chooses_address: bool
     #: What else the members must agree on.
     terms: list[tuple[str, str]]
-    #: Whether groups go on reading this rank's address from the store after the commit.
+    #: Whether an address of this rank stays in the store after the commit.
     keeps_address: bool
+    #: Whether groups go on reading addresses from the store after the commit.
+    reads_store_later: bool
 
     def prepare(self, address: str) -> tuple[_core.Exchange, bytes, bytes] | None:
         """Does what needs no peer. Returns the addresses to exchange, if there are any."""

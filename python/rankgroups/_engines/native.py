@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup, Store
 from rankgroups import _core, _host, _network, _torch
 from rankgroups._engines import nccl
 from rankgroups._engines.base import WORLD_NAME, Built, Communicator, Settings
-from rankgroups._meeting import OpenStore
+from rankgroups._stores import OpenStore
 from rankgroups.report import GroupReport
 
 _TYPES = {"gloo": ProcessGroup.BackendType.GLOO, "nccl": ProcessGroup.BackendType.NCCL}
@@ -29,21 +29,21 @@ class NativeEngine:
         self._exchange = _core.Exchange(
             settings.rank, members, settings.connect, _core.PREFETCH_LIMIT
         )
-        self._wirings = dict(
-            zip([c.name for c in self._gloo], self._exchange.wirings(), strict=True)
-        )
+        names = [c.name for c in self._gloo]
+        self._on_demand = dict(zip(names, self._exchange.on_demand(), strict=True))
         self._batch: _host.Batch | None = None
         self._groups: list[tuple[ProcessGroup, Store]] = []
         self._store: Store | None = None
         self.open_store: OpenStore = _host.open_store
         self.chooses_address = not self._interfaces
-        self.keeps_address = any(later for _, later in self._wirings.values())
+        self.keeps_address = any(self._on_demand.values())
+        self.reads_store_later = self._exchange.reads_later()
         self.terms = [("gloo interfaces", str(len(self._interfaces) or 1))]
 
     def prepare(self, address: str) -> tuple[_core.Exchange, bytes, bytes]:
         settings = self._settings
         specs = [
-            _host.GlooSpec(c.name, c.ranks, c.ranks.index(settings.rank), *self._wirings[c.name])
+            _host.GlooSpec(c.name, c.ranks, c.ranks.index(settings.rank), self._on_demand[c.name])
             for c in self._gloo
         ]
         # With this set, gloo tells a device's connections apart by rank alone.
@@ -57,7 +57,7 @@ class NativeEngine:
         batch, self._store = self._batch, store
         assert batch is not None
         backends = batch.connect(addresses, _host.Remote(store, where, _core.later_prefix(epoch)))
-        gloo = dict(zip(self._wirings, backends, strict=True))
+        gloo = dict(zip(self._on_demand, backends, strict=True))
         prefix = _core.epoch_prefix(epoch)
         groups: list[tuple[ProcessGroup, Store]] = []
         # One at a time, in the order that all ranks share: NCCL's initialisation blocks.
@@ -106,7 +106,7 @@ class NativeEngine:
             batch.cancel()
 
     def _report(self, spec: Communicator, group: ProcessGroup) -> GroupReport:
-        on_demand, native = self._wirings.get(spec.name, (False,))[0], True
+        on_demand, native = self._on_demand.get(spec.name, False), True
         if "nccl" in spec.libraries:
             on_demand, native = nccl.is_lazy(spec, group), nccl.fallback_reason() is None
         connection, constructor = (

@@ -12,14 +12,14 @@ from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _devices, _torch
 from rankgroups._engines.base import Built, Communicator, Settings
-from rankgroups._meeting import OpenStore, open_stock_store
+from rankgroups._stores import OpenStore, open_stock_store
 from rankgroups.errors import Error, LayoutError
 from rankgroups.report import GroupReport
 
 
 class StockEngine:
     name = "torch"
-    chooses_address = keeps_address = False
+    chooses_address = keeps_address = reads_store_later = False
 
     def __init__(
         self, settings: Settings, everyones: Sequence[_core.PlannedGroup], makes_world: bool

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from rankgroups import _core, _launch
-from rankgroups._meeting import peek
+from rankgroups._stores import peek
 from rankgroups.bench.relay import relay
 from rankgroups.bench.turn import Gate
 

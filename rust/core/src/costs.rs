@@ -17,7 +17,7 @@ const GLOO_BYTES_PER_PEER: u64 = 8;
 /// A group's name and gloo's own key, as the key of such a value.
 const KEY_BYTES: u64 = 48;
 const NCCL_ID_BYTES: u64 = 128;
-const WORKERS_PER_GLOO_GROUP: u64 = 2;
+const STOCK_WORKERS_PER_GLOO_GROUP: u64 = 2;
 
 /// Sockets and threads are gloo's, once every group has been through a barrier.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -112,9 +112,11 @@ impl Job {
             threads: shared,
             ..Costs::default()
         };
-        for (members, wiring) in groups.iter().zip(&exchange.wirings) {
-            costs.threads += WORKERS_PER_GLOO_GROUP + u64::from(wiring.on_demand);
-            costs.sockets += match wiring.on_demand {
+        for (members, &shelf) in groups.iter().zip(&exchange.shelves) {
+            // One worker, and an I/O thread of its own if it connects on demand.
+            let on_demand = shelf == Shelf::Later;
+            costs.threads += 1 + u64::from(on_demand);
+            costs.sockets += match on_demand {
                 true => 1 + BTreeSet::from_iter(neighbours(members, rank)).len() as u64,
                 false => u64::from(members.size()) - 1,
             };
@@ -136,9 +138,10 @@ impl Job {
             costs.add_traffic(2, 1, 16); // The connection's handshake.
             all.push(costs);
             let addresses = [Shelf::Now, Shelf::Later].into_iter().filter_map(|shelf| {
-                let groups = self.gloo[rank as usize].iter().zip(&exchange.wirings);
-                let shelved = groups.filter(|(_, wiring)| wiring.shelf == shelf);
-                let bytes = shelved.map(|(m, w)| KEY_BYTES + address_bytes(m, w.on_demand));
+                let groups = self.gloo[rank as usize].iter().zip(&exchange.shelves);
+                let shelved = groups.filter(|&(_, &own)| own == shelf);
+                let bytes =
+                    shelved.map(|(m, _)| KEY_BYTES + address_bytes(m, shelf == Shelf::Later));
                 let bytes = bytes.sum::<u64>() as usize;
                 (bytes > 0).then(|| (shelf, vec![0; bytes]))
             });
@@ -189,7 +192,7 @@ impl Job {
                     (1 + 3 * size) * KEY_BYTES + (1 + size) * bytes,
                 );
                 costs.sockets += size;
-                costs.threads += WORKERS_PER_GLOO_GROUP + 1;
+                costs.threads += STOCK_WORKERS_PER_GLOO_GROUP + 1;
             }
             if let Some(world) = nccl.first() {
                 costs.add_nccl_init(world, rank);

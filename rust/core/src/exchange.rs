@@ -37,29 +37,26 @@ impl std::str::FromStr for Mode {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Shelf {
-    /// Read in full before the commit.
+    /// Eager groups' addresses, read in full before the commit.
     Now,
-    /// Read as peers are first used, and kept while the groups live.
+    /// On-demand groups' addresses, kept while the groups live. They lie apart so that the many
+    /// members of a large group do not all read the addresses of each other's small ones.
     Later,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Wiring {
-    pub on_demand: bool,
-    pub shelf: Shelf,
 }
 
 #[derive(Debug, Clone, Default)]
 pub struct Exchange {
     /// One per group, in the order given.
-    pub wirings: Vec<Wiring>,
+    pub shelves: Vec<Shelf>,
     /// The values to read, each once, however many groups share that peer.
     pub wanted: Vec<(Shelf, Rank)>,
+    /// Whether some addresses are left to be read as peers are first used.
+    pub reads_later: bool,
 }
 
 impl Exchange {
     pub fn new(rank: Rank, groups: &[Members], mode: Mode, prefetch_limit: u32) -> Self {
-        let mut wirings = Vec::new();
+        let mut exchange = Self::default();
         let mut wanted = BTreeSet::new();
         for members in groups {
             let on_demand = match mode {
@@ -67,20 +64,17 @@ impl Exchange {
                 Mode::Eager => false,
                 Mode::OnDemand => members.size() > 1,
             };
-            let shelf = if on_demand && members.size() > prefetch_limit {
-                wanted.extend(neighbours(members, rank).map(|peer| (Shelf::Later, peer)));
-                Shelf::Later
+            let shelf = if on_demand { Shelf::Later } else { Shelf::Now };
+            if on_demand && members.size() > prefetch_limit {
+                wanted.extend(neighbours(members, rank).map(|peer| (shelf, peer)));
+                exchange.reads_later = true;
             } else {
-                wanted.extend(members.iter().map(|peer| (Shelf::Now, peer)));
-                Shelf::Now
-            };
-            wirings.push(Wiring { on_demand, shelf });
+                wanted.extend(members.iter().map(|peer| (shelf, peer)));
+            }
+            exchange.shelves.push(shelf);
         }
-        let wanted = wanted
-            .into_iter()
-            .filter(|&(_, peer)| peer != rank)
-            .collect();
-        Self { wirings, wanted }
+        exchange.wanted = Vec::from_iter(wanted.into_iter().filter(|&(_, peer)| peer != rank));
+        exchange
     }
 }
 

@@ -36,7 +36,7 @@ struct Call<'py> {
     litter: Vec<String>,
 }
 
-/// Read from the attributes of `rankgroups._checkin.Whereabouts`.
+/// Read from the attributes of `rankgroups._meeting.Whereabouts`.
 #[derive(FromPyObject)]
 struct Whereabouts {
     host: String,

@@ -131,10 +131,12 @@ impl Exchange {
         )))
     }
 
-    fn wirings(&self) -> Vec<(bool, bool)> {
-        let wirings = self.0.wirings.iter();
-        wirings
-            .map(|wiring| (wiring.on_demand, wiring.shelf == Shelf::Later))
-            .collect()
+    /// Per group, whether it connects on demand.
+    fn on_demand(&self) -> Vec<bool> {
+        Vec::from_iter(self.0.shelves.iter().map(|&shelf| shelf == Shelf::Later))
+    }
+
+    fn reads_later(&self) -> bool {
+        self.0.reads_later
     }
 }

@@ -1,0 +1,97 @@
+#include "lean_gloo.h"
+
+namespace rankgroups {
+
+using WorkPtr = LeanGloo::WorkPtr;
+
+LeanGloo::LeanGloo(const StorePtr& store, int rank, int size,
+                   const c10::intrusive_ptr<Options>& options)
+    : LeanGloo(store, rank, size, options, std::exchange(options->threads, 0)) {}
+
+LeanGloo::LeanGloo(const StorePtr& store, int rank, int size,
+                   const c10::intrusive_ptr<Options>& options, int most_workers)
+    : ProcessGroupGloo(store, rank, size, options) {
+  // split_group builds its child, a stock backend, from these options.
+  options->threads = most_workers;
+  workInProgress_.resize(most_workers);
+}
+
+void LeanGloo::adopt(std::thread thread) {
+  std::lock_guard lock(workMutex_);
+  threads_.push_back(std::move(thread));
+}
+
+void LeanGloo::hire() {
+  std::lock_guard lock(workMutex_);
+  if (threads_.size() == workInProgress_.size()) {
+    return;
+  }
+  // A worker still lists its work for a moment after it has woken the caller. Work completes only
+  // after its future's callbacks, which may wait for a further collective.
+  const size_t running = std::ranges::count_if(
+      workInProgress_, [](const auto& work) { return work && !work->isCompleted(); });
+  if (threads_.empty() || running + workQueue_.size() > threads_.size()) {
+    threads_.emplace_back([this, index = static_cast<int>(threads_.size())] { runLoop(index); });
+  }
+}
+
+WorkPtr LeanGloo::staffed(WorkPtr queued) {
+  hire();
+  return queued;
+}
+
+WorkPtr LeanGloo::allgather(TensorLists& out, Tensors& in, const c10d::AllgatherOptions& options) {
+  return staffed(ProcessGroupGloo::allgather(out, in, options));
+}
+
+WorkPtr LeanGloo::allgather_coalesced(TensorLists& out, Tensors& in,
+                                      const c10d::AllgatherOptions& options) {
+  return staffed(ProcessGroupGloo::allgather_coalesced(out, in, options));
+}
+
+WorkPtr LeanGloo::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  return staffed(ProcessGroupGloo::allreduce(tensors, options));
+}
+
+WorkPtr LeanGloo::allreduce_coalesced(Tensors& tensors,
+                                      const c10d::AllreduceCoalescedOptions& options) {
+  return staffed(ProcessGroupGloo::allreduce_coalesced(tensors, options));
+}
+
+WorkPtr LeanGloo::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  return staffed(ProcessGroupGloo::allreduce_sparse(tensors, options));
+}
+
+WorkPtr LeanGloo::alltoall(Tensors& out, Tensors& in, const c10d::AllToAllOptions& options) {
+  return staffed(ProcessGroupGloo::alltoall(out, in, options));
+}
+
+WorkPtr LeanGloo::RANKGROUPS_ALL_TO_ALL_SINGLE(at::Tensor& out, at::Tensor& in,
+                                               std::vector<int64_t>& out_counts,
+                                               std::vector<int64_t>& in_counts,
+                                               const c10d::AllToAllOptions& options) {
+  return staffed(
+      ProcessGroupGloo::RANKGROUPS_ALL_TO_ALL_SINGLE(out, in, out_counts, in_counts, options));
+}
+
+WorkPtr LeanGloo::barrier(const c10d::BarrierOptions& options) {
+  return staffed(ProcessGroupGloo::barrier(options));
+}
+
+WorkPtr LeanGloo::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  return staffed(ProcessGroupGloo::broadcast(tensors, options));
+}
+
+WorkPtr LeanGloo::gather(TensorLists& out, Tensors& in, const c10d::GatherOptions& options) {
+  return staffed(ProcessGroupGloo::gather(out, in, options));
+}
+
+WorkPtr LeanGloo::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  return staffed(ProcessGroupGloo::reduce(tensors, options));
+}
+
+WorkPtr LeanGloo::scatter(Tensors& out, TensorLists& in, const c10d::ScatterOptions& options) {
+  return staffed(ProcessGroupGloo::scatter(out, in, options));
+}
+
+}  // namespace rankgroups
