@@ -79,10 +79,10 @@ std::string AddressBook::bundle(bool later) {
   return pack(later ? own_later_ : own_now_);
 }
 
-void AddressBook::open(const std::vector<std::string>& bundles, Remote remote) {
+void AddressBook::open(const std::vector<std::string_view>& bundles, Remote remote) {
   {
     std::lock_guard lock(mutex_);
-    for (const auto& bundle : bundles) {
+    for (const auto bundle : bundles) {
       take_in(bundle);
     }
     remote_ = std::move(remote);

@@ -41,7 +41,7 @@ class AddressBook : public std::enable_shared_from_this<AddressBook> {
   void await_constructors(size_t count);
   std::string bundle(bool later);
 
-  void open(const std::vector<std::string>& bundles, Remote remote);
+  void open(const std::vector<std::string_view>& bundles, Remote remote);
   void cancel();
 
   // Keys written straight to the store: a group's second interface is published only once its

@@ -113,7 +113,8 @@ void Batch::start(size_t slot, GlooSpec owned, const Listen& listen, bool share_
   });
 }
 
-std::vector<BackendPtr> Batch::connect(const std::vector<std::string>& bundles, Remote remote) {
+std::vector<BackendPtr> Batch::connect(const std::vector<std::string_view>& bundles,
+                                       Remote remote) {
   auto& results = *results_;
   std::unique_lock lock(results.mutex);
   TORCH_CHECK(results.stage == Results::Stage::kParked, "the call was cancelled");

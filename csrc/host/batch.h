@@ -16,7 +16,7 @@ class Batch {
   std::string bundle(bool later) { return book_->bundle(later); }
 
   // Lets the constructors go on, and waits for them. One backend per spec.
-  std::vector<BackendPtr> connect(const std::vector<std::string>& bundles, Remote remote);
+  std::vector<BackendPtr> connect(const std::vector<std::string_view>& bundles, Remote remote);
 
   // Unwinds the constructors that are still parked. Does not wait for any that is connecting.
   void cancel();

@@ -59,6 +59,7 @@ class Driver:
     ) -> None:
         self._machine, self._where, self._connect, self._clock = machine, where, connect, clock
         self._connections = [store]
+        self._addresses: list[bytes] = []
         self._busy: set[int] = set()
         self._blocking: dict[str, _Blocking] = {}
         self._changed = threading.Condition()
@@ -142,8 +143,13 @@ class Driver:
 
     def _serve(self, operation: str, *arguments: Any) -> Reply | None:
         """``None`` if another worker has taken over meanwhile."""
-        if operation in ("wait", "connect"):
-            return self._block(operation, *arguments)
+        if operation == "wait":
+            return self._block(operation, arguments[0], arguments[1])
+        if operation == "connect":
+            return self._block(operation, self._addresses, arguments[0])
+        if operation == "fetch":
+            self._addresses = self._connections[self._idle()].multi_get(*arguments)
+            return operation, None
         if operation == "sleep":
             with self._changed:
                 self._changed.wait(arguments[0] - self._clock.now())
@@ -213,7 +219,6 @@ class Driver:
 _STORE_CALLS: dict[str, Callable[..., object]] = {
     "exists": lambda store, key: store.check([key]),
     "peek": peek,
-    "fetch": lambda store, keys: store.multi_get(keys),
     "set": lambda store, key, value: store.set(key, value),
     "append": lambda store, key, value: store.append(key, value),
     "set_once": lambda store, key, value: store.compare_set(key, "", value),

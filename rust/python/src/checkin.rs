@@ -125,7 +125,6 @@ impl CheckIn {
             "failed" => Some(Reply::Failed(value.extract()?)),
             "add" | "exists" => Some(Reply::Number(value.extract()?)),
             "peek" | "set_once" => Some(Reply::Value(value.extract()?)),
-            "fetch" => Some(Reply::Values(value.extract()?)),
             _ => Some(Reply::Done),
         };
         let request = self.machine().resume(Duration::from_secs_f64(now), reply);
@@ -169,10 +168,7 @@ fn to_python(py: Python<'_>, request: Request) -> PyResult<Bound<'_, PyAny>> {
         Request::Add { key, amount } => ("add", key, amount).into_bound_py_any(py),
         Request::Delete { key } => ("delete", key).into_bound_py_any(py),
         Request::Wait { key, until } => ("wait", key, until.as_secs_f64()).into_bound_py_any(py),
-        Request::Connect { addresses, until } => {
-            let addresses: Vec<_> = addresses.into_iter().map(bytes).collect();
-            ("connect", addresses, until.as_secs_f64()).into_bound_py_any(py)
-        }
+        Request::Connect { until } => ("connect", until.as_secs_f64()).into_bound_py_any(py),
         Request::Sleep { until } => ("sleep", until.as_secs_f64()).into_bound_py_any(py),
         Request::Log { message } => ("log", message).into_bound_py_any(py),
     }

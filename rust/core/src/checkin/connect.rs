@@ -19,17 +19,14 @@ impl Member {
 
     /// Has the driver connect. Returns a decision if the call ended before that did.
     async fn build(&mut self, head: &Head) -> Result<Option<Decision>, Failure> {
-        let mut addresses = self.fetch(head).await;
+        self.fetch(head).await;
         let mut note = Some(Signature::Connecting(self.config.rank));
         loop {
             if self.must_stop() {
                 return self.give_up(head, Slot::Commit, false).await.map(Some);
             }
-            let request = Request::Connect {
-                addresses: std::mem::take(&mut addresses),
-                until: self.next_pulse(),
-            };
-            match self.ask(request).await {
+            let until = self.next_pulse();
+            match self.ask(Request::Connect { until }).await {
                 Reply::Late => {}
                 Reply::Failed(reason) => return self.report_failure(head, &reason).await.map(Some),
                 _ => return Ok(None),
@@ -41,17 +38,13 @@ impl Member {
     }
 
     /// Never blocks: every member published its addresses before it drew its ticket.
-    async fn fetch(&self, head: &Head) -> Vec<Vec<u8>> {
+    async fn fetch(&self, head: &Head) {
         let wanted = self.config.wanted.iter();
         let keys: Vec<String> = wanted
             .map(|&(shelf, rank)| Keys::addresses(head.epoch, shelf, rank))
             .collect();
-        if keys.is_empty() {
-            return Vec::new();
-        }
-        match self.ask(Request::Fetch { keys }).await {
-            Reply::Values(values) => values,
-            other => unreachable!("the driver answered Fetch with {other:?}"),
+        if !keys.is_empty() {
+            self.ask(Request::Fetch { keys }).await;
         }
     }
 

@@ -26,7 +26,7 @@ pub enum Request {
     Peek {
         key: String,
     },
-    /// Read keys that are known to exist: [`Reply::Values`].
+    /// Read the peers' addresses, which are known to exist. The driver keeps them for `Connect`.
     Fetch {
         keys: Vec<String>,
     },
@@ -56,10 +56,8 @@ pub enum Request {
         key: String,
         until: Duration,
     },
-    /// Build the communicators, from the values of `Config::wanted` (given the first time only).
-    /// The reply may be [`Reply::Failed`].
+    /// Build the communicators. The reply may be [`Reply::Failed`].
     Connect {
-        addresses: Vec<Vec<u8>>,
         until: Duration,
     },
     Sleep {
@@ -77,7 +75,6 @@ pub enum Reply {
     Failed(String),
     Number(i64),
     Value(Option<Vec<u8>>),
-    Values(Vec<Vec<u8>>),
 }
 
 /// What the driver and the protocol share.

@@ -43,6 +43,8 @@ struct Process {
     steps: u64,
     /// The request on its way to the store.
     pending: Option<Request>,
+    /// The addresses that it has read, until it connects.
+    fetched: Vec<Vec<u8>>,
     /// The key that its first connection is blocked on, and whether that has appeared since.
     blocked: Option<(String, bool)>,
     /// Whether it is asleep in a `Wait`, and so must be woken by a write.
@@ -88,6 +90,7 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
             fault,
             steps: 0,
             pending: None,
+            fetched: Vec::new(),
             blocked: None,
             parked: false,
             event: 0,
@@ -196,7 +199,8 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
                     2,
                     2 * key_bytes + values.iter().map(Vec::len).sum::<usize>(),
                 );
-                Reply::Values(values)
+                process.fetched = values;
+                Reply::Done
             }
             Request::Set { key, value } => {
                 charge(1, 0, key.len() + value.len());
@@ -234,7 +238,8 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
                 }
                 return self.wait(process, key, until);
             }
-            Request::Connect { addresses, .. } => {
+            Request::Connect { .. } => {
+                let addresses = std::mem::take(&mut process.fetched);
                 if self.keep_addresses {
                     trace.connected_to = addresses;
                 }
