@@ -108,7 +108,7 @@ def test_without_a_module_auto_warns_once_and_native_raises(job, env, change, cu
     job.run(1, main, **{**env, **change})
 
 
-def test_a_class_of_another_size_is_refused(tmp_path):
+def test_a_class_of_another_size_is_refused(tmp_path, monkeypatch):
     """The guard's header alone, over a class that torch has bound at another size."""
     (folder := tmp_path / "csrc/probe").mkdir(parents=True)
     (folder / "module.cpp").write_text("""
@@ -125,6 +125,7 @@ def test_a_class_of_another_size_is_refused(tmp_path):
     build = recipe.Recipe(
         recipe.Torch.installed(), folder.parent, "probe", (), loader.recipe_for("host").includes, ()
     )
+    monkeypatch.setenv("RANKGROUPS_CXXFLAGS", "-O0")
     build.compile(tmp_path / "_probe.so")
     result = harness.command("-c", "import torch.distributed, _probe", PYTHONPATH=str(tmp_path))
     assert "ImportError: c10d::Store has" in result.stderr
