@@ -1,4 +1,4 @@
-"""A gloo group starts with one worker, and gets torch's second when collectives overlap."""
+"""A gloo group starts with one worker, and gets torch's second as it comes into use."""
 
 import os
 import threading
@@ -45,7 +45,7 @@ COLLECTIVES = {
 
 
 @pytest.mark.parametrize("connect", ["eager", "on_demand"])
-def test_every_collective_gets_a_second_worker_only_when_the_first_is_busy(job, connect):
+def test_every_collective_gets_a_second_worker_when_the_first_is_busy(job, connect):
     def main(rank):
         groups = rg.init_dist(rg.Layout(dict.fromkeys(COLLECTIVES, (0, 1))), connect=connect)
         hired, (before, _) = {}, footprint()
@@ -67,6 +67,17 @@ def test_every_collective_gets_a_second_worker_only_when_the_first_is_busy(job, 
         return hired
 
     assert job.run(2, main)[0] == dict.fromkeys(COLLECTIVES, (0, 1))
+
+
+def test_a_group_in_steady_use_has_as_many_workers_as_torchs(job):
+    def main(rank):
+        group = rg.init_dist([(0, 1)])[(0, 1)]
+        before, _ = footprint()
+        for _ in range(30):
+            group.all_reduce(one())
+        return threads() - before
+
+    assert job.run(2, main) == [1, 1]
 
 
 def test_a_futures_callback_may_wait_for_a_further_collective(job):

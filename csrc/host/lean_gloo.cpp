@@ -24,19 +24,23 @@ void LeanGloo::adopt(std::thread thread) {
 void LeanGloo::hire() {
   std::lock_guard lock(workMutex_);
   if (threads_.size() == workInProgress_.size()) {
+    fully_staffed_ = true;
     return;
   }
   // A worker still lists its work for a moment after it has woken the caller. Work completes only
   // after its future's callbacks, which may wait for a further collective.
   const size_t running = std::ranges::count_if(
       workInProgress_, [](const auto& work) { return work && !work->isCompleted(); });
-  if (threads_.empty() || running + workQueue_.size() > threads_.size()) {
+  if (threads_.empty() || uses_ > kFirstUses || running + workQueue_.size() > threads_.size()) {
     threads_.emplace_back([this, index = static_cast<int>(threads_.size())] { runLoop(index); });
   }
 }
 
 WorkPtr LeanGloo::staffed(WorkPtr queued) {
-  hire();
+  if (!fully_staffed_) {
+    ++uses_;
+    hire();
+  }
   return queued;
 }
 

@@ -1,14 +1,16 @@
-// A gloo backend that has only as many worker threads as its collectives have kept busy.
+// A gloo backend that starts its worker threads as it comes into use.
 #pragma once
 
+#include <atomic>
 #include <thread>
 
 #include "torch_compat.h"
 
 namespace rankgroups {
 
-// torch starts two workers per interface with every group, and most groups never run two
-// collectives at once. This one starts with one, and adds the others when collectives overlap.
+// torch starts two workers per interface with every group. This one starts with one, and adds the
+// others when collectives overlap or keep coming: a spare worker also speeds up small collectives
+// that run in turn.
 class LeanGloo : public c10d::ProcessGroupGloo {
  public:
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
@@ -19,7 +21,7 @@ class LeanGloo : public c10d::ProcessGroupGloo {
   // that it will have.
   LeanGloo(const StorePtr& store, int rank, int size, const c10::intrusive_ptr<Options>& options);
 
-  // Starts a worker, unless one is free or there is no room for another.
+  // Starts a worker, if one is called for and there is room for it.
   void hire();
 
   // Makes `thread` the first worker. It must go on to call `work`, holding no reference to this
@@ -49,6 +51,11 @@ class LeanGloo : public c10d::ProcessGroupGloo {
 
   // Passes on work that has just been queued, having seen to it that it has a worker.
   WorkPtr staffed(WorkPtr queued);
+
+  // How many collectives one worker serves by itself, if they do not overlap.
+  static constexpr int kFirstUses = 8;
+  std::atomic<int> uses_ = 0;
+  std::atomic<bool> fully_staffed_ = false;
 };
 
 }  // namespace rankgroups

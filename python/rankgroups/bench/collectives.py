@@ -1,5 +1,7 @@
 """All-reduce speed after start-up, on our groups and on stock ones in the same processes."""
 
+import functools
+import random
 import statistics
 import time
 from collections.abc import Sequence
@@ -10,11 +12,14 @@ import torch.distributed as dist
 
 from rankgroups.bench.arena import Arena
 from rankgroups.bench.startup import spread
+from rankgroups.bench.turn import Gate
 from rankgroups.layout import Layout
 from rankgroups.startup import init_dist
 
 SIZES = (4, 1 << 10, 1 << 16, 1 << 20, 1 << 24, 1 << 26)
 AT_ONCE = (1, 3)
+# Where the scheduler has put a group's threads stays with it, so ranks are started afresh.
+_ROUNDS_PER_TURN = 10
 VARIANTS: dict[str, dict[str, Any]] = {
     "shared device": {"connect": "eager"},
     "own device": {"connect": "eager", "share_device": False},
@@ -27,12 +32,22 @@ def measure(
 ) -> list[dict[str, Any]]:
     """Per size and number of groups, each variant's time over that of stock groups."""
     cases = [(size, at_once) for size in sizes for at_once in AT_ONCE]
-    ranks = arena.run(world_size, lambda _: _rank(cases, rounds), 0)
+    numbers = range(rounds)
+    turns = [
+        arena.run(
+            world_size, functools.partial(_rank, cases, numbers[first:][:_ROUNDS_PER_TURN]), 0
+        )
+        for first in numbers[::_ROUNDS_PER_TURN]
+    ]
     results = []
     for index, (size, at_once) in enumerate(cases):
         times = {
-            name: [max(rank[index][name][n] for rank in ranks) for n in range(rounds)]
-            for name in ranks[0][index]
+            name: [
+                max(each)
+                for ranks in turns
+                for each in zip(*(rank[index][name] for rank in ranks), strict=True)
+            ]
+            for name in turns[0][0][index]
         }
         stock = times.pop("stock")
         ratios = {
@@ -50,7 +65,7 @@ def measure(
     return results
 
 
-def _rank(cases: list[tuple[int, int]], rounds: int) -> list[dict[str, list[float]]]:
+def _rank(cases: list[tuple[int, int]], rounds: range, _gate: Gate) -> list[dict[str, list[float]]]:
     init_dist([], device="cpu", engine="native")
     everyone = range(dist.get_world_size())
     layout = Layout({f"group-{n}": everyone for n in range(max(AT_ONCE))})
@@ -66,10 +81,9 @@ def _rank(cases: list[tuple[int, int]], rounds: int) -> list[dict[str, list[floa
         tensors = [torch.zeros(size // 4) for _ in range(at_once)]
         repeats = max(1, min(20, (1 << 22) // size))
         times: dict[str, list[float]] = {name: [] for name in groups}
-        names = list(groups)
         # Round -1 connects, and grows the sockets' buffers.
-        for number in range(-1, rounds):
-            for name in names[number % len(names) :] + names[: number % len(names)]:
+        for number in (-1, *rounds):
+            for name in random.Random(number).sample(list(groups), len(groups)):
                 dist.barrier()
                 start = time.monotonic()
                 for _ in range(repeats):
