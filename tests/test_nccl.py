@@ -125,7 +125,10 @@ def test_engines_agree_on_irregular_layouts(job, mixed):
 
 def test_options_go_to_their_group_alone(job):
     def main(rank):
-        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        # With `dist` and `config` in one function, cloudpickle would take torch.distributed.config.
+        from torch.distributed import ProcessGroupNCCL
+
+        options = ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options.config.max_ctas = 7
         assert "pass ProcessGroupNCCL.Options" in str(raised(rg.init_dist, [], pg_options="fast"))
         groups = rg.init_dist(SQUARE, pg_options={"tp": options})
