@@ -47,7 +47,7 @@ test-megatron: $(VENV)/.installed
 test-asan: $(VENV)/.installed
 	RANKGROUPS_CXXFLAGS='-fsanitize=address -g -O1' ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	$(BIN)/pytest $(addprefix tests/test_,failures.py parity.py new_group.py ordinary.py)
+	$(BIN)/pytest $(addprefix tests/test_,failures.py parity.py new_group.py ordinary.py workers.py)
 
 soak: $(VENV)/.installed
 	$(BIN)/python scripts/soak.py
