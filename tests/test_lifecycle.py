@@ -7,7 +7,7 @@ import time
 import harness
 import pytest
 import torch.distributed as dist
-from checks import baseline, check_groups, footprint
+from checks import baseline, check_groups, check_sum, footprint
 
 import rankgroups as rg
 from rankgroups import _core
@@ -81,6 +81,37 @@ def test_nothing_grows_from_job_to_job(job, engine, connect):
         assert after == before
         # A wait that happens to be slow leaves a key until the next job.
         assert keys_after <= keys_before + 2 <= 16
+
+
+@pytest.mark.parametrize("ending", ["destroy", "crash"])
+def test_the_next_job_deletes_the_addresses_of_groups_made_after_the_world(job, ending):
+    def main(rank):
+        _core.PREFETCH_LIMIT = 1
+        rg.init_dist([], connect="on_demand")
+        later = rg.init_dist(LAYOUT, connect="on_demand")
+        groups = [rg.new_group([0, 2]) for _ in range(5)]
+        check_groups(later)
+        for group in groups * (rank != 1):
+            check_sum(group, (0, 2))
+        harness.gather_ranks()
+        if ending == "crash":
+            os._exit(0)
+        dist.destroy_process_group()
+
+    sizes = []
+    for _ in range(3):
+        ranks = [job.start(main, rank, 3) for rank in range(3)]
+        if ending == "destroy":
+            harness.results(ranks)
+        for rank in ranks:
+            rank.process.join(harness.DEADLINE)
+            assert rank.process.exitcode == 0
+        assert job.store.add("gathered", 0) == 3
+        for key in ("gathered", "all gathered"):
+            job.store.delete_key(key)
+        sizes.append(job.store.num_keys())
+    # A wait that happens to be slow leaves a key until the next job.
+    assert sizes[2] <= sizes[0] + 3
 
 
 def test_destroy_gives_everything_back(job, engine):

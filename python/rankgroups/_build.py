@@ -85,7 +85,7 @@ def together(
     call = replace(
         call,
         settings=[("engine", engine.name), *terms(settings), *engine.terms],
-        litter=world.expired_keys(),
+        leases=world.review_leases(),
     )
     check_in = _checkin.CheckIn(call, world.meeting, engine, clock)
     built: dict[str, Built] = {}
@@ -104,10 +104,9 @@ def together(
             built = engine.commit()
             if call.recurring:
                 world.connect, world.share_device = settings.connect, settings.share_device
-                _world.remember(world, engine.reads_store_later)
+                _world.remember(world, check_in.epoch, engine.reads_store_later)
             elif engine.keeps_address:
-                key = f"{_core.later_prefix(check_in.epoch)}{settings.rank}"
-                world.lease(key, (made.group for made in built.values()))
+                world.lease(check_in.epoch, (made.group for made in built.values()))
             clock.lap("register")
     return built
 

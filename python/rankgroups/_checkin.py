@@ -20,6 +20,10 @@ _HERALD_SECONDS = 3.0
 # on to latecomers, and a retry must not be taken for one.
 _failed_epochs: dict[str, int | None] = {}
 
+#: A number unique to a rank's world, then the epochs in which the rank has left an address for
+#: groups that still live, and for groups since destroyed.
+Leases = tuple[int, Sequence[int], Sequence[int]]
+
 
 @dataclass(frozen=True)
 class Call:
@@ -36,8 +40,7 @@ class Call:
     recurring: bool
     #: These and the layout must be equal on all members.
     settings: Sequence[tuple[str, str]] = ()
-    #: Keys of this rank's destroyed groups, to be deleted on the way.
-    litter: Sequence[str] = ()
+    leases: Leases = (0, (), ())
 
 
 def new_epoch() -> int:

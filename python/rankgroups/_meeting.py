@@ -71,10 +71,6 @@ class Meeting:
     def close(self) -> None:
         self._store = None
 
-    def move_to(self, store: Store) -> None:
-        """Later calls meet in a view of the same store."""
-        self._store = store
-
     def rebind(self, address: str) -> bool:
         """Takes ``address`` as the store's, if this process reached it over loopback."""
         if self._source and _network.is_loopback(self._source):

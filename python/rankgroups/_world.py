@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _torch
+from rankgroups._checkin import Leases, new_epoch
 from rankgroups._meeting import Meeting
 from rankgroups._stores import peek
 
@@ -34,17 +35,26 @@ class World:
     calls: int = 0
     #: Runs `_part` when the default group goes, or at exit.
     parting: "weakref.finalize[..., ProcessGroup] | None" = None
-    _leases: list[tuple[str, weakref.WeakSet[ProcessGroup]]] = field(default_factory=list)
+    #: That of the call that made the world, if rankgroups did.
+    epoch: int | None = None
+    _holder: int = field(default_factory=new_epoch)
+    _leases: dict[int, weakref.WeakSet[ProcessGroup]] = field(default_factory=dict)
 
-    def lease(self, key: str, groups: Iterable[ProcessGroup]) -> None:
-        """Notes a store key that peers may read for as long as these groups live."""
-        self._leases.append((key, weakref.WeakSet(groups)))
+    def key(self, name: str) -> str:
+        """Where a later call meets, apart from the same call of any other world on the store."""
+        return name if self.epoch is None else f"{self.epoch:016x}/{name}"
 
-    def expired_keys(self) -> list[str]:
-        live = {key for key, groups in self._leases if any(map(_torch.is_registered, groups))}
-        expired = [key for key, _ in self._leases if key not in live]
-        self._leases = [lease for lease in self._leases if lease[0] in live]
-        return expired
+    def lease(self, epoch: int, groups: Iterable[ProcessGroup]) -> None:
+        """Notes that peers may read this rank's address for as long as these groups live."""
+        self._leases[epoch] = weakref.WeakSet(groups)
+
+    def review_leases(self) -> Leases:
+        """Reports each expired lease once."""
+        known = list(self._leases.items())
+        expired = [epoch for epoch, groups in known if not any(map(_torch.is_registered, groups))]
+        for epoch in expired:
+            self._leases.pop(epoch, None)
+        return self._holder, list(self._leases), expired
 
 
 # Keyed weakly, so that torch's own destroy_process_group releases the store too.
@@ -72,16 +82,15 @@ def identity() -> Identity:
     return weakref.ref(dist.group.WORLD)
 
 
-def remember(world: World, reads_store_later: bool) -> None:
+def remember(world: World, epoch: int, reads_store_later: bool) -> None:
     """Attaches ``world`` to the default group that has just been made."""
     group = dist.group.WORLD
     assert group is not None
-    store = _torch.default_store()
-    world.meeting.move_to(store)
+    world.epoch = epoch
     _worlds[group] = world
     if reads_store_later and world.meeting.rank_0_serves:
         world.parting = weakref.finalize(
-            group, _part, store, group.rank(), group.size(), os.getpid()
+            group, _part, _torch.default_store(), group.rank(), group.size(), os.getpid()
         )
 
 

@@ -166,7 +166,7 @@ def start(
     layout._core.check(settings.world_size)
     _check_options(layout, settings)
     makes_world = not dist.is_initialized()
-    key = "world" if makes_world else f"world-{world.calls}"
+    key = "world" if makes_world else world.key(f"world-{world.calls}")
     call = _checkin.Call(
         key, "init_dist", settings.world_size, settings.rank, layout._core, makes_world
     )

@@ -92,7 +92,8 @@ def _create(
     plan = _core.Plan(layout, settings.rank, True, world.occurrences)
     (group,) = plan.groups()
     (spec,) = settings.communicators(group)
-    call = _checkin.Call(group.name, f"group {group}", group.ranks, settings.rank, layout, False)
+    key = world.key(group.name)
+    call = _checkin.Call(key, f"group {group}", group.ranks, settings.rank, layout, False)
     try:
         _build.require_devices(settings)
         for reason in _build.load([settings.backend]):

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::checkin::simulation::Simulation;
-use crate::checkin::{Config, Identity, Keys, Terms};
+use crate::checkin::{Config, Identity, Keys, Leases, Terms};
 use crate::exchange::{Exchange, Mode, PREFETCH_LIMIT, Shelf, neighbours};
 use crate::{Layout, Members, Occurrences, Plan, Rank};
 
@@ -165,7 +165,7 @@ impl Job {
                 hosts_store: false,
                 addresses: addresses.collect(),
                 wanted: exchange.wanted,
-                litter: Vec::new(),
+                leases: Leases::default(),
             };
             // The leader comes in the middle, so that half of the others have to wait for it.
             let delay = Duration::from_millis([1, 0, 2][(rank.min(1) + rank % 2) as usize]);

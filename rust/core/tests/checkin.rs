@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rankgroups_core::checkin::simulation::{Fault, Simulation, Trace};
-use rankgroups_core::checkin::{Config, Epoch, Failure, FailureKind, Identity, Keys, Terms};
+use rankgroups_core::checkin::{
+    Config, Epoch, Failure, FailureKind, Identity, Keys, Leases, Terms,
+};
 use rankgroups_core::exchange::Shelf;
 use rankgroups_core::{Layout, Members, Rank};
 
@@ -45,7 +47,7 @@ fn member(size: u32, rank: Rank, id: u64, terms: &Arc<Terms>) -> Config {
         hosts_store: rank == 0,
         addresses: vec![(Shelf::Now, id.to_le_bytes().into())],
         wanted: Vec::new(),
-        litter: Vec::new(),
+        leases: Leases::default(),
     }
 }
 

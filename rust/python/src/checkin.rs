@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use rankgroups_core::Rank;
 use rankgroups_core::checkin::{
-    Config, Epoch, FailureKind, Identity, Keys, Machine, Reply, Request, Route, Terms,
+    Config, Epoch, FailureKind, Identity, Keys, Leases, Machine, Reply, Request, Route, Terms,
 };
 use rankgroups_core::exchange::Shelf;
 
@@ -33,7 +33,7 @@ struct Call<'py> {
     settings: Vec<(String, String)>,
     layout: PyRef<'py, Layout>,
     recurring: bool,
-    litter: Vec<String>,
+    leases: (u64, Vec<Epoch>, Vec<Epoch>),
 }
 
 /// Read from the attributes of `rankgroups._meeting.Whereabouts`.
@@ -74,6 +74,7 @@ impl CheckIn {
         exchange: Option<(PyRef<Exchange>, Vec<u8>, Vec<u8>)>,
     ) -> Self {
         let (started, deadline) = started_and_deadline;
+        let (holder, live, expired) = call.leases;
         let (wanted, now, later) = exchange
             .map(|(exchange, now, later)| (exchange.0.wanted.clone(), now, later))
             .unwrap_or_default();
@@ -108,7 +109,11 @@ impl CheckIn {
                 .filter(|(_, value)| !value.is_empty())
                 .collect(),
             wanted,
-            litter: call.litter,
+            leases: Leases {
+                holder,
+                live,
+                expired,
+            },
         })))
     }
 

@@ -54,6 +54,11 @@ impl Keys {
         format!("rankgroups/status/{rank}")
     }
 
+    /// Where a rank lists the addresses that it has left for on-demand groups.
+    pub(super) fn ledger(rank: Rank) -> String {
+        format!("rankgroups/ledger/{rank}")
+    }
+
     pub(super) fn addresses(epoch: Epoch, shelf: Shelf, rank: Rank) -> String {
         format!("{}{rank}", Self::shelf(epoch, shelf))
     }

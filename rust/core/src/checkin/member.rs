@@ -63,9 +63,8 @@ impl Member {
         };
         self.io.mailbox().outcome = Some(outcome.clone());
         self.finish_wait().await;
-        for key in &self.config.litter {
-            self.delete(key.clone()).await;
-        }
+        self.settle_leases(self.head.as_ref().filter(|_| outcome.is_ok()))
+            .await;
         let Some(head) = self.head.clone() else {
             return;
         };

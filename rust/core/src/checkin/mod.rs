@@ -19,6 +19,7 @@ mod diagnosis;
 mod follower;
 mod keys;
 mod leader;
+mod leases;
 mod machine;
 mod member;
 mod roll;
@@ -35,6 +36,7 @@ use crate::exchange::Shelf;
 use crate::{Layout, Members, Rank};
 
 pub use keys::Keys;
+pub use leases::Leases;
 pub use machine::{Machine, Reply, Request};
 pub use terms::Terms;
 
@@ -93,8 +95,7 @@ pub struct Config {
     /// Opaque values that delimit themselves: a reader must ignore what follows the first.
     pub addresses: Vec<(Shelf, Vec<u8>)>,
     pub wanted: Vec<(Shelf, Rank)>,
-    /// Keys of this member's destroyed groups, to be deleted on the way out.
-    pub litter: Vec<String>,
+    pub leases: Leases,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
