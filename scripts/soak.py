@@ -48,11 +48,10 @@ def soak(rank: int, options: argparse.Namespace, port: int) -> tuple[object, obj
     for number in range(options.count):
         start_up(options.seed + number, rank, options.ranks)
         before = before or footprint()
+        if (keys := store.num_keys()) > 8 * options.ranks + 30:
+            raise RuntimeError(f"{keys} keys are more than two jobs can account for")
         if rank == 0 and (number + 1) % 100 == 0:
-            keys = store.num_keys()
             print(f"{number + 1} start-ups, {keys} keys in the store", flush=True)
-            if keys > 8 * options.ranks + 30:
-                raise RuntimeError(f"{keys} keys are more than two jobs can account for")
     return before, footprint()
 
 
@@ -69,7 +68,7 @@ def main() -> None:
     for rank, (before, after) in enumerate(results):
         if before != after:
             sys.exit(f"rank {rank} grew from {before} to {after}")
-    print(f"{options.count} start-ups: no hang, no wrong sum, no growth in keys, threads or files")
+    print(f"{options.count} start-ups: no hang, no wrong sum, no leaked key, thread or descriptor")
 
 
 if __name__ == "__main__":
