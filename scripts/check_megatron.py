@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 import rankgroups
-from rankgroups import _launch
+from rankgroups._tools import launch
 
 Groups = dict[str, tuple[list[int], int]]
 
@@ -35,8 +35,8 @@ def start_up(rank: int, installed: bool) -> tuple[Groups, int]:
 
 
 def run(installed: bool) -> list[tuple[Groups, int]]:
-    with _launch.local_store() as port:
-        return _launch.run_ranks(8, lambda rank: start_up(rank, installed), port, 300)
+    with launch.local_store() as port:
+        return launch.run_ranks(8, lambda rank: start_up(rank, installed), port, 300)
 
 
 def main() -> None:

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 import rankgroups as rg
-from rankgroups import _launch
-from rankgroups._verify import check_sum
+from rankgroups._tools import launch
+from rankgroups._tools.sums import check_sum
 
 CPU = torch.device("cpu")
 
@@ -62,9 +62,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     rg.load_native()
-    with _launch.local_store() as port:
+    with launch.local_store() as port:
         deadline = 60 + 3 * options.count
-        results = _launch.run_ranks(options.ranks, lambda r: soak(r, options, port), port, deadline)
+        results = launch.run_ranks(options.ranks, lambda r: soak(r, options, port), port, deadline)
     for rank, (before, after) in enumerate(results):
         if before != after:
             sys.exit(f"rank {rank} grew from {before} to {after}")

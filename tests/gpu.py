@@ -12,7 +12,7 @@ import harness
 import pytest
 import torch
 
-from rankgroups._native import loader, recipe
+from rankgroups._extension import loader, recipe
 
 REAL = os.environ.get("RANKGROUPS_TEST_GPU") == "1"
 
@@ -72,7 +72,7 @@ def device():
 
 def _launch(path):
     import rankgroups
-    from rankgroups import _launch
+    from rankgroups._tools import launch
 
     world_size, function = cloudpickle.loads(path.read_bytes())
     rankgroups.load_native()
@@ -88,9 +88,9 @@ def _launch(path):
             )
         return function(rank)
 
-    with _launch.local_store() as port:
+    with launch.local_store() as port:
         path.write_bytes(
-            pickle.dumps(_launch.run_ranks(world_size, main, port, 240 if REAL else 90))
+            pickle.dumps(launch.run_ranks(world_size, main, port, 240 if REAL else 90))
         )
 
 

@@ -158,9 +158,9 @@ def test_a_taken_port_is_named(job, engine):
 
 def strike(phase, number):
     """Makes this rank signal itself on entering a phase of the check-in."""
-    from rankgroups import _driver
+    from rankgroups._checkin import driver
 
-    serve = _driver.Driver._serve
+    serve = driver.Driver._serve
 
     def entering(operation, key):
         return {
@@ -175,7 +175,7 @@ def strike(phase, number):
             signal.raise_signal(number)
         return serve(self, operation, *arguments)
 
-    _driver.Driver._serve = striking
+    driver.Driver._serve = striking
 
 
 @pytest.mark.parametrize("phase", ["arrival", "check-in", "connect", "commit"])
@@ -233,10 +233,10 @@ def test_a_foreign_head_is_an_error(job, value):
 )
 def test_damaged_addresses_are_an_error(job, damage):
     def main(rank):
-        from rankgroups import _driver
+        from rankgroups._checkin import driver
 
         if rank == 1:
-            _driver._STORE_CALLS["append"] = lambda store, key, value: store.append(
+            driver._STORE_CALLS["append"] = lambda store, key, value: store.append(
                 key, damage(value) if "/now/" in key else value
             )
         return raised(rg.init_dist, [], timeout=NEVER)

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from checks import check_sum, raised, random_layout
 
 import rankgroups as rg
-from rankgroups import _torch
-from rankgroups._native import loader
+from rankgroups._extension import loader
+from rankgroups._torch import registry
 
 pytestmark = pytest.mark.skipif(
     not (torch.version.cuda or (gpu.REAL and torch.version.hip)), reason="torch has no GPU support"
@@ -45,7 +45,7 @@ def sizes():
 
 def forbid_torchs_class():
     """Makes the test fail unless every backend comes from the C++ constructor."""
-    nccl_class = _torch.nccl_class()
+    nccl_class = registry.nccl_class()
 
     def refuse(*_):
         raise AssertionError("torch's Python class allocated a backend")
@@ -200,12 +200,12 @@ def test_drop_ins_build_by_members_only(job):
 def test_without_the_right_headers_torchs_class_allocates(job, fault, reason):
     def main(rank):
         from rankgroups._engines import nccl
-        from rankgroups._native import recipe
+        from rankgroups._extension import recipe
 
         if fault == "missing":
             recipe._cuda_includes = lambda *_: ()
         else:
-            _torch.nccl_build_version = lambda: (2, 0, 0)
+            registry.nccl_build_version = lambda: (2, 0, 0)
         nccl.fallback_reason.cache_clear()
         loader._load.cache_clear()
         with rg.init_dist(SQUARE) as groups:

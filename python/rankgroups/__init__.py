@@ -17,7 +17,7 @@ from rankgroups.planning import Plan, group_name, plan
 from rankgroups.report import GroupReport, Report
 
 if TYPE_CHECKING:
-    from rankgroups._native.loader import NativeBuild
+    from rankgroups._extension.loader import NativeBuild
     from rankgroups.comm_group import CommGroup
     from rankgroups.device_mesh import init_device_mesh
     from rankgroups.groups import Groups
@@ -60,7 +60,7 @@ __all__ = [
 
 # These import torch, so they load on first use: planning must not pay for that.
 _NEED_TORCH = {
-    "_native.loader": ("NativeBuild",),
+    "_extension.loader": ("NativeBuild",),
     "comm_group": ("CommGroup",),
     "device_mesh": ("init_device_mesh",),
     "groups": ("Groups",),

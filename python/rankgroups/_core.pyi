@@ -1,8 +1,8 @@
 from collections.abc import Sequence
 from typing import Any, final
 
-from rankgroups._checkin import Call
-from rankgroups._meeting import Whereabouts
+from rankgroups._checkin.attempt import Call
+from rankgroups._store.connection import Whereabouts
 
 MAX_SIMULATED: int
 MAX_WORLD_SIZE: int

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from rankgroups import _torch
+from rankgroups._torch import registry
 from rankgroups.errors import Error, LayoutError
 
 # torch has renamed both.
@@ -138,7 +138,7 @@ class CommGroup:
     def barrier(self) -> None:
         """Blocks the host, and not the device, until every member has called it."""
         if self.world_size > 1:
-            _torch.host_barrier(self._required(self.cpu_group))
+            registry.host_barrier(self._required(self.cpu_group))
 
     def _even_share(self, tensor: torch.Tensor, dim: int) -> int:
         share, rest = divmod(tensor.size(dim), self.world_size)

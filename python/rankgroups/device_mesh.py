@@ -10,7 +10,9 @@ import torch.distributed as dist
 from torch.distributed import device_mesh as torch_mesh
 from torch.distributed.device_mesh import DeviceMesh
 
-from rankgroups import _build, _torch, _values, startup
+from rankgroups import _values, startup
+from rankgroups._call import pipeline
+from rankgroups._torch import registry
 from rankgroups.errors import LayoutError
 from rankgroups.layout import Layout, Mesh
 
@@ -42,7 +44,9 @@ def init_device_mesh(
         backend_by_label={label: backend for label, (backend, _) in overrides.items() if backend},
         pg_options={label: options for label, (_, options) in overrides.items() if options},
     )
-    if any(map(_build.unsupported, settings.backends)) or (adopted and _torch.delegates_groups()):
+    if any(map(pipeline.unsupported, settings.backends)) or (
+        adopted and registry.delegates_groups()
+    ):
         given = None if backend_override is None else dict(backend_override)
         dims = None if mesh_dim_names is None else tuple(mesh_dim_names)
         return torch_mesh.init_device_mesh(
@@ -56,7 +60,7 @@ def init_device_mesh(
     groups = startup.start(Layout(mesh), world, settings, "auto", None)
     ranks = torch.arange(math.prod(shape), dtype=torch.int, device="cpu").view(shape)
     handles = [groups[label]._handles()[0] for label in labels if label in groups]
-    return _torch.device_mesh(device_type, ranks, mesh_dim_names, handles)
+    return registry.device_mesh(device_type, ranks, mesh_dim_names, handles)
 
 
 def _dim_names(shape: list[int], given: Sequence[str] | None) -> list[str]:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from rankgroups import _torch, _values
+from rankgroups import _values
+from rankgroups._torch import registry
 from rankgroups.comm_group import CommGroup
 from rankgroups.errors import LayoutError
 from rankgroups.layout import Ranks
@@ -72,13 +73,13 @@ class Groups:
         self._stand_ins = []
         world = self._world and self._world()
         owns_world = world is not None and world is dist.group.WORLD
-        live = [h for h in (*handles, *[world] * owns_world) if h and _torch.is_registered(h)]
+        live = [h for h in (*handles, *[world] * owns_world) if h and registry.is_registered(h)]
         gloo = [handle for handle in live if dist.get_backend(handle) == "gloo"]
         if owns_world:
             dist.destroy_process_group()
         # Backwards through the order that all ranks share, since NCCL's teardown is collective.
         for handle in reversed(live):
-            if _torch.is_registered(handle):
+            if registry.is_registered(handle):
                 dist.destroy_process_group(handle)
         return list(dict.fromkeys(gloo))
 

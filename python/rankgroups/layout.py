@@ -74,7 +74,7 @@ class Layout:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Layout":
         """Reads a layout file or an M* deployment file, in YAML or JSON."""
-        from rankgroups._layout_file import read_layout
+        from rankgroups._files.schema import read_layout
 
         return read_layout(path)
 

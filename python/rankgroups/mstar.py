@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankgroups import _devices, _values
+from rankgroups import _values
+from rankgroups._torch import devices
 from rankgroups.comm_group import CommGroup
 from rankgroups.errors import LayoutError
 from rankgroups.startup import init_dist
@@ -77,15 +78,15 @@ class WorkerParallelGroups:
     def init_dist(
         self,
         init_method: str = "tcp://127.0.0.1:29500",
-        device: _devices.Device = None,
+        device: devices.Device = None,
         *,
         engine: str = "auto",
     ) -> None:
         """Selects the device and, if there is any parallelism, fills in each ``CommGroup``."""
-        chosen = self._device(_devices.parse(device))
+        chosen = self._device(devices.parse(device))
         if not self.any_parallelism:
-            _devices.require(chosen)
-            _devices.select(chosen)
+            devices.require(chosen)
+            devices.select(chosen)
             return
         members = [*self.node_to_tp_group.values(), *self.node_to_sp_group.values()]
         declared = {tuple(ranks) for ranks in self.world_parallel_groups}
@@ -113,7 +114,7 @@ class WorkerParallelGroups:
     def _device(self, asked: torch.device | None) -> torch.device:
         device = asked or torch.accelerator.current_accelerator(check_available=True)
         if device is None or device.type == "cpu":
-            return _devices.CPU
+            return devices.CPU
         if asked is not None and asked.index is not None:
             return asked
         return torch.device(device.type, self.global_rank)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rankgroups import _build, _torch
+from rankgroups._call import pipeline
+from rankgroups._torch import registry
 from rankgroups.subgroup import new_group
 
 _KEPT_CALLS = 10_000
@@ -86,11 +87,11 @@ def _reason_to_pass(arguments: dict[str, Any], backend: str) -> str | None:
     """Depends only on what is the same on every rank, so that all of them take the same path."""
     if arguments.get("pg_tag"):
         return "torch looks tagged groups up by their tag"
-    if _torch.delegates_groups():
+    if registry.delegates_groups():
         return "the default group makes its own subgroups"
     if dist.get_backend() in ("fake", "mpi"):
         return f"a {dist.get_backend()} world has no store to meet in"
-    return _build.unsupported(backend)
+    return pipeline.unsupported(backend)
 
 
 _router = _Router()
@@ -102,14 +103,14 @@ def install() -> None:
     Call it on every rank, before the groups are made. It raises ``NativeUnavailable`` rather than
     fall back: a rank that stayed with torch could not meet peers that did not.
     """
-    _build.load(["gloo"])
-    _torch.route_new_group(_router)
+    pipeline.load(["gloo"])
+    registry.route_new_group(_router)
     _router.installed = True
 
 
 def uninstall() -> None:
     """Gives ``new_group`` back to torch. The groups made so far stay usable."""
-    _torch.route_new_group(None)
+    registry.route_new_group(None)
     _router.installed = False
 
 

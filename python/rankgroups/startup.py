@@ -11,13 +11,18 @@ from typing import SupportsIndex
 import torch
 import torch.distributed as dist
 
-from rankgroups import _build, _checkin, _core, _devices, _rendezvous, _torch, _values, _world
+from rankgroups import _core, _values
+from rankgroups._call import pipeline
+from rankgroups._call import world as _world
+from rankgroups._call.world import World
+from rankgroups._checkin import attempt
 from rankgroups._clock import Clock
 from rankgroups._engines.base import Built, Communicator, Engine, PgOptions, Settings
 from rankgroups._engines.stock import StockEngine
-from rankgroups._meeting import Meeting
-from rankgroups._native import loader
-from rankgroups._world import World
+from rankgroups._extension import loader
+from rankgroups._store import endpoint
+from rankgroups._store.connection import Meeting
+from rankgroups._torch import devices, registry
 from rankgroups.comm_group import CommGroup
 from rankgroups.errors import Error, LayoutError, NativeUnavailable
 from rankgroups.groups import Groups
@@ -30,17 +35,17 @@ def load_native() -> loader.NativeBuild:
 
     It starts no thread, so a process may fork afterwards.
     """
-    _build.load(["gloo"])
+    pipeline.load(["gloo"])
     importlib.import_module("rankgroups._engines.native")
-    if dist.is_nccl_available() and _devices.has_gpu_driver():
-        _build.load(["nccl"])
+    if dist.is_nccl_available() and devices.has_gpu_driver():
+        pipeline.load(["nccl"])
     return loader.load_host()
 
 
 def init_dist(
     layout: LayoutLike,
     init_method: str = "env://",
-    device: _devices.Device = None,
+    device: devices.Device = None,
     *,
     rank: SupportsIndex | None = None,
     world_size: SupportsIndex | None = None,
@@ -81,7 +86,7 @@ def init_dist(
     single = bool(mixed) or settings.device.type == "xpu"
     settings = replace(
         settings,
-        backend=_devices.backend_for(settings.device, with_gloo=single),
+        backend=devices.backend_for(settings.device, with_gloo=single),
         single=single,
         connect=connect,
         share_device=share_device,
@@ -92,7 +97,7 @@ def init_dist(
 
 def locate(
     init_method: str,
-    device: _devices.Device,
+    device: devices.Device,
     rank: SupportsIndex | None = None,
     world_size: SupportsIndex | None = None,
     store: dist.Store | None = None,
@@ -102,19 +107,19 @@ def locate(
     """The world, adopted or yet to be made, and this process's place in it. Connects to nothing."""
     if not isinstance(init_method, str):
         raise LayoutError(f'init_method is {init_method!r}; pass a string such as "env://"')
-    asked = _devices.parse(device)
+    asked = devices.parse(device)
     if world := _world.current():
         return world, _adopted(world, asked, rank, world_size, timeout)
-    own, size = _rendezvous.position(init_method, rank, world_size)
+    own, size = endpoint.position(init_method, rank, world_size)
     if store is not None and not isinstance(store, dist.Store):
         raise LayoutError(f"store is {store!r}; pass a torch.distributed.Store")
     if store is not None and init_method != "env://":
         raise LayoutError(f"both store and init_method={init_method!r} are given; pass only one")
-    source = _rendezvous.endpoint(init_method) if store is None else store
-    if size > 1 and isinstance(source, _rendezvous.TcpEndpoint) and source.port == 0:
+    source = endpoint.endpoint(init_method) if store is None else store
+    if size > 1 and isinstance(source, endpoint.TcpEndpoint) and source.port == 0:
         raise LayoutError(f"the store's address {source} has port 0; give one that all ranks know")
-    chosen = _devices.choose(asked, own)
-    backend = _devices.backend_for(chosen, with_gloo=False)
+    chosen = devices.choose(asked, own)
+    backend = devices.backend_for(chosen, with_gloo=False)
     settings = Settings(own, size, chosen, chosen.type != "cpu", backend, True, timeout)
     return World(
         Meeting(source, own, size), deadline or settings.timeout_for(backend), chosen
@@ -142,13 +147,13 @@ def _adopted(
     ):
         raise _conflict("device", asked, device)
     if device or asked:
-        device = device or _devices.choose(asked, own)
+        device = device or devices.choose(asked, own)
         return Settings(own, size, device, device.type != "cpu", backend, True, timeout)
     # Groups of an unbound world stay unbound, as torch's would.
-    device = _devices.CPU
+    device = devices.CPU
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator and _torch.backend_map(backend).get(accelerator.type, "gloo") != "gloo":
-        device = _devices.current_or_local(accelerator.type, own)
+    if accelerator and registry.backend_map(backend).get(accelerator.type, "gloo") != "gloo":
+        device = devices.current_or_local(accelerator.type, own)
     return Settings(own, size, device, False, backend, True, timeout)
 
 
@@ -167,18 +172,18 @@ def start(
     _check_options(layout, settings)
     makes_world = not dist.is_initialized()
     key = "world" if makes_world else world.key(f"world-{world.calls}")
-    call = _checkin.Call(
+    call = attempt.Call(
         key, "init_dist", settings.world_size, settings.rank, layout._core, makes_world
     )
     seconds = (deadline or world.startup_timeout).total_seconds()
     try:
         began = time.monotonic()
         try:
-            _build.require_devices(settings)
+            pipeline.require_devices(settings)
             native, fallbacks = _choose_engine(engine, settings)
-            _devices.select(settings.device)
+            devices.select(settings.device)
         except RuntimeError as error:
-            _checkin.herald(call, world.meeting, error, seconds)
+            attempt.herald(call, world.meeting, error, seconds)
             raise
         clock = Clock(seconds)
         clock.phases["load"] = time.monotonic() - began
@@ -188,12 +193,12 @@ def start(
         builder: Engine
         if native:
             now = [spec for group, specs in planned if len(group.ranks) > 1 for spec in specs]
-            builder = _build.native_engine(settings, [settings.world()] * makes_world + now)
+            builder = pipeline.native_engine(settings, [settings.world()] * makes_world + now)
         else:
             everyones = _core.Plan(layout._core, None, settings.single, world.occurrences)
             builder = StockEngine(settings, everyones.groups(), makes_world)
         clock.lap("plan")
-        built = _build.together(call, world, builder, plan, settings, clock)
+        built = pipeline.together(call, world, builder, plan, settings, clock)
     except BaseException:
         if makes_world and world is not _world.current():
             world.meeting.close()
@@ -225,7 +230,7 @@ def _check_options(layout: Layout, settings: Settings) -> None:
                 )
     if settings.device.type == "cuda" and dist.is_nccl_available():
         for options in given.values() if isinstance(given, Mapping) else [given]:
-            if options is not None and not _torch.is_nccl_options(options):
+            if options is not None and not registry.is_nccl_options(options):
                 raise LayoutError(f"pg_options holds {options!r}; pass ProcessGroupNCCL.Options")
 
 
@@ -234,14 +239,16 @@ def _choose_engine(engine: str, settings: Settings) -> tuple[bool, list[str]]:
     backends = settings.backends
     if engine == "torch":
         return False, []
-    if engine == "auto" and (reason := next(filter(None, map(_build.unsupported, backends)), None)):
+    if engine == "auto" and (
+        reason := next(filter(None, map(pipeline.unsupported, backends)), None)
+    ):
         return False, [reason]
     try:
-        return True, _build.load(backends)
+        return True, pipeline.load(backends)
     except NativeUnavailable as error:
         if engine == "native":
             raise
-        _build.warn_once(f"{error}\nUsing the slower torch engine until then.")
+        pipeline.warn_once(f"{error}\nUsing the slower torch engine until then.")
         return False, [str(error)]
 
 
@@ -268,4 +275,4 @@ def _build_alone(
     world = _world.current()
     if world is None or made_in() is not dist.group.WORLD:
         raise Error("this group's world has been destroyed; call init_dist again")
-    return [made.group for made in _build.alone(world, settings, specs)]
+    return [made.group for made in pipeline.alone(world, settings, specs)]

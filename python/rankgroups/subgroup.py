@@ -6,9 +6,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankgroups import _build, _checkin, _core, _devices, _torch, _values, _world
+from rankgroups import _core, _values
+from rankgroups._call import pipeline
+from rankgroups._call import world as _world
+from rankgroups._checkin import attempt
 from rankgroups._clock import Clock
 from rankgroups._engines.base import Settings
+from rankgroups._torch import devices, registry
 from rankgroups.errors import Error, LayoutError
 from rankgroups.layout import Ranks
 
@@ -24,7 +28,7 @@ def new_group(
     pg_options: object = None,
     use_local_synchronization: bool = False,
     group_desc: str | None = None,
-    device_id: _devices.Device = None,
+    device_id: devices.Device = None,
     sort_ranks: bool = True,
 ) -> Any:
     """Like ``torch.distributed.new_group``, but only the members need to call it.
@@ -42,7 +46,7 @@ def new_group(
         )
     limit = _values.duration(timeout, "timeout")
     members = _members(ranks, default.size(), sort_ranks)
-    device = _device(_devices.parse(device_id), default.bound_device_id)
+    device = _device(devices.parse(device_id), default.bound_device_id)
     if not members:
         return dist.GroupMember.NON_GROUP_MEMBER
     layout = _core.Layout([], [(group_desc or None, members, False)])
@@ -51,14 +55,14 @@ def new_group(
         return dist.GroupMember.NON_GROUP_MEMBER
 
     name = dist.Backend(backend or dist.get_backend())
-    if _build.unsupported(name) or _torch.delegates_groups():
+    if pipeline.unsupported(name) or registry.delegates_groups():
         raise LayoutError(
             f"rankgroups does not build {name!r} groups; use torch.distributed.new_group"
         )
     settings = Settings(
         default.rank(),
         default.size(),
-        device or _devices.CPU,
+        device or devices.CPU,
         bound=device is not None,
         backend=name,
         single=True,
@@ -93,17 +97,17 @@ def _create(
     (group,) = plan.groups()
     (spec,) = settings.communicators(group)
     key = world.key(group.name)
-    call = _checkin.Call(key, f"group {group}", group.ranks, settings.rank, layout, False)
+    call = attempt.Call(key, f"group {group}", group.ranks, settings.rank, layout, False)
     try:
-        _build.require_devices(settings)
-        for reason in _build.load([settings.backend]):
-            _build.log.info("%s", reason)
+        pipeline.require_devices(settings)
+        for reason in pipeline.load([settings.backend]):
+            pipeline.log.info("%s", reason)
     except Error as error:
-        _checkin.herald(call, world.meeting, error, deadline.total_seconds())
+        attempt.herald(call, world.meeting, error, deadline.total_seconds())
         raise
     if len(group.ranks) == 1:
-        (made,) = _build.alone(world, settings, [spec])
+        (made,) = pipeline.alone(world, settings, [spec])
         world.occurrences.commit(plan)
         return made.group
-    engine, clock = _build.native_engine(settings, [spec]), Clock(deadline.total_seconds())
-    return _build.together(call, world, engine, plan, settings, clock)[spec.name].group
+    engine, clock = pipeline.native_engine(settings, [spec]), Clock(deadline.total_seconds())
+    return pipeline.together(call, world, engine, plan, settings, clock)[spec.name].group

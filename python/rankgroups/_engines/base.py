@@ -8,8 +8,9 @@ from typing import Protocol
 import torch
 from torch.distributed import ProcessGroup, Store
 
-from rankgroups import _core, _torch
-from rankgroups._stores import OpenStore
+from rankgroups import _core
+from rankgroups._store.calls import OpenStore
+from rankgroups._torch import registry
 from rankgroups.report import GroupReport
 
 WORLD_NAME = "0"
@@ -33,7 +34,7 @@ class Communicator:
 
     @property
     def libraries(self) -> set[str]:
-        return set(_torch.backend_map(self.backend).values())
+        return set(registry.backend_map(self.backend).values())
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Settings:
         return [self.backend, *self.backend_by_label.values()]
 
     def timeout_for(self, backend: str) -> timedelta:
-        return self.timeout or _torch.default_timeout(backend)
+        return self.timeout or registry.default_timeout(backend)
 
     def world(self) -> Communicator:
         options = self._options("world")

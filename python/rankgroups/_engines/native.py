@@ -8,10 +8,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
-from rankgroups import _core, _host, _network, _torch
+from rankgroups import _core, _host
 from rankgroups._engines import nccl
 from rankgroups._engines.base import WORLD_NAME, Built, Communicator, Settings
-from rankgroups._stores import OpenStore
+from rankgroups._store import network
+from rankgroups._store.calls import OpenStore
+from rankgroups._torch import registry
 from rankgroups.report import GroupReport
 
 _TYPES = {"gloo": ProcessGroup.BackendType.GLOO, "nccl": ProcessGroup.BackendType.NCCL}
@@ -23,7 +25,7 @@ class NativeEngine:
     def __init__(self, settings: Settings, communicators: Sequence[Communicator]) -> None:
         """``communicators`` are in connection order."""
         self._settings, self._communicators = settings, communicators
-        self._interfaces = _network.gloo_interfaces()
+        self._interfaces = network.gloo_interfaces()
         self._gloo = [c for c in communicators if "gloo" in c.libraries]
         members = [len(c.ranks) if c.name == WORLD_NAME else c.ranks for c in self._gloo]
         self._exchange = _core.Exchange(
@@ -69,19 +71,19 @@ class NativeEngine:
         self._groups = groups
 
     def _assemble(
-        self, spec: Communicator, store: Store, gloo: _torch.Backend | None
+        self, spec: Communicator, store: Store, gloo: registry.Backend | None
     ) -> ProcessGroup:
         timeout, device = self._settings.timeout_for(spec.backend), spec.device
         backends = {} if gloo is None else {"gloo": gloo}
         if "nccl" in spec.libraries:
             device = nccl.device_for(spec, self._settings)
             backends["nccl"] = nccl.create(spec, dist.PrefixStore("cuda/", store), self._settings)
-        if _torch.debug_detail():
+        if registry.debug_detail():
             for library, backend in backends.items():
                 own = dist.PrefixStore(f"{library}/", store)
-                backends[library] = _torch.debug_wrapped(backend, spec.name, own, timeout)
+                backends[library] = registry.debug_wrapped(backend, spec.name, own, timeout)
         # NCCL goes last, which makes it the default backend.
-        served = sorted(_torch.backend_map(spec.backend).items(), key=lambda pair: pair[1])
+        served = sorted(registry.backend_map(spec.backend).items(), key=lambda pair: pair[1])
         bindings = [(torch.device(kind), _TYPES[name], backends[name]) for kind, name in served]
         if device is not None and device.type not in dict(served):
             device = None
@@ -90,7 +92,7 @@ class NativeEngine:
     def commit(self) -> dict[str, Built]:
         built = {}
         for spec, (group, store) in zip(self._communicators, self._groups, strict=True):
-            _torch.register(group, store, spec.backend, spec.ranks, spec.name == WORLD_NAME)
+            registry.register(group, store, spec.backend, spec.ranks, spec.name == WORLD_NAME)
             built[spec.name] = Built(group, self._report(spec, group))
         assert self._batch is not None
         assert self._store is not None

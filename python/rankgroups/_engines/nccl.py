@@ -6,9 +6,10 @@ from typing import cast
 import torch
 from torch.distributed import ProcessGroup, Store
 
-from rankgroups import _rendezvous, _torch
 from rankgroups._engines.base import Communicator, Settings
-from rankgroups._native import loader
+from rankgroups._extension import loader
+from rankgroups._store import endpoint
+from rankgroups._torch import registry
 from rankgroups.errors import NativeUnavailable
 
 
@@ -24,9 +25,9 @@ def fallback_reason() -> str | None:
 
 def device_for(spec: Communicator, settings: Settings) -> torch.device | None:
     """The device that torch would bind this group to."""
-    if spec.device is not None or not _torch.binds_nccl_always():
+    if spec.device is not None or not registry.binds_nccl_always():
         return spec.device
-    local = _rendezvous.local_rank()
+    local = endpoint.local_rank()
     index = settings.rank if local is None else local
     return torch.device("cuda", index % torch.cuda.device_count())
 
@@ -35,15 +36,15 @@ def is_lazy(spec: Communicator, group: ProcessGroup) -> bool:
     return group.bound_device_id is None or getattr(spec.options, "lazy_init", False)
 
 
-def create(spec: Communicator, store: Store, settings: Settings) -> _torch.Backend:
+def create(spec: Communicator, store: Store, settings: Settings) -> registry.Backend:
     # Each thread has its own current device, and the default would open a context on device 0.
     if settings.device.type == "cuda":
         torch.cuda.set_device(settings.device)
     timeout = settings.timeout_for(spec.backend)
-    options = _torch.nccl_options(spec.options, spec.name, spec.description, spec.ranks, timeout)
+    options = registry.nccl_options(spec.options, spec.name, spec.description, spec.ranks, timeout)
     arguments = (store, spec.ranks.index(settings.rank), len(spec.ranks), options)
     if fallback_reason() is not None:
-        return cast(_torch.Backend, _torch.nccl_class()(*arguments))
+        return cast(registry.Backend, registry.nccl_class()(*arguments))
     from rankgroups import _nccl
 
     return _nccl.create(*arguments)

@@ -10,9 +10,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
-from rankgroups import _core, _devices, _torch
+from rankgroups import _core
 from rankgroups._engines.base import Built, Communicator, Settings
-from rankgroups._stores import OpenStore, open_stock_store
+from rankgroups._store.calls import OpenStore, open_stock_store
+from rankgroups._torch import devices, registry
 from rankgroups.errors import Error, LayoutError
 from rankgroups.report import GroupReport
 
@@ -37,7 +38,7 @@ class StockEngine:
         self._made: list[tuple[Communicator | None, ProcessGroup]] = []
         self._connecting = self._cancelled = False
         self.open_store: OpenStore = open_stock_store
-        self.terms = [("torch's groups", _torch.name_counters(bool(self._members_only)))]
+        self.terms = [("torch's groups", registry.name_counters(bool(self._members_only)))]
         #: One-rank groups that keep torch's counters level, and must live as long as the others.
         self.stand_ins: list[ProcessGroup] = []
 
@@ -48,7 +49,7 @@ class StockEngine:
         settings = self._settings
         self._connecting = True
         try:
-            _devices.select(settings.device)
+            devices.select(settings.device)
             if self._makes_world:
                 self._make_world(dist.PrefixStore(_core.epoch_prefix(epoch), store))
             for spec in self._members_only:
@@ -85,7 +86,7 @@ class StockEngine:
             raise Error("the call has already failed")
         if list(ranks) != sorted(ranks):
             extra["sort_ranks"] = False
-        with _torch.unrouted:
+        with registry.unrouted:
             return dist.new_group(
                 list(ranks),
                 timeout=self._settings.timeout,
@@ -135,4 +136,4 @@ def _require_expressible(ranks: tuple[int, ...]) -> None:
 def _delete_gloo_address(group: ProcessGroup) -> None:
     """torch never does, so they would pile up in a store that outlives the job."""
     with contextlib.suppress(dist.DistError):
-        _torch.group_store(group).delete_key(f"cpu//0/{group.rank()}")
+        registry.group_store(group).delete_key(f"cpu//0/{group.rank()}")

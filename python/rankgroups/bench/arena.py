@@ -13,8 +13,9 @@ from typing import Any, Protocol
 
 import torch.distributed as dist
 
-from rankgroups import _core, _launch
-from rankgroups._stores import peek
+from rankgroups import _core
+from rankgroups._store.calls import peek
+from rankgroups._tools import launch
 from rankgroups.bench.relay import relay
 from rankgroups.bench.turn import Gate
 
@@ -37,7 +38,7 @@ class Arena(Protocol):
 def _local_gate(world_size: int, uses: int) -> Iterator[Gate]:
     """The last to arrive notes the time and wakes all the others with one write."""
     pipes = [os.pipe() for _ in range(uses)]
-    arrivals, start = _launch.FORK.Value("q", 0), _launch.FORK.RawValue("d")
+    arrivals, start = launch.FORK.Value("q", 0), launch.FORK.RawValue("d")
 
     def gate() -> float:
         with arrivals.get_lock():
@@ -75,7 +76,7 @@ class LocalArena:
         self, world_size: int, work: Work, gates: int, relayed: bool
     ) -> tuple[list[Any], list[int] | None]:
         with contextlib.ExitStack() as stack:
-            port = stack.enter_context(_launch.local_store())
+            port = stack.enter_context(launch.local_store())
             between = (
                 stack.enter_context(relay(port, world_size, self._latency)) if relayed else None
             )
@@ -84,10 +85,10 @@ class LocalArena:
             def main(rank: int) -> Any:
                 if between is not None:
                     os.environ["MASTER_PORT"] = str(between.ports[rank])
-                with _launch.quiet():
+                with launch.quiet():
                     return work(gate)
 
-            results = _launch.run_ranks(world_size, main, port, self._timeout)
+            results = launch.run_ranks(world_size, main, port, self._timeout)
             return results, between.round_trips() if between else None
 
 
@@ -110,14 +111,14 @@ class ClusterArena:
 
         def main() -> Any:
             store, uses = self._connect(), iter(range(gates))
-            with _launch.quiet():
+            with launch.quiet():
                 return work(lambda: self._gather(store, f"{prefix}/gate-{next(uses)}"))
 
         try:
-            own = {"result": _launch.run_forked(main, self._timeout)}
-        except _launch.RanksHung:
+            own = {"result": launch.run_forked(main, self._timeout)}
+        except launch.RanksHung:
             own = {"hung": True}
-        except _launch.RankFailed as error:
+        except launch.RankFailed as error:
             own = {"failed": str(error).replace("rank 0", f"rank {self._rank}", 1)}
         line = json.dumps([self._rank, own]) + "\n"
         self._store.append(f"{prefix}/results", line)  # type: ignore[attr-defined]
@@ -125,9 +126,9 @@ class ClusterArena:
         lines = (peek(self._store, f"{prefix}/results") or b"").splitlines()
         outcomes = [outcome for _, outcome in sorted(map(json.loads, lines))]
         if failure := next((o["failed"] for o in outcomes if "failed" in o), None):
-            raise _launch.RankFailed(failure)
+            raise launch.RankFailed(failure)
         if hung := [rank for rank, outcome in enumerate(outcomes) if "hung" in outcome]:
-            raise _launch.RanksHung(
+            raise launch.RanksHung(
                 f"{_core.rank_phrase(hung)} did not finish in {self._timeout:g} s"
             )
         return [outcome["result"] for outcome in outcomes]

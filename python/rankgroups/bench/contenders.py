@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from rankgroups import _devices
+from rankgroups._torch import devices
 from rankgroups.layout import Mesh
 from rankgroups.startup import init_dist
 
@@ -41,16 +41,16 @@ def _native(task: Task, mixed: bool = False) -> Made:
     for axis in task.mesh.axes:
         if groups[axis].world_size > 1:
             device_group, twin = groups[axis]._handles()
-            made.groups += [(device_group, task.device), *[(twin, _devices.CPU)] * (not mixed)]
+            made.groups += [(device_group, task.device), *[(twin, devices.CPU)] * (not mixed)]
     return made
 
 
 def _init_torch(task: Task, mixed: bool = False) -> int:
     """``init_process_group("env://")``, but for the prefix."""
     store, rank, world_size = next(dist.rendezvous("env://"))
-    _devices.select(task.device)
+    devices.select(task.device)
     dist.init_process_group(
-        _devices.backend_for(task.device, mixed),
+        devices.backend_for(task.device, mixed),
         store=dist.PrefixStore(task.turn, store),
         rank=rank,
         world_size=world_size,
@@ -75,7 +75,7 @@ def _stock(task: Task, mixed: bool = False) -> Made:
     for ranks in task.tuples:
         pairs = [(_new_group(ranks), task.device)]
         if not mixed:
-            pairs.append((_new_group(ranks, backend="gloo"), _devices.CPU))
+            pairs.append((_new_group(ranks, backend="gloo"), devices.CPU))
         if rank in ranks:
             made.groups += pairs
     return _axis_by_axis(made)
@@ -92,7 +92,7 @@ def _workaround(task: Task) -> Made:
     for ranks in task.tuples:
         own = ranks if rank in ranks else [rank]
         twin = _new_group(own, backend="gloo", use_local_synchronization=True)
-        made.groups += [(twin, _devices.CPU)] * (rank in ranks)
+        made.groups += [(twin, devices.CPU)] * (rank in ranks)
     for ranks in task.tuples:
         group = _new_group(ranks)
         made.groups += [(group, task.device)] * (rank in ranks)

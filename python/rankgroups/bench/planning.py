@@ -8,7 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rankgroups import _core, _launch
+from rankgroups import _core
+from rankgroups._tools import launch
 from rankgroups.layout import Layout, Mesh
 from rankgroups.planning import plan
 
@@ -35,7 +36,7 @@ def measure(mesh: Mesh, rounds: int, timeout: float) -> dict[str, Any]:
         return time.perf_counter() - start
 
     runs = [
-        (*_launch.run_forked(ours, timeout), _launch.run_forked(torchs, timeout))
+        (*launch.run_forked(ours, timeout), launch.run_forked(torchs, timeout))
         for _ in range(rounds)
     ]
     return {

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
-from rankgroups import _launch, _network
+from rankgroups._store import network
+from rankgroups._tools import launch
 
 
 class Relay:
@@ -29,7 +30,7 @@ def relay(store_port: int, world_size: int, round_trip_seconds: float = 0.0) -> 
     def main(pipe: Connection) -> None:
         asyncio.run(_serve(pipe, store_port, world_size, round_trip_seconds / 2))
 
-    with _launch.service(main) as pipe:
+    with launch.service(main) as pipe:
         yield Relay(pipe)
 
 
@@ -55,7 +56,7 @@ async def _serve(pipe: Connection, store_port: int, world_size: int, delay: floa
                 _forward(answers, writer, delay, on_answer),
             )
 
-        return await asyncio.start_server(link, sock=_network.listen("127.0.0.1", 0))
+        return await asyncio.start_server(link, sock=network.listen("127.0.0.1", 0))
 
     servers = [await listen(rank) for rank in range(world_size)]
     pipe.send([server.sockets[0].getsockname()[1] for server in servers])

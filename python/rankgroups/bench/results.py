@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rankgroups._text import table
+from rankgroups._tools.tables import table
 from rankgroups.errors import LayoutError
 
 FORMAT = "rankgroups-bench"

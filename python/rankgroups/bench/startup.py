@@ -12,8 +12,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankgroups import _core, _devices, _launch
-from rankgroups._verify import check_sum
+from rankgroups import _core
+from rankgroups._tools import launch
+from rankgroups._tools.sums import check_sum
+from rankgroups._torch import devices
 from rankgroups.bench.arena import Arena, Work
 from rankgroups.bench.contenders import CONTENDERS, Task
 from rankgroups.bench.turn import GATES, take_turn
@@ -26,11 +28,11 @@ _turns = itertools.count()
 def warm_up() -> None:
     """Does every contender's one-off imports and look-ups before any rank is forked."""
     load_native()
-    with _launch.quiet(), _on_loopback():
+    with launch.quiet(), _on_loopback():
         for engine in ("torch", "native"):
             store = dist.HashStore()
             with init_dist([(0,)], device="cpu", rank=0, world_size=1, store=store, engine=engine):
-                check_sum(None, [0], _devices.CPU)
+                check_sum(None, [0], devices.CPU)
     # A collection in a child would copy every page that holds an object.
     gc.freeze()
 
@@ -68,7 +70,7 @@ def measure(
         turn = f"turn-{next(_turns)}"
 
         def run(gate: Callable[[], float]) -> Any:
-            own = _devices.choose(torch.device(device), int(os.environ["RANK"]))
+            own = devices.choose(torch.device(device), int(os.environ["RANK"]))
             return asdict(take_turn(CONTENDERS[name], Task(mesh, tuples, own, turn), gate))
 
         return run
@@ -83,8 +85,8 @@ def measure(
             try:
                 turns[name].append(arena.run(world_size, work(name), GATES))
                 outcome = f"{_slowest(turns[name], 'seconds')[-1]:.3f} s"
-            except _launch.RankFailed as error:
-                outcome = "timed out" if isinstance(error, _launch.RanksHung) else "failed"
+            except launch.RankFailed as error:
+                outcome = "timed out" if isinstance(error, launch.RanksHung) else "failed"
                 results[name] = {"status": outcome, "error": str(error)}
             progress(f"{mesh} round {number + 1}/{rounds} {name}: {outcome}")
 
@@ -93,7 +95,7 @@ def measure(
         trips = None
         if count:
             progress(f"{mesh} counting store round trips of {name}")
-            with contextlib.suppress(_launch.RankFailed):
+            with contextlib.suppress(launch.RankFailed):
                 trips = arena.round_trips(world_size, work(name), GATES)
         results[name] = _summary(own, finished.get(CONTENDERS[name].baseline), trips)
     contenders = {name: results[name] for name in names}

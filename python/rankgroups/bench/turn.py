@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from rankgroups._verify import check_sum
+from rankgroups._tools.sums import check_sum
 from rankgroups.bench.contenders import Contender, Made, Task
 
 #: Waits for every rank, and returns the common start on this rank's monotonic clock.

@@ -77,7 +77,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
 
 def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
     """``None`` on the ranks of a cluster that do not report."""
-    from rankgroups import _launch
+    from rankgroups._tools import launch
     from rankgroups.bench import arena, collectives, planning, startup
     from rankgroups.bench.contenders import CONTENDERS
 
@@ -102,7 +102,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
         if on_cluster:
             Layout(mesh)._core.check(int(os.environ["WORLD_SIZE"]))
         else:
-            _launch.require_room(Layout(mesh).smallest_world)
+            launch.require_room(Layout(mesh).smallest_world)
     startup.warm_up()
     place: arena.Arena = arena.LocalArena(options.timeout, (options.store_latency or 0) / 1e3)
     if on_cluster:

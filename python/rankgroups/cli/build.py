@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    from rankgroups._native import cache, loader
-    from rankgroups._native.recipe import BuildError
+    from rankgroups._extension import cache, loader
+    from rankgroups._extension.recipe import BuildError
 
     paths: dict[str, str | None] = {}
     lines = []

@@ -5,7 +5,7 @@ import contextlib
 import os
 import statistics
 
-from rankgroups._text import ranks_text, table
+from rankgroups._tools.tables import ranks_text, table
 from rankgroups.cli.common import Output, parse_mesh, positive
 from rankgroups.errors import NativeUnavailable
 from rankgroups.layout import Layout, Mesh
@@ -24,16 +24,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Output:
     mesh = parse_mesh(options.mesh)
-    from rankgroups import _launch, load_native
+    from rankgroups import load_native
+    from rankgroups._tools import launch
 
     world_size = Layout(mesh).smallest_world
-    _launch.require_room(world_size)
+    launch.require_room(world_size)
     if options.engine != "torch":
         # Once, before the ranks are forked. Under "auto" they warn and fall back by themselves.
         with contextlib.suppress(*[NativeUnavailable] * (options.engine == "auto")):
             load_native()
-    with _launch.local_store() as port:
-        reports = _launch.run_ranks(
+    with launch.local_store() as port:
+        reports = launch.run_ranks(
             world_size, lambda _: _rank(mesh, options), port, options.timeout + 10
         )
     return _describe(mesh, reports)
@@ -43,7 +44,7 @@ def _rank(mesh: Mesh, options: argparse.Namespace) -> Report:
     import torch
 
     from rankgroups import init_dist
-    from rankgroups._verify import check_sum
+    from rankgroups._tools.sums import check_sum
 
     # Older versions of gloo print a line per group, which would spoil the JSON.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

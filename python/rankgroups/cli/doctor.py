@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from rankgroups import _network
-from rankgroups._text import table
+from rankgroups._store import network
+from rankgroups._tools.tables import table
 from rankgroups.cli.common import Output
 from rankgroups.errors import NativeUnavailable
 
@@ -62,8 +62,8 @@ def _torch_findings() -> Iterator[Finding]:
 
 
 def _module(module: str, needed: bool) -> Finding:
-    from rankgroups._native import cache, loader
-    from rankgroups._native.recipe import BuildError, find_compiler
+    from rankgroups._extension import cache, loader
+    from rankgroups._extension.recipe import BuildError, find_compiler
 
     topic = f"{module} module"
     try:
@@ -78,7 +78,7 @@ def _module(module: str, needed: bool) -> Finding:
 
 
 def _interface() -> Finding:
-    if names := _network.gloo_interfaces():
+    if names := network.gloo_interfaces():
         present = [name for _, name in socket.if_nameindex()]
         if absent := [name for name in names if name not in present]:
             cure = f"unset it, or choose from {', '.join(present)}"
@@ -91,7 +91,7 @@ def _interface() -> Finding:
             "interface", "note", "the one that routes to the store; set MASTER_ADDR to see it"
         )
     try:
-        source = _network.source_for(_network.resolve(store.strip("[]"))[0])
+        source = network.source_for(network.resolve(store.strip("[]"))[0])
     except OSError as error:
         cure = "set it to an address that this host can reach"
         return Finding("interface", "problem", f"no route to MASTER_ADDR={store} ({error}); {cure}")

@@ -6,7 +6,7 @@ import math
 from collections import Counter, defaultdict
 
 from rankgroups import _core
-from rankgroups._text import ranks_text, table
+from rankgroups._tools.tables import ranks_text, table
 from rankgroups.cli.common import Output, add_job_arguments, job_from
 from rankgroups.layout import Mesh
 

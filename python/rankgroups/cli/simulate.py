@@ -2,7 +2,7 @@
 
 import argparse
 
-from rankgroups._text import table
+from rankgroups._tools.tables import table
 from rankgroups.cli.common import Output, add_job_arguments, job_from
 from rankgroups.errors import LayoutError
 

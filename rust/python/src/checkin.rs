@@ -23,7 +23,7 @@ pub fn later_prefix(epoch: Epoch) -> String {
     Keys::shelf(epoch, Shelf::Later)
 }
 
-/// Read from the attributes of `rankgroups._checkin.Call`.
+/// Read from the attributes of `rankgroups._checkin.attempt.Call`.
 #[derive(FromPyObject)]
 struct Call<'py> {
     key: String,
@@ -36,7 +36,7 @@ struct Call<'py> {
     leases: (u64, Vec<Epoch>, Vec<Epoch>),
 }
 
-/// Read from the attributes of `rankgroups._meeting.Whereabouts`.
+/// Read from the attributes of `rankgroups._store.connection.Whereabouts`.
 #[derive(FromPyObject)]
 struct Whereabouts {
     host: String,

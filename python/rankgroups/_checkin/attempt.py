@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from rankgroups import _core
+from rankgroups._checkin.driver import Driver, summary
 from rankgroups._clock import Clock
-from rankgroups._driver import Driver, summary
 from rankgroups._engines.base import Engine
-from rankgroups._meeting import Meeting
-from rankgroups._stores import open_stock_store
+from rankgroups._store.calls import open_stock_store
+from rankgroups._store.connection import Meeting
 from rankgroups.errors import Error, PeerFailed, PlanMismatch, StartupTimeout
 
 # How long a rank that has already failed tries to tell its peers.

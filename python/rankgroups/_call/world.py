@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
-from rankgroups import _core, _torch
-from rankgroups._checkin import Leases, new_epoch
-from rankgroups._meeting import Meeting
-from rankgroups._stores import peek
+from rankgroups import _core
+from rankgroups._checkin.attempt import Leases, new_epoch
+from rankgroups._store.calls import peek
+from rankgroups._store.connection import Meeting
+from rankgroups._torch import registry
 
 _LINGER_SECONDS = 3.0
 
@@ -51,7 +52,7 @@ class World:
     def review_leases(self) -> Leases:
         """Reports each expired lease once."""
         known = list(self._leases.items())
-        expired = [epoch for epoch, groups in known if not any(map(_torch.is_registered, groups))]
+        expired = [epoch for epoch, groups in known if not any(map(registry.is_registered, groups))]
         for epoch in expired:
             self._leases.pop(epoch, None)
         return self._holder, list(self._leases), expired
@@ -67,8 +68,8 @@ def current() -> World | None:
     if group is None:
         return None
     if group not in _worlds:
-        meeting = Meeting(_torch.default_store(), group.rank(), group.size())
-        timeout = _torch.timeout_of(group) or _torch.default_timeout("gloo")
+        meeting = Meeting(registry.default_store(), group.rank(), group.size())
+        timeout = registry.timeout_of(group) or registry.default_timeout("gloo")
         _worlds[group] = World(meeting, timeout)
     return _worlds[group]
 
@@ -90,7 +91,7 @@ def remember(world: World, epoch: int, reads_store_later: bool) -> None:
     _worlds[group] = world
     if reads_store_later and world.meeting.rank_0_serves:
         world.parting = weakref.finalize(
-            group, _part, _torch.default_store(), group.rank(), group.size(), os.getpid()
+            group, _part, registry.default_store(), group.rank(), group.size(), os.getpid()
         )
 
 

@@ -18,7 +18,7 @@ from torch.distributed import Store
 
 from rankgroups import _core
 from rankgroups._clock import Clock
-from rankgroups._stores import peek, root_store
+from rankgroups._store.calls import peek, root_store
 
 Reply = tuple[str, object]
 

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from rankgroups import _core
-from rankgroups._native.recipe import BuildError, Recipe, find_compiler
+from rankgroups._extension.recipe import BuildError, Recipe, find_compiler
 
 #: Where the installer put ``csrc`` and ``prebuilt``.
 INSTALLED = Path(_core.__file__).parent

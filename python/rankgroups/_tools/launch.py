@@ -16,8 +16,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from rankgroups import _core, _network
-from rankgroups._stores import open_stock_store
+from rankgroups import _core
+from rankgroups._store import network
+from rankgroups._store.calls import open_stock_store
 from rankgroups.errors import Error, LayoutError
 
 Result = TypeVar("Result")
@@ -79,7 +80,7 @@ def local_store() -> Iterator[int]:
 
     def serve(pipe: Connection) -> None:
         os.environ["RES_OPTIONS"] = _NO_DNS
-        listener = _network.listen("127.0.0.1", 0)
+        listener = network.listen("127.0.0.1", 0)
         port = listener.getsockname()[1]
         with quiet():
             store = open_stock_store(

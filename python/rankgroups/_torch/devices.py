@@ -5,7 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from rankgroups import _rendezvous
+from rankgroups._store import endpoint
 from rankgroups.errors import LayoutError
 
 Device = torch.device | str | int | None
@@ -29,7 +29,7 @@ def choose(asked: torch.device | None, rank: int) -> torch.device:
         return CPU
     if asked is not None and asked.index is not None:
         return asked
-    local = _rendezvous.local_rank()
+    local = endpoint.local_rank()
     if local is not None and local < 0:
         raise LayoutError(f"LOCAL_RANK is {local}; set it to a device's index")
     return torch.device(device.type, rank % (_count(device) or 1) if local is None else local)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from rankgroups._document import Node, read
+from rankgroups._files.document import Node, read
 from rankgroups.errors import LayoutError
 from rankgroups.layout import Layout, Mesh
 

@@ -10,10 +10,10 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import Store
 
-from rankgroups import _network
 from rankgroups._clock import Clock
-from rankgroups._rendezvous import TcpEndpoint
-from rankgroups._stores import OpenStore, open_stock_store
+from rankgroups._store import network
+from rankgroups._store.calls import OpenStore, open_stock_store
+from rankgroups._store.endpoint import TcpEndpoint
 from rankgroups.errors import Error
 
 #: A store, and the numeric address at which it was reached.
@@ -60,11 +60,11 @@ def dial(endpoint: TcpEndpoint, rank: int, opener: OpenStore, clock: Clock) -> O
 def _serve(endpoint: TcpEndpoint, opener: OpenStore, clock: Clock) -> Opened:
     limit = timedelta(seconds=clock.remaining() + 1)
     try:
-        address = _network.resolve(endpoint.host)[0]
+        address = network.resolve(endpoint.host)[0]
         if address != "127.0.0.1" or endpoint.host not in ("localhost", address):
             _end_reverse_lookups(opener)
         try:
-            listener = _network.listen(endpoint.host, endpoint.port)
+            listener = network.listen(endpoint.host, endpoint.port)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
@@ -78,7 +78,7 @@ def _serve(endpoint: TcpEndpoint, opener: OpenStore, clock: Clock) -> Opened:
             "  Give it a free port, at an address of the host that rank 0 runs on."
         ) from None
     port = listener.getsockname()[1]
-    if not _network.is_numeric(endpoint.host) and not _network.is_local(address):
+    if not network.is_numeric(endpoint.host) and not network.is_local(address):
         # The name stands for something that forwards to this host.
         address = "127.0.0.1"
     return opener(address, port, True, listener.detach(), limit), address
@@ -92,7 +92,7 @@ def _connect(
     next_log = min(5.0, clock.deadline / 2)
     while True:
         try:
-            addresses = addresses or _network.resolve(endpoint.host)
+            addresses = addresses or network.resolve(endpoint.host)
             # The agent was there before its workers.
             sure = endpoint.agent and len(addresses) == 1
             address = addresses[0] if sure else _first_listening(addresses, endpoint.port, clock)
@@ -118,7 +118,7 @@ def _first_listening(addresses: list[str], port: int, clock: Clock) -> str:
     errors = []
     for address in addresses:
         try:
-            _network.probe(address, port, min(max(clock.remaining(), 0.1), 3))
+            network.probe(address, port, min(max(clock.remaining(), 0.1), 3))
         except OSError as error:
             errors.append(error)
         else:
@@ -131,7 +131,7 @@ def _end_reverse_lookups(opener: OpenStore) -> None:
     resolver we cannot turn off. Connecting to a throwaway store makes one fail first.
     """
     if opener is not open_stock_store:
-        listener = _network.listen("127.0.0.1", 0)
+        listener = network.listen("127.0.0.1", 0)
         opener(
             "127.0.0.1", listener.getsockname()[1], True, listener.detach(), timedelta(seconds=5)
         )

@@ -8,12 +8,16 @@ from dataclasses import replace
 
 import torch
 
-from rankgroups import _checkin, _core, _devices, _exit, _torch, _world
+from rankgroups import _core
+from rankgroups._call import exit
+from rankgroups._call import world as _world
+from rankgroups._call.world import World
+from rankgroups._checkin import attempt
 from rankgroups._clock import Clock
 from rankgroups._engines import nccl
 from rankgroups._engines.base import Built, Communicator, Engine, Settings
-from rankgroups._native import loader
-from rankgroups._world import World
+from rankgroups._extension import loader
+from rankgroups._torch import devices, registry
 from rankgroups.errors import Error, NativeUnavailable
 
 log = logging.getLogger("rankgroups")
@@ -21,12 +25,12 @@ log = logging.getLogger("rankgroups")
 _warned: set[str] = set()
 
 # At import, so that it runs after the exit handlers that the program registers later.
-atexit.register(_exit.let_workers_settle)
+atexit.register(exit.let_workers_settle)
 
 
 def unsupported(backend: str) -> str | None:
     """Why the native engine does not build this backend, if it does not."""
-    served = _torch.backend_map(backend)
+    served = registry.backend_map(backend)
     if all(name == "gloo" or (kind, name) == ("cuda", "nccl") for kind, name in served.items()):
         return None
     return f"rankgroups builds gloo and NCCL, not {backend}"
@@ -38,15 +42,15 @@ def load(backends: Sequence[str]) -> list[str]:
         if reason := unsupported(backend):
             raise NativeUnavailable(f'{reason}; use engine="torch"')
     loader.load_host()
-    uses_nccl = any("nccl" in _torch.backend_map(backend).values() for backend in backends)
+    uses_nccl = any("nccl" in registry.backend_map(backend).values() for backend in backends)
     reason = nccl.fallback_reason() if uses_nccl else None
     return [reason] if reason else []
 
 
 def require_devices(settings: Settings) -> None:
-    _devices.require(settings.device)
-    if any("nccl" in _torch.backend_map(backend).values() for backend in settings.backends):
-        _devices.require(torch.device("cuda"))
+    devices.require(settings.device)
+    if any("nccl" in registry.backend_map(backend).values() for backend in settings.backends):
+        devices.require(torch.device("cuda"))
 
 
 def warn_once(message: str) -> None:
@@ -69,12 +73,12 @@ def terms(settings: Settings) -> list[tuple[str, str]]:
         ("bound to a device", str(settings.bound)),
         ("mixed", str(settings.single)),
         ("connect", settings.connect),
-        ("TORCH_DISTRIBUTED_DEBUG is DETAIL", str(_torch.debug_detail())),
+        ("TORCH_DISTRIBUTED_DEBUG is DETAIL", str(registry.debug_detail())),
     ]
 
 
 def together(
-    call: _checkin.Call,
+    call: attempt.Call,
     world: World,
     engine: Engine,
     plan: _core.Plan,
@@ -87,7 +91,7 @@ def together(
         settings=[("engine", engine.name), *terms(settings), *engine.terms],
         leases=world.review_leases(),
     )
-    check_in = _checkin.CheckIn(call, world.meeting, engine, clock)
+    check_in = attempt.CheckIn(call, world.meeting, engine, clock)
     built: dict[str, Built] = {}
     try:
         check_in.run(settings.timeout_for(settings.backend))
@@ -116,7 +120,7 @@ def alone(world: World, settings: Settings, communicators: Sequence[Communicator
     engine, meeting = native_engine(settings, communicators), world.meeting
     try:
         engine.prepare(meeting.whereabouts(engine.chooses_address).address)
-        engine.connect(meeting.store, meeting.where, _checkin.new_epoch(), [])
+        engine.connect(meeting.store, meeting.where, attempt.new_epoch(), [])
         return list(engine.commit().values())
     finally:
         engine.cancel()

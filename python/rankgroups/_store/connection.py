@@ -9,10 +9,10 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import Store
 
-from rankgroups import _dial, _network
 from rankgroups._clock import Clock
-from rankgroups._rendezvous import Endpoint, FileEndpoint, TcpEndpoint
-from rankgroups._stores import OpenStore, root_store
+from rankgroups._store import dial, network
+from rankgroups._store.calls import OpenStore, root_store
+from rankgroups._store.endpoint import Endpoint, FileEndpoint, TcpEndpoint
 from rankgroups.errors import Error, PeerFailed, StartupTimeout
 
 
@@ -61,10 +61,10 @@ class Meeting:
             self._store = dist.FileStore(endpoint.path, self._world_size)
         elif isinstance(endpoint, TcpEndpoint):
             try:
-                self._store, self._address = _dial.dial(endpoint, self._rank, opener, clock)
-            except _dial.NoAnswer:
+                self._store, self._address = dial.dial(endpoint, self._rank, opener, clock)
+            except dial.NoAnswer:
                 raise self.silent(clock) from None
-            except _dial.Unreachable as cause:
+            except dial.Unreachable as cause:
                 raise self._unreachable(str(cause), clock) from None
         self.store.set_timeout(timeout)
 
@@ -73,19 +73,19 @@ class Meeting:
 
     def rebind(self, address: str) -> bool:
         """Takes ``address`` as the store's, if this process reached it over loopback."""
-        if self._source and _network.is_loopback(self._source):
-            self._address, self._source = address, _network.source_for(address)
-        return not (self._source and _network.is_loopback(self._source))
+        if self._source and network.is_loopback(self._source):
+            self._address, self._source = address, network.source_for(address)
+        return not (self._source and network.is_loopback(self._source))
 
     def whereabouts(self, chooses_address: bool) -> Whereabouts:
         address = self._local_address() if chooses_address else ""
-        remote = self._address is not None and not _network.is_loopback(self._address)
+        remote = self._address is not None and not network.is_loopback(self._address)
         agent = isinstance(self._endpoint, TcpEndpoint) and self._endpoint.agent
         return Whereabouts(
             host=socket.gethostname(),
             pid=os.getpid(),
             address=address,
-            on_loopback=bool(address) and _network.is_loopback(address),
+            on_loopback=bool(address) and network.is_loopback(address),
             store_address=self._address if remote else None,
             store=self.where,
             hosts_store=self._rank == 0 and not agent,
@@ -109,11 +109,11 @@ class Meeting:
             # With no route to go by, gloo's address is left to torch.
             with contextlib.suppress(OSError):
                 if self._address is None and isinstance(root, dist.TCPStore):
-                    self._address = _network.resolve(root.host)[0]
+                    self._address = network.resolve(root.host)[0]
                 if self._address in ("0.0.0.0", "::"):
-                    self._address = _network.source_for(self._address)
+                    self._address = network.source_for(self._address)
                 if self._address is not None:
-                    self._source = _network.source_for(self._address)
+                    self._source = network.source_for(self._address)
         return self._source
 
     def _unreachable(self, cause: str, clock: Clock) -> Error:

@@ -1,0 +1,1 @@
+"""Runs the check-in that the Rust core decides."""

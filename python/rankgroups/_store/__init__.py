@@ -1,0 +1,1 @@
+"""Finds, opens and uses torch's stores."""

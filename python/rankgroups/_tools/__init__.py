@@ -1,0 +1,1 @@
+"""What the commands, scripts and tests share: local ranks, checked sums and tables."""

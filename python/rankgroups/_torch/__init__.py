@@ -1,0 +1,1 @@
+"""Everything that depends on torch's private names or on its version."""
