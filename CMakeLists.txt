@@ -27,3 +27,6 @@ add_custom_target(
           "${CMAKE_SOURCE_DIR}/csrc" "${stage}/prebuilt"
   VERBATIM)
 install(DIRECTORY "${stage}/prebuilt" csrc DESTINATION rankgroups)
+
+# What makes RANKGROUPS_INSTALL=1 work in any process.
+install(FILES python/rankgroups.pth python/_rankgroups_hook.py DESTINATION .)

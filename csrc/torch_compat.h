@@ -23,6 +23,15 @@
 #define RANKGROUPS_ALL_TO_ALL_SINGLE all_to_all_single
 #endif
 
+// The methods of c10d::Work that not every supported version has, passed on to another work.
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 16
+#define RANKGROUPS_FORWARD_NEWER_WORK_METHODS(work)
+#else
+#define RANKGROUPS_FORWARD_NEWER_WORK_METHODS(work)                         \
+  bool hasFutureResult() const override { return work->hasFutureResult(); } \
+  std::chrono::milliseconds getTimeout() const override { return work->getTimeout(); }
+#endif
+
 // The build selects the class that torch's "nccl" stands for. The first is gone from 2.16, and
 // the second appears in 2.14.
 #if defined(USE_C10D_NCCL) && !defined(RANKGROUPS_NCCL2)
@@ -43,7 +52,16 @@ namespace py = pybind11;
 
 using Bytes = std::vector<uint8_t>;
 using Millis = std::chrono::milliseconds;
+// The timeout to construct gloo backends with. A pair whose connect timeout fires stays in its
+// device's listener as a dangling pointer, which crashes the process when the peer does come.
+constexpr Millis kForever = std::chrono::hours{24 * 365};
+
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+
+inline std::string without_backtrace(const std::exception& error) {
+  const auto* torchs = dynamic_cast<const c10::Error*>(&error);
+  return torchs ? torchs->msg() : error.what();
+}
 
 }  // namespace rankgroups

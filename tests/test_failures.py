@@ -159,21 +159,23 @@ def test_a_taken_port_is_named(job, engine):
 def strike(phase, number):
     """Makes this rank signal itself on entering a phase of the check-in."""
     from rankgroups._checkin import driver
+    from rankgroups._core import Request
 
     serve = driver.Driver._serve
 
-    def entering(operation, key):
+    def entering(request):
+        key = getattr(request, "key", "")
         return {
-            "arrival": operation == "peek" and key.endswith("head"),
-            "check-in": operation == "wait" and key.endswith(("Full", "Go")),
-            "connect": operation == "connect",
-            "commit": operation == "add" and key.endswith("Tally"),
+            "arrival": isinstance(request, Request.Peek) and key.endswith("head"),
+            "check-in": isinstance(request, Request.Wait) and key.endswith(("Full", "Go")),
+            "connect": isinstance(request, Request.Connect),
+            "commit": isinstance(request, Request.Add) and key.endswith("Tally"),
         }[phase]
 
-    def striking(self, operation, *arguments):
-        if entering(operation, arguments[0]):
+    def striking(self, request):
+        if entering(request):
             signal.raise_signal(number)
-        return serve(self, operation, *arguments)
+        return serve(self, request)
 
     driver.Driver._serve = striking
 
@@ -233,11 +235,10 @@ def test_a_foreign_head_is_an_error(job, value):
 )
 def test_damaged_addresses_are_an_error(job, damage):
     def main(rank):
-        from rankgroups._checkin import driver
-
+        append = dist.Store.append
         if rank == 1:
-            driver._STORE_CALLS["append"] = lambda store, key, value: store.append(
-                key, damage(value) if "/now/" in key else value
+            dist.Store.append = lambda store, key, value: append(
+                store, key, damage(value) if "/now/" in key else value
             )
         return raised(rg.init_dist, [], timeout=NEVER)
 

@@ -10,7 +10,7 @@ from checks import check_sum, raised, random_layout
 
 import rankgroups as rg
 from rankgroups._extension import loader
-from rankgroups._torch import registry
+from rankgroups._torch import features
 
 pytestmark = pytest.mark.skipif(
     not (torch.version.cuda or (gpu.REAL and torch.version.hip)), reason="torch has no GPU support"
@@ -45,7 +45,7 @@ def sizes():
 
 def forbid_torchs_class():
     """Makes the test fail unless every backend comes from the C++ constructor."""
-    nccl_class = registry.nccl_class()
+    nccl_class = features.nccl_class()
 
     def refuse(*_):
         raise AssertionError("torch's Python class allocated a backend")
@@ -205,7 +205,7 @@ def test_without_the_right_headers_torchs_class_allocates(job, fault, reason):
         if fault == "missing":
             recipe._cuda_includes = lambda *_: ()
         else:
-            registry.nccl_build_version = lambda: (2, 0, 0)
+            features.nccl_build_version = lambda: (2, 0, 0)
         nccl.fallback_reason.cache_clear()
         loader._load.cache_clear()
         with rg.init_dist(SQUARE) as groups:

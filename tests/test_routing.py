@@ -72,7 +72,7 @@ dist.destroy_process_group()
         2, "-m", "rankgroups.run", "--report", tmp_path / "train.py", "--report", "3"
     )
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("1 built by rankgroups") == 2
+    assert result.stderr.count("1 built by rankgroups") == 1
 
 
 @pytest.mark.parametrize("stock_world", [False, True])

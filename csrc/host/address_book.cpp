@@ -9,19 +9,22 @@ namespace {
 // gloo sets its own key, and waits for and gets each peer's. It uses nothing else.
 class BookView : public c10d::Store {
  public:
-  BookView(std::shared_ptr<AddressBook> book, std::shared_ptr<const GlooSpec> spec, Millis timeout)
-      : Store(timeout), book_(std::move(book)), spec_(std::move(spec)) {}
+  BookView(std::shared_ptr<AddressBook> book, std::shared_ptr<const GlooSpec> spec,
+           AddressBook::Reader reader)
+      : book_(std::move(book)), spec_(std::move(spec)), reader_(std::move(reader)) {}
 
   void set(const std::string& key, const Bytes& value) override {
     book_->write(*spec_, key, value);
   }
-  Bytes get(const std::string& key) override { return book_->read(*spec_, key, timeout_); }
+  Bytes get(const std::string& key) override {
+    return reader_ ? reader_(key) : book_->read(*spec_, key);
+  }
 
   // `get` does the waiting.
   void wait(const std::vector<std::string>&) override {}
   void wait(const std::vector<std::string>&, const Millis&) override {}
 
-  StorePtr clone() override { return c10::make_intrusive<BookView>(book_, spec_, timeout_); }
+  StorePtr clone() override { return c10::make_intrusive<BookView>(book_, spec_, reader_); }
   int64_t add(const std::string&, int64_t) override { refuse(); }
   bool deleteKey(const std::string&) override { refuse(); }
   bool check(const std::vector<std::string>&) override { refuse(); }
@@ -34,6 +37,7 @@ class BookView : public c10d::Store {
 
   const std::shared_ptr<AddressBook> book_;
   const std::shared_ptr<const GlooSpec> spec_;
+  const AddressBook::Reader reader_;
 };
 
 std::string entry_name(const GlooSpec& spec, const std::string& key) {
@@ -57,10 +61,10 @@ std::string peek(const StorePtr& store, const std::string& key) {
 
 }  // namespace
 
-StorePtr AddressBook::view(std::shared_ptr<const GlooSpec> spec, Millis timeout) {
+StorePtr AddressBook::view(std::shared_ptr<const GlooSpec> spec, Reader reader) {
   std::lock_guard lock(mutex_);
   groups_.insert(spec->name);
-  return c10::make_intrusive<BookView>(shared_from_this(), std::move(spec), timeout);
+  return c10::make_intrusive<BookView>(shared_from_this(), std::move(spec), std::move(reader));
 }
 
 void AddressBook::constructor_ended() {
@@ -117,7 +121,7 @@ void AddressBook::write(const GlooSpec& spec, const std::string& key, const Byte
   remote_.store->set(stray_key, pack({{entry, value}}));
 }
 
-Bytes AddressBook::read(const GlooSpec& spec, const std::string& key, Millis timeout) {
+Bytes AddressBook::read(const GlooSpec& spec, const std::string& key) {
   const auto entry = entry_name(spec, key);
   std::unique_lock lock(mutex_);
   if (state_ == State::kGathering && !known_.contains(entry)) {
@@ -130,7 +134,7 @@ Bytes AddressBook::read(const GlooSpec& spec, const std::string& key, Millis tim
   }
   if (!known_.contains(entry)) {
     lock.unlock();
-    const auto bundle = spec.on_demand ? fetch_bundle(spec, key) : poll_stray(entry, timeout);
+    const auto bundle = poll_stray(entry);
     lock.lock();
     take_in(bundle);
   }
@@ -151,9 +155,14 @@ void AddressBook::take_in(std::string_view bundle) {
   known_.merge(*entries);
 }
 
-std::string AddressBook::fetch_bundle(const GlooSpec& spec, const std::string& key) const {
-  // gloo's key ends in the peer's group rank.
-  const auto peer = spec.ranks.at(std::stoul(key.substr(key.rfind('/') + 1)));
+std::optional<Bytes> AddressBook::find(const GlooSpec& spec, const std::string& key) {
+  std::lock_guard lock(mutex_);
+  const auto found = known_.find(entry_name(spec, key));
+  return found == known_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void AddressBook::fetch(const GlooSpec& spec, int index) {
+  const auto peer = spec.ranks.at(index);
   std::string bundle;
   try {
     bundle = peek(remote_.store, remote_.later_prefix + std::to_string(peer));
@@ -161,18 +170,17 @@ std::string AddressBook::fetch_bundle(const GlooSpec& spec, const std::string& k
     C10_THROW_ERROR(DistStoreError,
                     c10::str("the first use of rank ", peer, " in an on-demand group needs the ",
                              "store at ", remote_.where, ", which is gone; keep its host running, ",
-                             "or pass connect=\"eager\": ", error.what()));
+                             "or pass connect=\"eager\": ", without_backtrace(error)));
   }
   TORCH_CHECK(bundle != kAbsent, "rank ", peer, " has destroyed the group that it is needed in");
-  return bundle;
+  std::lock_guard lock(mutex_);
+  take_in(bundle);
 }
 
 // A blocking get would hold the connection's lock against the other constructors.
-std::string AddressBook::poll_stray(const std::string& entry, Millis timeout) {
+std::string AddressBook::poll_stray(const std::string& entry) {
   const auto key = remote_.later_prefix + entry;
-  const auto deadline = std::chrono::steady_clock::now() + timeout;
   for (Millis pause{1}; !remote_.store->check({key}); pause = std::min(pause * 2, Millis{100})) {
-    TORCH_CHECK(std::chrono::steady_clock::now() < deadline, "no peer published ", key);
     std::this_thread::sleep_for(pause);
     if (std::lock_guard lock(mutex_); state_ == State::kCancelled) {
       throw Cancelled();

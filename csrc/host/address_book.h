@@ -2,6 +2,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <unordered_set>
 
 #include "bundle.h"
@@ -14,6 +15,7 @@ struct GlooSpec {
   std::vector<uint64_t> ranks;
   int index = 0;
   bool on_demand = false;
+  Millis timeout{0};
 };
 
 // Where to find what the exchange did not bring.
@@ -32,8 +34,10 @@ struct Cancelled : std::exception {};
 // peer's address. Then it is opened with the peers' bundles, or cancelled.
 class AddressBook : public std::enable_shared_from_this<AddressBook> {
  public:
-  // The store to give to one group's constructor.
-  StorePtr view(std::shared_ptr<const GlooSpec> spec, Millis timeout);
+  using Reader = std::function<Bytes(const std::string& key)>;
+
+  // The store to give to one group's constructor. A `reader` answers its reads in the book's place.
+  StorePtr view(std::shared_ptr<const GlooSpec> spec, Reader reader = {});
 
   // Notes that a constructor has returned or thrown, and so will never park.
   void constructor_ended();
@@ -49,14 +53,19 @@ class AddressBook : public std::enable_shared_from_this<AddressBook> {
   std::vector<std::string> stray_keys();
 
   void write(const GlooSpec& spec, const std::string& key, const Bytes& value);
-  Bytes read(const GlooSpec& spec, const std::string& key, Millis timeout);
+  // For an eager group. Blocks until the peer's address is there.
+  Bytes read(const GlooSpec& spec, const std::string& key);
+
+  // For an on-demand group: what is known already, and a read from the store of the rest of a
+  // peer's addresses, by its group rank.
+  std::optional<Bytes> find(const GlooSpec& spec, const std::string& key);
+  void fetch(const GlooSpec& spec, int peer);
 
  private:
   enum class State { kGathering, kOpen, kCancelled };
 
   void take_in(std::string_view bundle);
-  std::string fetch_bundle(const GlooSpec& spec, const std::string& key) const;
-  std::string poll_stray(const std::string& entry, Millis timeout);
+  std::string poll_stray(const std::string& entry);
 
   std::mutex mutex_;
   std::condition_variable settled_, opened_;

@@ -20,11 +20,11 @@ struct Batch::Results {
   // Returns the backend if this thread is now its first worker.
   LeanGloo* deliver(size_t slot, c10::intrusive_ptr<LeanGloo> backend, std::exception_ptr failure) {
     std::unique_lock lock(mutex);
-    LeanGloo* employer = nullptr;
+    LeanGloo* owner = nullptr;
     if (backend && stage != Stage::kOver) {
       if (threads[slot].joinable()) {
-        employer = backend.get();
-        employer->adopt(std::move(threads[slot]));
+        owner = backend.get();
+        owner->adopt(std::move(threads[slot]));
       }
       backends[slot] = std::move(backend);
     }
@@ -33,7 +33,7 @@ struct Batch::Results {
       lock.unlock();
       done.notify_all();
     }
-    return employer;
+    return owner;
   }
 
   void rethrow() {
@@ -44,14 +44,14 @@ struct Batch::Results {
   }
 };
 
-Batch::Batch(std::vector<GlooSpec> specs, const Listen& listen, bool share_device, Millis timeout)
+Batch::Batch(std::vector<GlooSpec> specs, const Listen& listen, bool share_device)
     : results_(std::make_shared<Results>()) {
   results_->backends.resize(specs.size());
   results_->threads.resize(specs.size());
   results_->pending = specs.size();
   try {
     for (size_t slot = 0; slot < specs.size(); ++slot) {
-      start(slot, std::move(specs[slot]), listen, share_device, timeout);
+      start(slot, std::move(specs[slot]), listen, share_device);
     }
     book_->await_constructors(specs.size());
     results_->rethrow();
@@ -63,11 +63,10 @@ Batch::Batch(std::vector<GlooSpec> specs, const Listen& listen, bool share_devic
 
 Batch::~Batch() { cancel(); }
 
-void Batch::start(size_t slot, GlooSpec owned, const Listen& listen, bool share_device,
-                  Millis timeout) {
+void Batch::start(size_t slot, GlooSpec owned, const Listen& listen, bool share_device) {
   using c10d::ProcessGroupGloo;
   const auto spec = std::make_shared<const GlooSpec>(std::move(owned));
-  auto options = ProcessGroupGloo::Options::create(timeout);
+  auto options = ProcessGroupGloo::Options::create(kForever);
   options->group_name = spec->name;
   options->global_ranks_in_group = spec->ranks;
   auto eager = share_device ? shared_devices(listen) : new_devices(listen, /*on_demand=*/false);
@@ -76,28 +75,36 @@ void Batch::start(size_t slot, GlooSpec owned, const Listen& listen, bool share_
   options->threads = 2 * static_cast<int>(eager.size());
   const bool blocks = !spec->on_demand && spec->ranks.size() > 1;
 
-  auto construct = [=, book = book_, results = results_, store = book_->view(spec, timeout)] {
+  std::shared_ptr<Links> links;
+  AddressBook::Reader reader;
+  if (spec->on_demand) {
+    links = links_.emplace_back(std::make_shared<Links>(book_, spec));
+    reader = std::bind_front(&Links::on_first_use, links);
+  }
+
+  auto construct = [=, book = book_, results = results_, store = book_->view(spec, reader)] {
     const int size = static_cast<int>(spec->ranks.size());
     c10::intrusive_ptr<LeanGloo> backend;
     std::exception_ptr failure;
     try {
       if (spec->on_demand) {
-        backend = c10::make_intrusive<OnDemandGloo>(store, spec->index, size, options);
+        backend = c10::make_intrusive<OnDemandGloo>(store, spec->index, size, options, links);
       } else {
         backend = c10::make_intrusive<LeanGloo>(store, spec->index, size, options);
       }
+      backend->setTimeout(spec->timeout);
       // split_group builds its child on the devices in the parent's options.
       options->devices = eager;
       if (!blocks) {
-        backend->hire();
+        backend->add_worker();
       }
     } catch (...) {
       backend.reset();
       failure = std::current_exception();
     }
-    auto* employer = results->deliver(slot, std::move(backend), failure);
+    auto* owner = results->deliver(slot, std::move(backend), failure);
     book->constructor_ended();
-    return employer;
+    return owner;
   };
   if (!blocks) {
     construct();
@@ -105,10 +112,10 @@ void Batch::start(size_t slot, GlooSpec owned, const Listen& listen, bool share_
   }
   std::lock_guard lock(results_->mutex);
   results_->threads[slot] = std::thread([job = std::optional(std::move(construct))]() mutable {
-    auto* employer = (*job)();
+    auto* owner = (*job)();
     job.reset();
-    if (employer) {
-      employer->work();
+    if (owner) {
+      owner->work();
     }
   });
 }
@@ -120,6 +127,14 @@ std::vector<BackendPtr> Batch::connect(const std::vector<std::string_view>& bund
   TORCH_CHECK(results.stage == Results::Stage::kParked, "the call was cancelled");
   book_->open(bundles, std::move(remote));
   results.stage = Results::Stage::kConnecting;
+  lock.unlock();
+  for (const auto& links : links_) {
+    links->dial_neighbours();
+  }
+  for (const auto& links : links_) {
+    links->await_neighbours();
+  }
+  lock.lock();
   results.done.wait(lock, [&] { return results.pending == 0 || results.error; });
   if (results.error) {
     std::rethrow_exception(results.error);
@@ -142,8 +157,8 @@ void Batch::cancel() {
 
   book_->cancel();
   const bool connecting = stage == Results::Stage::kConnecting;
-  if (connecting) {
-    retire_shared_devices();
+  for (const auto& links : links_) {
+    links->cancel();
   }
   for (auto& thread : threads) {
     if (thread.joinable()) {

@@ -3,13 +3,14 @@
 
 #include "address_book.h"
 #include "devices.h"
+#include "links.h"
 
 namespace rankgroups {
 
 class Batch {
  public:
   // Runs each constructor up to the point where it needs a peer. Touches no store.
-  Batch(std::vector<GlooSpec> specs, const Listen& listen, bool share_device, Millis timeout);
+  Batch(std::vector<GlooSpec> specs, const Listen& listen, bool share_device);
   ~Batch();
 
   // What peers need in order to connect: to eager groups now, or to on-demand ones later.
@@ -26,10 +27,12 @@ class Batch {
  private:
   struct Results;
 
-  void start(size_t slot, GlooSpec spec, const Listen& listen, bool share_device, Millis timeout);
+  void start(size_t slot, GlooSpec spec, const Listen& listen, bool share_device);
 
   const std::shared_ptr<AddressBook> book_ = std::make_shared<AddressBook>();
   const std::shared_ptr<Results> results_;
+  // Those of the on-demand groups.
+  std::vector<std::shared_ptr<Links>> links_;
 };
 
 }  // namespace rankgroups

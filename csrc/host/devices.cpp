@@ -55,9 +55,4 @@ Devices shared_devices(const Listen& listen) {
   return devices;
 }
 
-void retire_shared_devices() {
-  std::lock_guard lock(shared().mutex);
-  shared().devices.clear();
-}
-
 }  // namespace rankgroups

@@ -20,8 +20,4 @@ Devices new_devices(const Listen& listen, bool on_demand);
 // The eager devices that this process's groups share. They live as long as any such group.
 Devices shared_devices(const Listen& listen);
 
-// Keeps later groups off the present shared devices. A pair that failed to connect stays in its
-// device's listener as a dangling pointer.
-void retire_shared_devices();
-
 }  // namespace rankgroups

@@ -21,10 +21,10 @@ void LeanGloo::adopt(std::thread thread) {
   threads_.push_back(std::move(thread));
 }
 
-void LeanGloo::hire() {
+void LeanGloo::add_worker() {
   std::lock_guard lock(workMutex_);
   if (threads_.size() == workInProgress_.size()) {
-    fully_staffed_ = true;
+    has_all_workers_ = true;
     return;
   }
   // A worker still lists its work for a moment after it has woken the caller. Work completes only
@@ -36,66 +36,66 @@ void LeanGloo::hire() {
   }
 }
 
-WorkPtr LeanGloo::staffed(WorkPtr queued) {
-  if (!fully_staffed_) {
+WorkPtr LeanGloo::with_worker(WorkPtr queued) {
+  if (!has_all_workers_) {
     ++uses_;
-    hire();
+    add_worker();
   }
   return queued;
 }
 
 WorkPtr LeanGloo::allgather(TensorLists& out, Tensors& in, const c10d::AllgatherOptions& options) {
-  return staffed(ProcessGroupGloo::allgather(out, in, options));
+  return with_worker(ProcessGroupGloo::allgather(out, in, options));
 }
 
 WorkPtr LeanGloo::allgather_coalesced(TensorLists& out, Tensors& in,
                                       const c10d::AllgatherOptions& options) {
-  return staffed(ProcessGroupGloo::allgather_coalesced(out, in, options));
+  return with_worker(ProcessGroupGloo::allgather_coalesced(out, in, options));
 }
 
 WorkPtr LeanGloo::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  return staffed(ProcessGroupGloo::allreduce(tensors, options));
+  return with_worker(ProcessGroupGloo::allreduce(tensors, options));
 }
 
 WorkPtr LeanGloo::allreduce_coalesced(Tensors& tensors,
                                       const c10d::AllreduceCoalescedOptions& options) {
-  return staffed(ProcessGroupGloo::allreduce_coalesced(tensors, options));
+  return with_worker(ProcessGroupGloo::allreduce_coalesced(tensors, options));
 }
 
 WorkPtr LeanGloo::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  return staffed(ProcessGroupGloo::allreduce_sparse(tensors, options));
+  return with_worker(ProcessGroupGloo::allreduce_sparse(tensors, options));
 }
 
 WorkPtr LeanGloo::alltoall(Tensors& out, Tensors& in, const c10d::AllToAllOptions& options) {
-  return staffed(ProcessGroupGloo::alltoall(out, in, options));
+  return with_worker(ProcessGroupGloo::alltoall(out, in, options));
 }
 
 WorkPtr LeanGloo::RANKGROUPS_ALL_TO_ALL_SINGLE(at::Tensor& out, at::Tensor& in,
                                                std::vector<int64_t>& out_counts,
                                                std::vector<int64_t>& in_counts,
                                                const c10d::AllToAllOptions& options) {
-  return staffed(
+  return with_worker(
       ProcessGroupGloo::RANKGROUPS_ALL_TO_ALL_SINGLE(out, in, out_counts, in_counts, options));
 }
 
 WorkPtr LeanGloo::barrier(const c10d::BarrierOptions& options) {
-  return staffed(ProcessGroupGloo::barrier(options));
+  return with_worker(ProcessGroupGloo::barrier(options));
 }
 
 WorkPtr LeanGloo::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
-  return staffed(ProcessGroupGloo::broadcast(tensors, options));
+  return with_worker(ProcessGroupGloo::broadcast(tensors, options));
 }
 
 WorkPtr LeanGloo::gather(TensorLists& out, Tensors& in, const c10d::GatherOptions& options) {
-  return staffed(ProcessGroupGloo::gather(out, in, options));
+  return with_worker(ProcessGroupGloo::gather(out, in, options));
 }
 
 WorkPtr LeanGloo::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
-  return staffed(ProcessGroupGloo::reduce(tensors, options));
+  return with_worker(ProcessGroupGloo::reduce(tensors, options));
 }
 
 WorkPtr LeanGloo::scatter(Tensors& out, TensorLists& in, const c10d::ScatterOptions& options) {
-  return staffed(ProcessGroupGloo::scatter(out, in, options));
+  return with_worker(ProcessGroupGloo::scatter(out, in, options));
 }
 
 }  // namespace rankgroups

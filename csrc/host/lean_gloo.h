@@ -17,12 +17,12 @@ class LeanGloo : public c10d::ProcessGroupGloo {
   using Tensors = std::vector<at::Tensor>;
   using TensorLists = std::vector<Tensors>;
 
-  // Connects, but starts no worker: `hire` or `adopt` must follow. `options->threads` is the most
-  // that it will have.
+  // Connects, but starts no worker: `add_worker` or `adopt` must follow. `options->threads` is the
+  // most that it will have.
   LeanGloo(const StorePtr& store, int rank, int size, const c10::intrusive_ptr<Options>& options);
 
   // Starts a worker, if one is called for and there is room for it.
-  void hire();
+  void add_worker();
 
   // Makes `thread` the first worker. It must go on to call `work`, holding no reference to this
   // backend, whose destructor joins it.
@@ -50,12 +50,12 @@ class LeanGloo : public c10d::ProcessGroupGloo {
            int most_workers);
 
   // Passes on work that has just been queued, having seen to it that it has a worker.
-  WorkPtr staffed(WorkPtr queued);
+  WorkPtr with_worker(WorkPtr queued);
 
   // How many collectives one worker serves by itself, if they do not overlap.
   static constexpr int kFirstUses = 8;
   std::atomic<int> uses_ = 0;
-  std::atomic<bool> fully_staffed_ = false;
+  std::atomic<bool> has_all_workers_ = false;
 };
 
 }  // namespace rankgroups

@@ -19,17 +19,16 @@ PYBIND11_MODULE(_host, module) {
   module.def("assemble", &assemble, NoGil());
 
   py::class_<GlooSpec>(module, "GlooSpec", py::module_local())
-      .def(py::init<std::string, std::vector<uint64_t>, int, bool>());
+      .def(py::init<std::string, std::vector<uint64_t>, int, bool, Millis>());
   py::class_<Listen>(module, "Listen", py::module_local())
       .def(py::init<std::vector<std::string>, std::string>());
   py::class_<Remote>(module, "Remote", py::module_local())
       .def(py::init<StorePtr, std::string, std::string>());
   py::class_<Batch>(module, "Batch", py::module_local())
-      .def(
-          py::init([](std::vector<GlooSpec> specs, const Listen& listen, bool share, Millis limit) {
-            py::gil_scoped_release no_gil;
-            return std::make_unique<Batch>(std::move(specs), listen, share, limit);
-          }))
+      .def(py::init([](std::vector<GlooSpec> specs, const Listen& listen, bool share) {
+        py::gil_scoped_release no_gil;
+        return std::make_unique<Batch>(std::move(specs), listen, share);
+      }))
       .def("bundle", [](Batch& batch, bool later) { return py::bytes(batch.bundle(later)); })
       .def("connect", &Batch::connect, NoGil())
       .def("cancel", &Batch::cancel, NoGil())

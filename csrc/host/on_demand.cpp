@@ -1,98 +1,110 @@
 #include "on_demand.h"
 
-#include <thread>
+#include "first_use.h"
 
 namespace rankgroups {
-namespace {
 
-// A send or recv that may not have been posted yet.
-class DeferredWork : public c10d::Work {
- public:
-  DeferredWork(c10d::OpType op, uint64_t peer, Millis timeout,
-               std::future<OnDemandGloo::WorkPtr> posted)
-      : Work(-1, op), peer_(peer), timeout_(timeout), posted_(std::move(posted)) {}
-
-  bool wait(Millis timeout) override {
-    const auto limit = timeout == kNoTimeout ? timeout_ : timeout;
-    TORCH_CHECK(posted_.wait_for(limit) == std::future_status::ready, "Timed out after ",
-                limit.count(), " ms waiting for rank ", peer_, " to connect; check that it is ",
-                "alive and makes the matching call");
-    return posted_.get()->wait(timeout);
-  }
-
-  bool isCompleted() override { return is_posted() && posted_.get()->isCompleted(); }
-  bool isSuccess() const override { return !is_posted() || posted_.get()->isSuccess(); }
-  int sourceRank() const override { return is_posted() ? posted_.get()->sourceRank() : -1; }
-
-  uint64_t getSequencenumber() const override {
-    return is_posted() ? posted_.get()->getSequencenumber() : 0;
-  }
-
-  void abort() override {
-    if (is_posted()) {
-      posted_.get()->abort();
-    }
-  }
-
- private:
-  bool is_posted() const { return posted_.wait_for(Millis{0}) == std::future_status::ready; }
-
-  const uint64_t peer_;
-  const Millis timeout_;
-  const std::shared_future<OnDemandGloo::WorkPtr> posted_;
-};
-
-}  // namespace
-
-OnDemandGloo::WorkPtr OnDemandGloo::send(std::vector<at::Tensor>& tensors, int peer, int tag) {
-  return post(c10d::OpType::SEND, tensors, peer, tag);
+OnDemandGloo::OnDemandGloo(const StorePtr& store, int rank, int size,
+                           const c10::intrusive_ptr<Options>& options, std::shared_ptr<Links> links)
+    : LeanGloo(store, rank, size, options), links_(std::move(links)) {
+  links_->attach(contexts_);
 }
 
-OnDemandGloo::WorkPtr OnDemandGloo::recv(std::vector<at::Tensor>& tensors, int peer, int tag) {
-  return post(c10d::OpType::RECV, tensors, peer, tag);
+OnDemandGloo::~OnDemandGloo() { links_->release(); }
+
+WorkPtr OnDemandGloo::send(Tensors& tensors, int peer, int tag) {
+  auto deferred = defer(c10d::OpType::SEND, tensors, peer, tag);
+  return deferred ? deferred : LeanGloo::send(tensors, peer, tag);
 }
 
-OnDemandGloo::WorkPtr OnDemandGloo::post(c10d::OpType op, std::vector<at::Tensor>& tensors,
-                                         int peer, int tag) {
-  auto now = [this, op, peer, tag](std::vector<at::Tensor>& buffers) {
-    return op == c10d::OpType::SEND ? ProcessGroupGloo::send(buffers, peer, tag)
-                                    : ProcessGroupGloo::recv(buffers, peer, tag);
-  };
+WorkPtr OnDemandGloo::recv(Tensors& tensors, int peer, int tag) {
+  auto deferred = defer(c10d::OpType::RECV, tensors, peer, tag);
+  return deferred ? deferred : LeanGloo::recv(tensors, peer, tag);
+}
+
+WorkPtr OnDemandGloo::recvAnysource(Tensors& tensors, int tag) {
+  links_->keep_receives_in_order();
+  links_->start(others());
+  return LeanGloo::recvAnysource(tensors, tag);
+}
+
+WorkPtr OnDemandGloo::defer(c10d::OpType op, Tensors& tensors, int peer, int tag) {
   // torch refuses anything else before it touches the pair.
   const bool valid = tensors.size() == 1 && !tensors[0].is_sparse() && tensors[0].is_contiguous() &&
                      tag >= 0 && peer >= 0 && peer < size_ && peer != rank_;
-  std::unique_lock lock(pairs_mutex_);
-  if (!valid || pairs_[peer].connected) {
-    lock.unlock();
-    return now(tensors);
+  const Links::Key key{tag % contexts_.size(), peer};
+  if (!valid || !links_->is_behind(key)) {
+    return {};
   }
-  auto& pair = pairs_[peer];
-  auto& task = pair.backlog.emplace_back([now, tensors]() mutable { return now(tensors); });
-  auto work = c10::make_intrusive<DeferredWork>(op, groupRanks()[peer], options_->timeout,
-                                                task.get_future());
-  const bool first = pair.backlog.size() == 1;
-  lock.unlock();
-  if (first) {
-    auto self = c10::intrusive_ptr<OnDemandGloo>::reclaim_copy(this);
-    std::thread([self = std::move(self), &pair] { self->drain(pair); }).detach();
+  auto& tensor = tensors[0];
+  const bool sends = op == c10d::OpType::SEND;
+  const size_t bytes = tensor.nbytes();
+  void* data = sends ? const_cast<void*>(tensor.const_data_ptr()) : tensor.mutable_data_ptr();
+  const auto& context = contexts_[key.first];
+  auto owned = context->createUnboundBuffer(data, bytes);
+  auto* buffer = reinterpret_cast<gloo::transport::tcp::UnboundBuffer*>(owned.get());
+  WorkPtr work;
+  if (sends) {
+    work = c10::make_intrusive<FirstExchange<SendWork>>(links_, key, context, tensor,
+                                                        std::move(owned), ++seq_);
+  } else {
+    work = c10::make_intrusive<FirstExchange<RecvWork>>(links_, key, context, tensor,
+                                                        std::move(owned), op, ++seq_, "gloo:recv");
   }
+  links_->defer(key, {work, buffer, [=] {
+                        sends ? buffer->send(peer, tag, 0, bytes)
+                              : buffer->recv(peer, tag, 0, bytes);
+                      }});
   return work;
 }
 
-void OnDemandGloo::drain(Pair& pair) {
-  for (bool more = true; more;) {
-    // Runs and dies outside the lock: freeing a tensor may take the GIL.
-    std::packaged_task<WorkPtr()> task;
-    {
-      std::lock_guard lock(pairs_mutex_);
-      task = std::move(pair.backlog.front());
-    }
-    task();
-    std::lock_guard lock(pairs_mutex_);
-    pair.backlog.pop_front();
-    pair.connected = pair.backlog.empty();
-    more = !pair.connected;
+WorkPtr OnDemandGloo::around(int64_t root, Millis timeout,
+                             c10::function_ref<WorkPtr()> collective) {
+  if (root < 0 || root >= size_) {
+    return collective();
   }
+  auto pending = links_->start(root == rank_ ? others() : std::vector{static_cast<int>(root)});
+  auto work = collective();
+  if (pending.empty()) {
+    return work;
+  }
+  links_->require(pending, work, timeout == c10d::kUnsetTimeout ? options_->timeout : timeout);
+  return first_collective(links_, std::move(pending), std::move(work));
+}
+
+std::vector<int> OnDemandGloo::others() const {
+  std::vector<int> peers(size_);
+  std::iota(peers.begin(), peers.end(), 0);
+  peers.erase(peers.begin() + rank_);
+  return peers;
+}
+
+WorkPtr OnDemandGloo::alltoall(Tensors& out, Tensors& in, const c10d::AllToAllOptions& options) {
+  return around(rank_, options.timeout, [&] { return LeanGloo::alltoall(out, in, options); });
+}
+
+WorkPtr OnDemandGloo::RANKGROUPS_ALL_TO_ALL_SINGLE(at::Tensor& out, at::Tensor& in,
+                                                   std::vector<int64_t>& out_counts,
+                                                   std::vector<int64_t>& in_counts,
+                                                   const c10d::AllToAllOptions& options) {
+  return around(rank_, options.timeout, [&] {
+    return LeanGloo::RANKGROUPS_ALL_TO_ALL_SINGLE(out, in, out_counts, in_counts, options);
+  });
+}
+
+WorkPtr OnDemandGloo::gather(TensorLists& out, Tensors& in, const c10d::GatherOptions& options) {
+  return around(options.rootRank, options.timeout,
+                [&] { return LeanGloo::gather(out, in, options); });
+}
+
+WorkPtr OnDemandGloo::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  return around(options.rootRank, options.timeout,
+                [&] { return LeanGloo::reduce(tensors, options); });
+}
+
+WorkPtr OnDemandGloo::scatter(Tensors& out, TensorLists& in, const c10d::ScatterOptions& options) {
+  return around(options.rootRank, options.timeout,
+                [&] { return LeanGloo::scatter(out, in, options); });
 }
 
 }  // namespace rankgroups

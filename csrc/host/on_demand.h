@@ -1,35 +1,40 @@
-// A gloo backend that connects to each peer at first use, and still behaves like an eager one.
+// A gloo backend that connects to most peers at first use, and still behaves like an eager one.
 #pragma once
 
-#include <deque>
-#include <future>
-
 #include "lean_gloo.h"
+#include "links.h"
 
 namespace rankgroups {
 
-// On a lazy device, gloo's first send or recv to a peer blocks until that peer turns to this rank
-// too. An isend or irecv that blocks can deadlock a correct program, so until a pair is connected
-// its operations are posted, in order, from a helper thread.
 class OnDemandGloo : public LeanGloo {
  public:
-  using LeanGloo::LeanGloo;
+  OnDemandGloo(const StorePtr& store, int rank, int size,
+               const c10::intrusive_ptr<Options>& options, std::shared_ptr<Links> links);
+  ~OnDemandGloo() override;
 
-  WorkPtr send(std::vector<at::Tensor>& tensors, int peer, int tag) override;
-  WorkPtr recv(std::vector<at::Tensor>& tensors, int peer, int tag) override;
+  // These return at once, as an eager group's do, even if the peer has yet to connect.
+  WorkPtr send(Tensors& tensors, int peer, int tag) override;
+  WorkPtr recv(Tensors& tensors, int peer, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+
+  // The collectives that reach beyond the neighbours.
+  WorkPtr alltoall(Tensors&, Tensors&, const c10d::AllToAllOptions&) override;
+  WorkPtr RANKGROUPS_ALL_TO_ALL_SINGLE(at::Tensor&, at::Tensor&, std::vector<int64_t>&,
+                                       std::vector<int64_t>&,
+                                       const c10d::AllToAllOptions&) override;
+  WorkPtr gather(TensorLists&, Tensors&, const c10d::GatherOptions&) override;
+  WorkPtr reduce(Tensors&, const c10d::ReduceOptions&) override;
+  WorkPtr scatter(Tensors&, TensorLists&, const c10d::ScatterOptions&) override;
 
  private:
-  struct Pair {
-    bool connected = false;
-    // The first is being posted.
-    std::deque<std::packaged_task<WorkPtr()>> backlog;
-  };
+  // Nothing if the operation can go to gloo at once.
+  WorkPtr defer(c10d::OpType op, Tensors& tensors, int peer, int tag);
 
-  WorkPtr post(c10d::OpType op, std::vector<at::Tensor>& tensors, int peer, int tag);
-  void drain(Pair& pair);
+  // Starts the connections to and from `root`, then the collective, and bounds its wait for them.
+  WorkPtr around(int64_t root, Millis timeout, c10::function_ref<WorkPtr()> collective);
+  std::vector<int> others() const;
 
-  std::mutex pairs_mutex_;
-  std::unordered_map<int, Pair> pairs_;
+  const std::shared_ptr<Links> links_;
 };
 
 }  // namespace rankgroups

@@ -29,13 +29,17 @@ class ResolverOff {
 }  // namespace
 
 StorePtr open_store(const std::string& host, uint16_t port, bool serve,
-                    std::optional<int> listen_fd, Millis timeout) {
+                    std::optional<int> listen_fd, Millis timeout, bool use_libuv, bool counted) {
   c10d::TCPStoreOptions options;
   options.port = port;
   options.isServer = serve;
   options.masterListenFd = listen_fd;
   options.multiTenant = true;
-  options.waitWorkers = false;
+  options.useLibUV = use_libuv;
+  options.waitWorkers = counted;
+  if (counted) {
+    options.numWorkers = 1;
+  }
   options.timeout = timeout;
   ResolverOff resolver_off;
   return c10::make_intrusive<c10d::TCPStore>(host, options);

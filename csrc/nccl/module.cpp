@@ -10,12 +10,21 @@ BackendPtr create(const StorePtr& store, int index, int size, c10::intrusive_ptr
   return c10::make_intrusive<NcclBackend>(store, index, size, std::move(options));
 }
 
+// A non-blocking init of the older class returns before it has connected. Asking for the
+// communicator waits for that.
+void await_init([[maybe_unused]] NcclBackend& backend) {
+#ifndef RANKGROUPS_NCCL2
+  backend.getCommPtr();
+#endif
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_nccl, module) {
   // The options embed ncclConfig_t, which grows with NCCL, and a wrong nccl.h links cleanly.
   require_same_sizes<ncclConfig_t, Options, NcclBackend>();
   module.attr("nccl_version") = py::make_tuple(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH);
+  module.def("await_init", &await_init, py::call_guard<py::gil_scoped_release>());
   module.def("create", &create, py::call_guard<py::gil_scoped_release>());
 }
 

@@ -1,27 +1,49 @@
-"""One call's deadline, and the time that it spends in each phase."""
+"""How long one call may run and has run, and the time that it spends in each phase."""
 
+import contextlib
+import threading
 import time
+from collections.abc import Iterator
+
+#: A clock that is being watched is read at least this often, so a longer gap is a suspension.
+TICK_SECONDS = 0.5
+_GAP_SECONDS = 1.5
 
 
 class Clock:
-    """Counts seconds from the start of a call."""
+    """Counts the seconds for which this process has run since the start of a call."""
 
-    def __init__(self, deadline: float) -> None:
-        self.deadline = deadline
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
         self.phases: dict[str, float] = {}
-        #: The wall-clock time of the start, and the deadline.
-        self.span = (time.time(), deadline)
-        self._start = time.monotonic()
-        self._last_lap = 0.0
+        #: By the wall clock.
+        self.started = time.time()
+        #: The seconds that are not counted, because the process was not running.
+        self.suspended = 0.0
+        self._start = self._last_read = self._last_lap = time.monotonic()
+        self._watched = False
+        self._lock = threading.Lock()
 
     def now(self) -> float:
-        return time.monotonic() - self._start
+        with self._lock:
+            last, self._last_read = self._last_read, time.monotonic()
+            if self._watched and self._last_read - last > _GAP_SECONDS:
+                self.suspended += self._last_read - last
+            return max(self._last_read - self._start - self.suspended, 0.0)
 
     def remaining(self) -> float:
-        return max(self.deadline - self.now(), 0.0)
+        return max(self.timeout - self.now(), 0.0)
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        self.now()
+        self._watched = True
+        try:
+            yield
+        finally:
+            self._watched = False
 
     def lap(self, phase: str) -> None:
         """Charges the time since the last lap to ``phase``."""
-        now = self.now()
-        self.phases[phase] = self.phases.get(phase, 0.0) + now - self._last_lap
-        self._last_lap = now
+        last, self._last_lap = self._last_lap, time.monotonic()
+        self.phases[phase] = self.phases.get(phase, 0.0) + self._last_lap - last

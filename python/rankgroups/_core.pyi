@@ -1,8 +1,8 @@
 from collections.abc import Sequence
-from typing import Any, final
+from typing import final
 
 from rankgroups._checkin.attempt import Call
-from rankgroups._store.connection import Whereabouts
+from rankgroups._store.connection import Location
 
 MAX_SIMULATED: int
 MAX_WORLD_SIZE: int
@@ -55,24 +55,156 @@ class Exchange:
         cls, rank: int, groups: Sequence[int | Sequence[int]], connect: str, prefetch_limit: int
     ) -> Exchange: ...
     def on_demand(self) -> list[bool]: ...
-    def reads_later(self) -> bool:
-        """Per group: whether it connects on demand, and whether peers read its address later."""
+    def reads_later(self) -> bool: ...
+
+class Request:
+    @final
+    class Exists(Request):
+        __match_args__ = ("key",)
+        key: str
+
+    @final
+    class Peek(Request):
+        __match_args__ = ("key",)
+        key: str
+
+    @final
+    class Set(Request):
+        __match_args__ = ("key", "value")
+        key: str
+        value: bytes
+
+    @final
+    class Append(Request):
+        __match_args__ = ("key", "value")
+        key: str
+        value: bytes
+
+    @final
+    class SetOnce(Request):
+        __match_args__ = ("key", "value")
+        key: str
+        value: bytes
+
+    @final
+    class Add(Request):
+        __match_args__ = ("key", "amount")
+        key: str
+        amount: int
+
+    @final
+    class Delete(Request):
+        __match_args__ = ("key",)
+        key: str
+
+    @final
+    class Wait(Request):
+        __match_args__ = ("key", "until")
+        key: str
+        until: float
+
+    @final
+    class Fetch(Request):
+        __match_args__ = ("keys", "until")
+        keys: list[str]
+        until: float
+
+    @final
+    class Connect(Request):
+        __match_args__ = ("until",)
+        until: float
+
+    @final
+    class Probe(Request):
+        __match_args__ = ("beacons",)
+        beacons: list[tuple[str, int]]
+
+    @final
+    class Sleep(Request):
+        __match_args__ = ("until",)
+        until: float
+
+    @final
+    class Log(Request):
+        __match_args__ = ("message",)
+        message: str
+
+class Reply:
+    @final
+    class Done(Reply):
+        def __new__(cls) -> Reply.Done: ...
+
+    @final
+    class Late(Reply):
+        def __new__(cls) -> Reply.Late: ...
+
+    @final
+    class Connecting(Reply):
+        def __new__(cls, step: int) -> Reply.Connecting: ...
+
+    @final
+    class Failed(Reply):
+        def __new__(cls, reason: str) -> Reply.Failed: ...
+
+    @final
+    class Found(Reply):
+        def __new__(cls, exists: bool) -> Reply.Found: ...
+
+    @final
+    class Sum(Reply):
+        def __new__(cls, total: int) -> Reply.Sum: ...
+
+    @final
+    class Value(Reply):
+        def __new__(cls, value: bytes | None) -> Reply.Value: ...
+
+    @final
+    class Refused(Reply):
+        def __new__(cls, refused: list[bool]) -> Reply.Refused: ...
+
+class Verdict:
+    @final
+    class Commit(Verdict):
+        __match_args__ = ()
+
+    @final
+    class Mismatch(Verdict):
+        __match_args__ = ("message",)
+        message: str
+
+    @final
+    class Timeout(Verdict):
+        __match_args__ = ("message", "missing_ranks")
+        message: str
+        missing_ranks: list[int]
+
+    @final
+    class PeerFailed(Verdict):
+        __match_args__ = ("message",)
+        message: str
+
+    @final
+    class Rebind(Verdict):
+        __match_args__ = ("message", "address")
+        message: str
+        address: str | None
 
 @final
 class CheckIn:
     def __new__(
         cls,
         call: Call,
-        here: Whereabouts,
+        here: Location,
         nonce: int,
         avoid: int | None,
-        started_and_deadline: tuple[float, float],
+        started_and_timeout: tuple[float, float],
         exchange: tuple[Exchange, bytes, bytes] | None,
     ) -> CheckIn: ...
-    def resume(self, now: float, kind: str, value: object) -> tuple[Any, ...] | None: ...
+    def resume(self, running: float, suspended: float, reply: Reply | None) -> Request | None: ...
+    def store_is_lost_at(self) -> float: ...
     def abort(self, reason: str) -> None: ...
     def epoch(self) -> int | None: ...
-    def verdict(self) -> tuple[str, str, list[int], str | None] | None: ...
+    def verdict(self) -> Verdict | None: ...
 
 @final
 class Job:
@@ -86,6 +218,7 @@ class Job:
 def check_rank(rank: int, world_size: int) -> int: ...
 def epoch_prefix(epoch: int) -> str: ...
 def group_name(ranks: Sequence[int], occurrence: int) -> str: ...
+def group_title(label: str | None, ranks: Sequence[int]) -> str: ...
 def later_prefix(epoch: int) -> str: ...
 def members_only_hang(layout: Layout, world_size: int) -> tuple[list[int], list[int]] | None: ...
 def rank_phrase(ascending: Sequence[int]) -> str: ...

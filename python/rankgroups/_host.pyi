@@ -5,7 +5,9 @@ import torch
 from torch._C._distributed_c10d import Backend, ProcessGroup, Store
 
 class GlooSpec:
-    def __init__(self, name: str, ranks: Sequence[int], index: int, on_demand: bool, /) -> None: ...
+    def __init__(
+        self, name: str, ranks: Sequence[int], index: int, on_demand: bool, timeout: timedelta, /
+    ) -> None: ...
 
 class Listen:
     def __init__(self, interfaces: Sequence[str], address: str, /) -> None: ...
@@ -15,7 +17,7 @@ class Remote:
 
 class Batch:
     def __init__(
-        self, specs: Sequence[GlooSpec], listen: Listen, share_device: bool, timeout: timedelta, /
+        self, specs: Sequence[GlooSpec], listen: Listen, share_device: bool, /
     ) -> None: ...
     def bundle(self, later: bool, /) -> bytes: ...
     def connect(self, bundles: Sequence[bytes], remote: Remote, /) -> list[Backend]: ...
@@ -31,5 +33,12 @@ def assemble(
     /,
 ) -> ProcessGroup: ...
 def open_store(
-    host: str, port: int, serve: bool, listen_fd: int | None, timeout: timedelta, /
+    host: str,
+    port: int,
+    serve: bool,
+    listen_fd: int | None,
+    timeout: timedelta,
+    use_libuv: bool,
+    counted: bool,
+    /,
 ) -> Store: ...

@@ -70,6 +70,11 @@ def duration(value: object, what: str) -> timedelta | None:
     return timedelta(seconds=min(max(float(seconds), 0.001), _LONGEST.total_seconds()))
 
 
+def printable(text: str) -> str:
+    """A user's text for a terminal: what would move the cursor or start a line is escaped."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def choice(value: str, what: str, allowed: tuple[str, ...]) -> str:
     if value not in allowed:
         raise LayoutError(f"{what}={value!r} is unknown; use one of {', '.join(allowed)}")

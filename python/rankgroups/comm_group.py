@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from rankgroups._torch import registry
+from rankgroups._torch import features
+from rankgroups._values import printable
 from rankgroups.errors import Error, LayoutError
 
 # torch has renamed both.
@@ -42,7 +43,7 @@ class CommGroup:
     @property
     def device_group(self) -> ProcessGroup | None:
         if self._host_only:
-            raise Error(f"the group {self._title()} is host-only; use its cpu_group")
+            raise Error(f"the group {title(self)} is host-only; use its cpu_group")
         self._realise()
         return self._device_group
 
@@ -138,7 +139,7 @@ class CommGroup:
     def barrier(self) -> None:
         """Blocks the host, and not the device, until every member has called it."""
         if self.world_size > 1:
-            registry.host_barrier(self._required(self.cpu_group))
+            features.host_barrier(self._required(self.cpu_group))
 
     def _even_share(self, tensor: torch.Tensor, dim: int) -> int:
         share, rest = divmod(tensor.size(dim), self.world_size)
@@ -156,42 +157,50 @@ class CommGroup:
     def _required(self, group: ProcessGroup | None) -> ProcessGroup:
         # torch would take None for the world.
         if group is None:
-            raise Error(f"the group {self._title()} has no process group; call init_dist first")
+            raise Error(f"the group {title(self)} has no process group; call init_dist first")
         return group
-
-    def _attach(
-        self,
-        handles: list[ProcessGroup] | Callable[[], list[ProcessGroup]],
-        host_only: bool,
-        device: torch.device,
-    ) -> None:
-        """``handles`` is the device group and any twin, or what builds them on first access."""
-        self._host_only, self._accelerated = host_only, device.type != "cpu"
-        self.initialized, self._destroyed = True, False
-        if callable(handles):
-            self._build = handles
-        else:
-            self._device_group, self._cpu_group = handles[0], handles[-1]
-
-    def _handles(self) -> list[ProcessGroup]:
-        return [self._required(self.device_group), self._required(self.cpu_group)]
 
     def _realise(self) -> None:
         if self._destroyed:
-            raise Error(f"the group {self._title()} has been destroyed; call init_dist again")
+            raise Error(f"the group {title(self)} has been destroyed; call init_dist again")
         if self._build is not None:
             handles, self._build = self._build(), None
             self._device_group, self._cpu_group = handles[0], handles[-1]
 
-    def _detach(self) -> list[ProcessGroup]:
-        handles = [group for group in (self._device_group, self._cpu_group) if group is not None]
-        self._device_group = self._cpu_group = self._build = None
-        self.initialized, self._destroyed = False, True
-        return handles
-
-    def _title(self) -> str:
-        ranks = reprlib.repr(tuple(self.group_members))
-        return ranks if self.label is None else f'"{self.label}" {ranks}'
-
     def __repr__(self) -> str:
-        return f"<CommGroup {self._title()}, rank {self.rank}>"
+        return f"<CommGroup {title(self)}, rank {self.rank}>"
+
+
+# The rest is for the package's own use.
+
+
+def attach(
+    member: CommGroup,
+    handles: list[ProcessGroup] | Callable[[], list[ProcessGroup]],
+    host_only: bool,
+    device_type: str,
+) -> None:
+    """``handles`` is the device group and any twin, or what builds them on first access."""
+    member._host_only, member._accelerated = host_only, device_type != "cpu"
+    member.initialized, member._destroyed = True, False
+    if callable(handles):
+        member._build = handles
+    else:
+        member._device_group, member._cpu_group = handles[0], handles[-1]
+
+
+def detach(member: CommGroup) -> list[ProcessGroup]:
+    handles = [group for group in (member._device_group, member._cpu_group) if group is not None]
+    member._device_group = member._cpu_group = member._build = None
+    member.initialized, member._destroyed = False, True
+    return handles
+
+
+def handles_of(member: CommGroup) -> list[ProcessGroup]:
+    """The device group and the cpu group."""
+    return [member._required(member.device_group), member._required(member.cpu_group)]
+
+
+def title(member: CommGroup) -> str:
+    ranks = reprlib.repr(tuple(member.group_members))
+    return ranks if member.label is None else f'"{printable(member.label)}" {ranks}'

@@ -10,11 +10,13 @@ import torch.distributed as dist
 from torch.distributed import device_mesh as torch_mesh
 from torch.distributed.device_mesh import DeviceMesh
 
-from rankgroups import _values, startup
-from rankgroups._call import pipeline
-from rankgroups._torch import registry
+from rankgroups import _values
+from rankgroups._call import pipeline, request
+from rankgroups._engines import choice
+from rankgroups._engines.base import Override
+from rankgroups._torch import features, meshes
 from rankgroups.errors import LayoutError
-from rankgroups.layout import Layout, Mesh
+from rankgroups.layout import Layout, Mesh, core_of
 
 
 def init_device_mesh(
@@ -38,15 +40,20 @@ def init_device_mesh(
 
     # An adopted world keeps its own device and backend, as it does under torch.
     adopted = dist.is_initialized()
-    world, settings = startup.locate("env://", None if adopted else device_type)
-    settings = replace(
-        settings,
-        backend_by_label={label: backend for label, (backend, _) in overrides.items() if backend},
-        pg_options={label: options for label, (_, options) in overrides.items() if options},
+    asked = request.for_all_ranks("init_device_mesh", device=None if adopted else device_type)
+    asked = asked.with_settings(
+        overrides={
+            label: Override(backend, features.timeout_in(options))
+            for label, (backend, options) in overrides.items()
+        },
+        pg_options={
+            label: options
+            for label, (_, options) in overrides.items()
+            if features.is_nccl_options(options)
+        },
     )
-    if any(map(pipeline.unsupported, settings.backends)) or (
-        adopted and registry.delegates_groups()
-    ):
+    settings = asked.settings
+    if any(map(choice.unsupported, settings.backends)) or (adopted and features.delegates_groups()):
         given = None if backend_override is None else dict(backend_override)
         dims = None if mesh_dim_names is None else tuple(mesh_dim_names)
         return torch_mesh.init_device_mesh(
@@ -57,10 +64,11 @@ def init_device_mesh(
     mesh = Mesh(None, **axes)
     if math.prod(shape) < settings.world_size:
         mesh = Mesh(range(math.prod(shape)), **axes)
-    groups = startup.start(Layout(mesh), world, settings, "auto", None)
+    made = pipeline.run(replace(asked, layout=core_of(Layout(mesh)))).groups
+    by_label = {group.planned.label: group for group in made}
     ranks = torch.arange(math.prod(shape), dtype=torch.int, device="cpu").view(shape)
-    handles = [groups[label]._handles()[0] for label in labels if label in groups]
-    return registry.device_mesh(device_type, ranks, mesh_dim_names, handles)
+    handles = [by_label[label].first() for label in labels if label in by_label]
+    return meshes.device_mesh(device_type, ranks, mesh_dim_names, handles)
 
 
 def _dim_names(shape: list[int], given: Sequence[str] | None) -> list[str]:

@@ -3,17 +3,21 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from rankgroups import _values
+from rankgroups._call.pipeline import Result
 from rankgroups._torch import registry
-from rankgroups.comm_group import CommGroup
+from rankgroups.comm_group import CommGroup, attach, detach, title
 from rankgroups.errors import LayoutError
 from rankgroups.layout import Ranks
 from rankgroups.report import Report
+
+# How long a failed block's sockets stay open.
+_TRACEBACK_SECONDS = 2.0
 
 
 class Groups:
@@ -64,36 +68,60 @@ class Groups:
 
     def destroy(self) -> None:
         """Removes what this call made. If that includes the world, every other group goes too."""
-        _close_together(self._unregister())
+        _close_side_by_side(self._unregister(dist.destroy_process_group))
 
-    def _unregister(self) -> list[ProcessGroup]:
+    def _unregister(self, remove: Callable[[ProcessGroup], None]) -> list[ProcessGroup]:
         """Returns what are usually the last references to the gloo groups."""
-        handles = [handle for member in self._members for handle in member._detach()]
+        handles = [handle for member in self._members for handle in detach(member)]
         handles += self._stand_ins
         self._stand_ins = []
-        world = self._world and self._world()
+        world = None if self._world is None else self._world()
         owns_world = world is not None and world is dist.group.WORLD
         live = [h for h in (*handles, *[world] * owns_world) if h and registry.is_registered(h)]
         gloo = [handle for handle in live if dist.get_backend(handle) == "gloo"]
-        if owns_world:
-            dist.destroy_process_group()
+        if world is not None and owns_world:
+            remove(world)
         # Backwards through the order that all ranks share, since NCCL's teardown is collective.
         for handle in reversed(live):
             if registry.is_registered(handle):
-                dist.destroy_process_group(handle)
+                remove(handle)
         return list(dict.fromkeys(gloo))
 
     def __enter__(self) -> "Groups":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.destroy()
+        error = next((item for item in _ if isinstance(item, BaseException)), None)
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.destroy()
+            return
+        # Peers are not coming to a teardown, so nothing may wait for them. Nor may they see these
+        # sockets close yet: the launcher would end this process before it has printed its error.
+        everything = registry.all_groups()
+        closing = threading.Timer(
+            _TRACEBACK_SECONDS, [*everything, *self._unregister(registry.abort)].clear
+        )
+        closing.daemon = True
+        with contextlib.suppress(RuntimeError):
+            closing.start()
 
     def __repr__(self) -> str:
         return f"<Groups of rank {self.report.rank}: {_listing(self._members)}>"
 
 
-def _close_together(groups: list[ProcessGroup]) -> None:
+def from_result(result: Result) -> Groups:
+    """For the package's own use."""
+    rank, members = result.report.rank, []
+    for made in result.groups:
+        ranks = list(made.planned.ranks)
+        member = CommGroup(rank, ranks.index(rank), ranks)
+        member.label = made.planned.label
+        attach(member, made.handles, made.planned.host_only, result.report.device.partition(":")[0])
+        members.append(member)
+    return Groups(members, result.report, result.stand_ins, result.world)
+
+
+def _close_side_by_side(groups: list[ProcessGroup]) -> None:
     """gloo closes a group's sockets when its last reference goes, and waits up to 10 ms for each.
     torch releases the GIL for that, so on threads the waits overlap.
     """
@@ -110,4 +138,4 @@ def _close_together(groups: list[ProcessGroup]) -> None:
 
 
 def _listing(members: list[CommGroup]) -> str:
-    return ", ".join(member._title() for member in members) or "none"
+    return ", ".join(title(member) for member in members) or "none"

@@ -20,7 +20,10 @@ class Mesh:
     """
 
     def __init__(self, /, ranks: Ranks | None = None, **axes: SupportsIndex) -> None:
-        self._axes = {axis: _values.integer(n, f"mesh axis {axis}") for axis, n in axes.items()}
+        self._axes = {
+            axis: _values.integer(n, f"mesh axis {_values.printable(axis)}")
+            for axis, n in axes.items()
+        }
         self._ranks = None if ranks is None else _values.rank_tuple(ranks)
         self._core = _core.Mesh(list(self._axes.items()), self._ranks)
 
@@ -76,7 +79,17 @@ class Layout:
         """Reads a layout file or an M* deployment file, in YAML or JSON."""
         from rankgroups._files.schema import read_layout
 
-        return read_layout(path)
+        contents, parts = read_layout(path), []
+        for entry in contents.entries:
+            with entry.located():
+                part: Any = (
+                    Mesh(entry.ranks, **entry.axes) if entry.axes is not None else entry.ranks
+                )
+                part = Layout(part if entry.label is None else {entry.label: part})
+            parts.append(Layout(host_only=part) if entry.host_only else part)
+        layout = Layout(*parts)
+        layout._least_world = contents.least_world
+        return layout
 
     @property
     def meshes(self) -> list[Mesh]:
@@ -138,6 +151,11 @@ class Layout:
 def _is_scalar(item: object) -> bool:
     nested = _values.is_collection(item) and getattr(item, "ndim", 1) > 0
     return not nested and not isinstance(item, Mesh | Layout | Mapping)
+
+
+def core_of(layout: Layout) -> _core.Layout:
+    """For the package's own use."""
+    return layout._core
 
 
 def as_layout(layout: LayoutLike) -> Layout:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from rankgroups import _values
 from rankgroups._torch import devices
-from rankgroups.comm_group import CommGroup
+from rankgroups.comm_group import CommGroup, attach, handles_of
 from rankgroups.errors import LayoutError
 from rankgroups.startup import init_dist
 
@@ -109,7 +109,7 @@ class WorkerParallelGroups:
         for member in members:
             member.initialized = True
             if member.world_size > 1:
-                member._attach(groups[member.group_members]._handles(), False, chosen)
+                attach(member, handles_of(groups[member.group_members]), False, chosen.type)
 
     def _device(self, asked: torch.device | None) -> torch.device:
         device = asked or torch.accelerator.current_accelerator(check_available=True)
@@ -141,7 +141,7 @@ class GlobalParallelConfig:
         graphs = list(worker_graphs.values())
         self.num_workers = len(worker_ids)
         parallel = any(max(graph.tp_size, graph.sp_size) > 1 for graph in graphs)
-        tuples = {tuple(ranks) for g in graphs for ranks in (*g._tp_ranks, *g._sp_ranks)}
+        tuples = {tuple(ranks) for g in graphs for ranks in (*g._tp_ranks, *g._sp_ranks)}  # noqa: SLF001
         shared = sorted(ranks for ranks in tuples if len(ranks) > 1)
         for ranks in tuples:
             if not all(0 <= rank < self.num_workers for rank in ranks):

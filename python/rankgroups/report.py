@@ -4,6 +4,8 @@ import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rankgroups._values import printable
+
 
 @dataclass(frozen=True)
 class GroupReport:
@@ -36,7 +38,8 @@ class Report:
         lines = [f"rank {self.rank} of {self.world_size} on {self.device}, {self.engine} engine"]
         for group in self.groups:
             how = f"{group.backend}, {group.connection}, by {group.constructor}"
-            lines.append(f"  {group.description} {reprlib.repr(group.ranks)}: {group.name} ({how})")
+            title = f"{printable(group.description)} {reprlib.repr(group.ranks)}"
+            lines.append(f"  {title}: {group.name} ({how})")
         times = (f"{phase} {seconds * 1e3:.1f} ms" for phase, seconds in self.phases.items())
         lines.append("  " + ", ".join(times))
         lines += [f"  fallback: {reason}" for reason in self.fallbacks]

@@ -1,26 +1,35 @@
-"""Routes torch's own ``new_group`` through ours."""
+"""Routes torch's own calls through ours.
 
+It imports no torch at its top, so that it can be used while an import of torch is finishing.
+"""
+
+import multiprocessing.util
+import os
 import reprlib
-from collections import deque
+import sys
+from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch.distributed as dist
-
-from rankgroups._call import pipeline
-from rankgroups._torch import registry
-from rankgroups.subgroup import new_group
+from rankgroups._torch import patches
 
 _KEPT_CALLS = 10_000
+_SWITCH = "RANKGROUPS_INSTALL"
+_PATCHES = {
+    "init_process_group": patches.init_process_group,
+    "new_group": patches.new_group,
+    "split_group": patches.split_group,
+}
 
 
 @dataclass(frozen=True)
 class Routing:
-    """One call to torch's ``new_group``."""
+    """One call to a function of torch's."""
 
     ranks: tuple[int, ...] | None
     backend: str
-    #: The group's name, if rankgroups built it.
+    #: The group's name, if the call was routed.
     name: str | None = None
     #: Why the call was left to torch, if it was.
     reason: str | None = None
@@ -29,91 +38,137 @@ class Routing:
     def routed(self) -> bool:
         return self.reason is None
 
+    def __str__(self) -> str:
+        ranks = "all ranks" if self.ranks is None else reprlib.repr(self.ranks)
+        return f"{ranks} {self.backend}: {self.name or f'by torch; {self.reason}'}"
+
 
 @dataclass(frozen=True)
 class RoutingReport:
     installed: bool
-    #: The latest calls that concern this rank: for its own groups, and all that were left to torch.
+    #: The latest calls to ``new_group`` that concern this rank: for its own groups, and all that
+    #: were left to torch.
     calls: tuple[Routing, ...]
     #: How many calls were for other ranks' groups, and so cost nothing.
     skipped: int
+    #: The latest call to ``init_process_group``.
+    world: Routing | None = None
+    #: The latest calls to ``split_group``.
+    splits: tuple[Routing, ...] = ()
 
     def __str__(self) -> str:
+        return self._text(lambda calls: list(map(str, calls)))
+
+    def summary(self) -> str:
+        """Counts, and each reason for leaving a call to torch once."""
+
+        def reasons(calls: tuple[Routing, ...]) -> list[str]:
+            counts = Counter(call.reason for call in calls if not call.routed)
+            return [f"{count} by torch; {reason}" for reason, count in counts.items()]
+
+        return self._text(reasons)
+
+    def _text(self, details: Callable[[tuple[Routing, ...]], list[str]]) -> str:
         routed = sum(call.routed for call in self.calls)
         lines = [
             f"new_group: {routed} built by rankgroups, {self.skipped} skipped as a non-member, "
-            f"{len(self.calls) - routed} left to torch"
+            f"{len(self.calls) - routed} left to torch",
+            *(f"  {line}" for line in details(self.calls)),
         ]
-        for call in self.calls:
-            ranks = "all ranks" if call.ranks is None else reprlib.repr(call.ranks)
-            lines.append(f"  {ranks} {call.backend}: {call.name or f'by torch; {call.reason}'}")
+        if self.splits:
+            routed = sum(call.routed for call in self.splits)
+            lines.append(f"split_group: {routed} routed, {len(self.splits) - routed} left to torch")
+            lines += [f"  {line}" for line in details(self.splits)]
+        if world := self.world:
+            how = "built by rankgroups" if world.routed else f"left to torch; {world.reason}"
+            lines.append(f"init_process_group: {world.backend} world {how}")
         return "\n".join(lines)
 
 
 class _Router:
     def __init__(self) -> None:
         self.installed = False
-        self.calls: deque[Routing] = deque(maxlen=_KEPT_CALLS)
+        self.calls: dict[str, deque[Routing]] = {
+            name: deque(maxlen=_KEPT_CALLS) for name in _PATCHES
+        }
         self.skipped = 0
+        self._reporter: int | None = None
 
-    def __call__(self, arguments: dict[str, Any]) -> Any:
-        if not dist.is_initialized():
-            return NotImplemented
-        backend = str(dist.Backend(arguments.get("backend") or dist.get_backend()))
-        ranks = arguments.get("ranks")
-        if reason := _reason_to_pass(arguments, backend):
-            self.calls.append(
-                Routing(None if ranks is None else tuple(ranks), backend, None, reason)
-            )
-            return NotImplemented
-        group = new_group(
-            ranks,
-            arguments.get("timeout"),
-            backend,
-            arguments.get("backend_options"),
-            group_desc=arguments.get("group_desc"),
-            device_id=arguments.get("device_id"),
-            sort_ranks=arguments.get("sort_ranks", True),
-        )
-        if isinstance(group, dist.ProcessGroup):
-            members = tuple(dist.get_process_group_ranks(group))
-            self.calls.append(Routing(members, backend, group.group_name))
-            return group
-        self.skipped += 1
-        return group
+    def handler(self, function: str) -> patches.Handler:
+        def handle(arguments: dict[str, Any], stock: Callable[[], Any]) -> Any:
+            if patches.is_unrouted():
+                return stock()
+            from rankgroups import _routes
 
+            try:
+                return getattr(_routes, function)(
+                    arguments, stock, lambda *call: self._record(function, *call)
+                )
+            finally:
+                self._report_at_exit()
 
-def _reason_to_pass(arguments: dict[str, Any], backend: str) -> str | None:
-    """Depends only on what is the same on every rank, so that all of them take the same path."""
-    if arguments.get("pg_tag"):
-        return "torch looks tagged groups up by their tag"
-    if registry.delegates_groups():
-        return "the default group makes its own subgroups"
-    if dist.get_backend() in ("fake", "mpi"):
-        return f"a {dist.get_backend()} world has no store to meet in"
-    return pipeline.unsupported(backend)
+        return handle
+
+    def _record(self, function: str, *call: Any) -> None:
+        if call:
+            self.calls[function].append(Routing(*call))
+        else:
+            self.skipped += 1
+
+    def _report_at_exit(self) -> None:
+        """All ranks take the same paths, so rank 0 speaks for the job."""
+        if self._reporter == os.getpid() or os.environ.get("RANKGROUPS_REPORT", "0") in ("", "0"):
+            return
+        dist = sys.modules["torch.distributed"]
+        if dist.is_initialized() and dist.get_rank() == 0:
+            self._reporter, size = os.getpid(), dist.get_world_size()
+
+            def report() -> None:
+                sys.stderr.write(
+                    f"rankgroups, as rank 0 of {size} saw the job:\n{routing_report().summary()}\n"
+                )
+
+            # Unlike atexit, this also runs in a process that multiprocessing has forked.
+            multiprocessing.util.Finalize(None, report, exitpriority=0)
 
 
 _router = _Router()
 
 
-def install() -> None:
-    """Routes ``torch.distributed.new_group``, however it was imported, through ``new_group``.
-
-    Call it on every rank, before the groups are made. It raises ``NativeUnavailable`` rather than
-    fall back: a rank that stayed with torch could not meet peers that did not.
-    """
-    pipeline.load(["gloo"])
-    registry.route_new_group(_router)
+def switch_on() -> None:
+    """What ``RANKGROUPS_INSTALL=1`` does once torch has been imported. It loads nothing yet."""
+    for function, patch in _PATCHES.items():
+        # A torch that lacks one of the others has no such calls to route.
+        if function == "new_group" or patch.original() is not None:
+            patch.apply(_router.handler(function))
     _router.installed = True
 
 
+def install() -> None:
+    """Routes ``init_process_group``, ``new_group`` and ``split_group``, however they were imported,
+    in this process and in those that it starts.
+
+    Call it on every rank, at the same point. It raises ``NativeUnavailable`` rather than fall
+    back: a rank that stayed with torch could not meet peers that did not.
+    """
+    from rankgroups import _routes
+
+    _routes.load()
+    switch_on()
+    os.environ[_SWITCH] = "1"
+
+
 def uninstall() -> None:
-    """Gives ``new_group`` back to torch. The groups made so far stay usable."""
-    registry.route_new_group(None)
+    """Gives the calls back to torch. The groups made so far stay usable."""
+    for patch in _PATCHES.values():
+        patch.remove()
+    os.environ.pop(_SWITCH, None)
     _router.installed = False
 
 
 def routing_report() -> RoutingReport:
-    """What ``install`` has routed, what it has not, and why."""
-    return RoutingReport(_router.installed, tuple(_router.calls), _router.skipped)
+    """What has been routed, what has not, and why."""
+    worlds, groups, splits = map(tuple, _router.calls.values())
+    return RoutingReport(
+        _router.installed, groups, _router.skipped, worlds[-1] if worlds else None, splits
+    )

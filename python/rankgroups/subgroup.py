@@ -1,19 +1,15 @@
 """``new_group``, for members alone."""
 
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from rankgroups import _core, _values
-from rankgroups._call import pipeline
-from rankgroups._call import world as _world
-from rankgroups._checkin import attempt
-from rankgroups._clock import Clock
-from rankgroups._engines.base import Settings
-from rankgroups._torch import devices, registry
-from rankgroups.errors import Error, LayoutError
+from rankgroups._call import pipeline, request
+from rankgroups._engines import choice
+from rankgroups._torch import devices, features, registry
+from rankgroups.errors import LayoutError
 from rankgroups.layout import Ranks
 
 
@@ -38,8 +34,28 @@ def new_group(
     not. ``timeout`` also bounds the wait for members, which otherwise has the world's start-up
     timeout. ``use_local_synchronization`` makes no difference.
     """
-    world, default = _world.current(), dist.group.WORLD
-    if world is None or default is None:
+    asked = request_for(
+        ranks, timeout, backend, pg_options, group_desc or None, device_id, sort_ranks
+    )
+    return (
+        registry.non_member(asked)
+        if isinstance(asked, tuple)
+        else pipeline.run(asked).groups[0].first()
+    )
+
+
+def request_for(
+    ranks: Ranks | None,
+    timeout: _values.Seconds | None,
+    backend: str | None,
+    pg_options: object,
+    label: str | None,
+    device_id: devices.Device,
+    sort_ranks: bool,
+) -> request.Request | tuple[int, ...]:
+    """The request that a member makes; for any other rank, the members."""
+    default = dist.group.WORLD
+    if default is None:
         raise LayoutError(
             "Default process group has not been initialized; call init_dist or "
             "init_process_group before new_group"
@@ -47,31 +63,16 @@ def new_group(
     limit = _values.duration(timeout, "timeout")
     members = _members(ranks, default.size(), sort_ranks)
     device = _device(devices.parse(device_id), default.bound_device_id)
-    if not members:
-        return dist.GroupMember.NON_GROUP_MEMBER
-    layout = _core.Layout([], [(group_desc or None, members, False)])
-    layout.check(default.size())
+    if members:
+        _core.Layout([], [(label, members, False)]).check(default.size())
     if default.rank() not in members:
-        return dist.GroupMember.NON_GROUP_MEMBER
-
+        return members
     name = dist.Backend(backend or dist.get_backend())
-    if pipeline.unsupported(name) or registry.delegates_groups():
+    if choice.unsupported(name) or features.delegates_groups():
         raise LayoutError(
             f"rankgroups does not build {name!r} groups; use torch.distributed.new_group"
         )
-    settings = Settings(
-        default.rank(),
-        default.size(),
-        device or devices.CPU,
-        bound=device is not None,
-        backend=name,
-        single=True,
-        timeout=limit,
-        connect=world.connect,
-        share_device=world.share_device,
-        pg_options=pg_options,
-    )
-    return _create(layout, world, settings, limit or world.startup_timeout)
+    return request.for_members(members, label, name, limit, device, pg_options)
 
 
 def _members(ranks: Ranks | None, world_size: int, sort: bool) -> tuple[int, ...]:
@@ -88,26 +89,3 @@ def _device(asked: torch.device | None, bound: torch.device | None) -> torch.dev
     if asked is not None and bound is not None and asked != bound:
         raise LayoutError(f"device_id {asked} is not the world's device; pass {bound}, or none")
     return asked or bound
-
-
-def _create(
-    layout: _core.Layout, world: _world.World, settings: Settings, deadline: timedelta
-) -> dist.ProcessGroup:
-    plan = _core.Plan(layout, settings.rank, True, world.occurrences)
-    (group,) = plan.groups()
-    (spec,) = settings.communicators(group)
-    key = world.key(group.name)
-    call = attempt.Call(key, f"group {group}", group.ranks, settings.rank, layout, False)
-    try:
-        pipeline.require_devices(settings)
-        for reason in pipeline.load([settings.backend]):
-            pipeline.log.info("%s", reason)
-    except Error as error:
-        attempt.herald(call, world.meeting, error, deadline.total_seconds())
-        raise
-    if len(group.ranks) == 1:
-        (made,) = pipeline.alone(world, settings, [spec])
-        world.occurrences.commit(plan)
-        return made.group
-    engine, clock = pipeline.native_engine(settings, [spec]), Clock(deadline.total_seconds())
-    return pipeline.together(call, world, engine, plan, settings, clock)[spec.name].group

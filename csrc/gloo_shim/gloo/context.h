@@ -3,19 +3,16 @@
 #pragma once
 
 #include <chrono>
+#include <memory>
 #include <string>
 #include <vector>
 
 namespace gloo {
 
-class Context {
- public:
-  void setTimeout(std::chrono::milliseconds timeout);
-};
-
 namespace transport {
 
 class Device;
+class Pair;
 
 class UnboundBuffer {
  public:
@@ -23,6 +20,15 @@ class UnboundBuffer {
 };
 
 }  // namespace transport
+
+class Context {
+ public:
+  void setTimeout(std::chrono::milliseconds timeout);
+  std::chrono::milliseconds getTimeout() const;
+  std::shared_ptr<transport::Device>& getDevice();
+  std::unique_ptr<transport::Pair>& getPair(int rank);
+  std::unique_ptr<transport::UnboundBuffer> createUnboundBuffer(void* data, size_t size);
+};
 
 namespace rendezvous {
 

@@ -1,126 +1,199 @@
-"""One call from plan to registered groups, for every entry point."""
+"""Load, plan, check in, commit: the one path from a request to registered groups."""
 
 import atexit
-import logging
-import warnings
-from collections.abc import Sequence
-from dataclasses import replace
+import functools
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
 
-import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
 
-from rankgroups import _core
-from rankgroups._call import exit
-from rankgroups._call import world as _world
+from rankgroups import _core, _environment
+from rankgroups._call import exit, request
+from rankgroups._call.request import Request
 from rankgroups._call.world import World
 from rankgroups._checkin import attempt
 from rankgroups._clock import Clock
-from rankgroups._engines import nccl
+from rankgroups._engines import choice
 from rankgroups._engines.base import Built, Communicator, Engine, Settings
-from rankgroups._extension import loader
-from rankgroups._torch import devices, registry
-from rankgroups.errors import Error, NativeUnavailable
-
-log = logging.getLogger("rankgroups")
-
-_warned: set[str] = set()
+from rankgroups._engines.nothing import NoEngine
+from rankgroups._engines.stock import StockEngine
+from rankgroups._torch import devices, features
+from rankgroups.errors import Error
+from rankgroups.report import Report
 
 # At import, so that it runs after the exit handlers that the program registers later.
 atexit.register(exit.let_workers_settle)
 
 
-def unsupported(backend: str) -> str | None:
-    """Why the native engine does not build this backend, if it does not."""
-    served = registry.backend_map(backend)
-    if all(name == "gloo" or (kind, name) == ("cuda", "nccl") for kind, name in served.items()):
-        return None
-    return f"rankgroups builds gloo and NCCL, not {backend}"
+@dataclass(frozen=True)
+class Made:
+    """One of this rank's planned groups."""
+
+    planned: _core.PlannedGroup
+    #: The device group and any twin. For a group of one rank, what builds them when needed.
+    handles: list[ProcessGroup] | Callable[[], list[ProcessGroup]]
+
+    def first(self) -> ProcessGroup:
+        return (self.handles() if callable(self.handles) else self.handles)[0]
 
 
-def load(backends: Sequence[str]) -> list[str]:
-    """Loads, and if need be compiles, the C++ for these backends. Returns any fallbacks."""
-    for backend in backends:
-        if reason := unsupported(backend):
-            raise NativeUnavailable(f'{reason}; use engine="torch"')
-    loader.load_host()
-    uses_nccl = any("nccl" in registry.backend_map(backend).values() for backend in backends)
-    reason = nccl.fallback_reason() if uses_nccl else None
-    return [reason] if reason else []
+@dataclass(frozen=True)
+class Result:
+    groups: list[Made]
+    report: Report
+    #: The default group, if this call made it.
+    world: ProcessGroup | None
+    #: Groups that only keep torch's counters level, and must live as long as the others.
+    stand_ins: list[ProcessGroup]
 
 
-def require_devices(settings: Settings) -> None:
-    devices.require(settings.device)
-    if any("nccl" in registry.backend_map(backend).values() for backend in settings.backends):
-        devices.require(torch.device("cuda"))
+def run(asked: Request) -> Result:
+    """Builds a request's groups on every member, or on none."""
+    request.check(asked)
+    asked = asked.with_settings(connect=request.connect_mode(asked.settings.connect))
+    world, makes_world = asked.world, not asked.world.exists
+    try:
+        with world.turn(asked.series or frozenset(asked.members or ())):
+            return _run(asked, makes_world)
+    finally:
+        if makes_world and not world.exists:
+            world.connection.close()
 
 
-def warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+def _run(asked: Request, makes_world: bool) -> Result:
+    world, settings, began = asked.world, asked.settings, time.monotonic()
+    seconds = asked.startup_timeout.total_seconds()
+    plan = _core.Plan(asked.layout, settings.rank, settings.single, world.occurrences)
+    groups = plan.groups()
+    call = _call(asked, groups)
+    is_alone = asked.members is not None and len(asked.members) == 1
+    try:
+        name, fallbacks = choice.choose(asked.engine, settings)
+        if asked.selects_device:
+            devices.select(settings.device)
+        clock = Clock(seconds)
+        clock.phases["load"] = time.monotonic() - began
+        planned = [(group, settings.communicators(group)) for group in groups]
+        engine = _engine(name, asked, planned)
+        clock.lap("plan")
+    except Exception as error:
+        if not is_alone:
+            attempt.announce_failure(call, world.connection, error, seconds)
+        raise
+
+    if makes_world:
+        world.connect, world.share_device = settings.connect, settings.share_device
+    if is_alone:
+        built = world.commit(plan, asked.series, engine=NoEngine(), epoch=0)
+    else:
+        built = _check_in_and_commit(asked, call, plan, engine, clock)
+    made = [
+        Made(group, [built[spec.name].group for spec in specs])
+        if group.name in built
+        else Made(group, functools.partial(_build_one_rank, weakref.ref(world), settings, specs))
+        for group, specs in planned
+    ]
+    reports = tuple(each.report for each in built.values())
+    place = settings.rank, settings.world_size, str(settings.device)
+    return Result(
+        made,
+        Report(engine.name, *place, reports, clock.phases, tuple(fallbacks)),
+        dist.group.WORLD if makes_world else None,
+        engine.stand_ins if isinstance(engine, StockEngine) else [],
+    )
 
 
-def native_engine(settings: Settings, communicators: Sequence[Communicator]) -> Engine:
+def _call(asked: Request, groups: list[_core.PlannedGroup]) -> attempt.Call:
+    world, series = asked.world, asked.series
+    key = groups[0].name if series is None else f"{series}-{world.calls[series]}"
+    # Ranks that have made a world together need no second warning about their launchers.
+    hints = [*asked.hints, *(_environment.launch_ids() if world.epoch is None else ())]
+    return attempt.Call(
+        key if world.exists else "world",
+        world.epoch,
+        asked.subject,
+        asked.members or asked.settings.world_size,
+        asked.settings.rank,
+        asked.layout,
+        recurring=not world.exists,
+        job=world.job,
+        hints=hints,
+        unrouted_key=asked.unrouted_key,
+    )
+
+
+def _engine(
+    name: str, asked: Request, planned: list[tuple[_core.PlannedGroup, list[Communicator]]]
+) -> Engine:
+    settings, makes_world = asked.settings, not asked.world.exists
+    if name == "none":
+        return NoEngine()
+    if name == "torch":
+        everyones = _core.Plan(asked.layout, None, settings.single, asked.world.occurrences)
+        return StockEngine(settings, everyones.groups(), makes_world, asked.startup_timeout)
+    shared = [spec for group, specs in planned if len(group.ranks) > 1 for spec in specs]
+    world = [settings.world()] if makes_world else []
+    return _native_engine(settings, world + shared, asked.startup_timeout)
+
+
+def _native_engine(
+    settings: Settings, specs: Sequence[Communicator], patience: timedelta
+) -> Engine:
     from rankgroups._engines.native import NativeEngine
 
-    return NativeEngine(settings, communicators)
+    return NativeEngine(settings, specs, patience)
 
 
-def terms(settings: Settings) -> list[tuple[str, str]]:
-    overrides = sorted(settings.backend_by_label.items(), key=str)
+def _terms(settings: Settings, engine: Engine) -> list[tuple[str, str]]:
+    """What members must agree on, besides the layout."""
+    overrides = sorted((str(key), o.backend) for key, o in settings.overrides.items() if o.backend)
     return [
+        ("engine", engine.name),
         ("world_size", str(settings.world_size)),
         ("backend", settings.backend + "".join(f", {name} for {key}" for key, name in overrides)),
         ("bound to a device", str(settings.bound)),
         ("mixed", str(settings.single)),
         ("connect", settings.connect),
-        ("TORCH_DISTRIBUTED_DEBUG is DETAIL", str(registry.debug_detail())),
+        ("TORCH_DISTRIBUTED_DEBUG is DETAIL", str(features.debug_detail())),
+        *engine.terms,
     ]
 
 
-def together(
-    call: attempt.Call,
-    world: World,
-    engine: Engine,
-    plan: _core.Plan,
-    settings: Settings,
-    clock: Clock,
+def _check_in_and_commit(
+    asked: Request, call: attempt.Call, plan: _core.Plan, engine: Engine, clock: Clock
 ) -> dict[str, Built]:
-    """Checks in with the other members, and registers the groups if all of them commit."""
-    call = replace(
-        call,
-        settings=[("engine", engine.name), *terms(settings), *engine.terms],
-        leases=world.review_leases(),
-    )
-    check_in = attempt.CheckIn(call, world.meeting, engine, clock)
-    built: dict[str, Built] = {}
+    world, settings = asked.world, asked.settings
+    terms, leases = _terms(settings, engine), world.review_leases()
+    call = replace(call, settings=terms, leases=leases, steps=engine.steps)
+    check_in, built = attempt.CheckIn(call, world.connection, engine, clock), {}
     try:
         check_in.run(settings.timeout_for(settings.backend))
     except Error as error:
-        # A stranded thread may hold the store's connection, and parting must not wait for it.
-        if not error.retryable and world.parting is not None:
-            world.parting.detach()
+        if not error.retryable:
+            world.skip_parting()
         raise
     finally:
         # Peers count on a commit, so it is honoured even on the way out with Ctrl-C.
         if check_in.epoch is not None:
-            world.occurrences.commit(plan)
-            world.calls += isinstance(call.members, int)
-            built = engine.commit()
-            if call.recurring:
-                world.connect, world.share_device = settings.connect, settings.share_device
-                _world.remember(world, check_in.epoch, engine.reads_store_later)
-            elif engine.keeps_address:
-                world.lease(check_in.epoch, (made.group for made in built.values()))
+            built = world.commit(plan, asked.series, engine, check_in.epoch)
             clock.lap("register")
     return built
 
 
-def alone(world: World, settings: Settings, communicators: Sequence[Communicator]) -> list[Built]:
-    """Builds one-rank groups, which have nobody to check in with."""
-    engine, meeting = native_engine(settings, communicators), world.meeting
+def _build_one_rank(
+    made_in: weakref.ref[World], settings: Settings, specs: list[Communicator]
+) -> list[ProcessGroup]:
+    """Such a group has nobody to check in with."""
+    if (world := made_in()) is None or not world.exists:
+        raise Error("this group's world has been destroyed; call init_dist again")
+    engine, connection = _native_engine(settings, specs, timedelta()), world.connection
     try:
-        engine.prepare(meeting.whereabouts(engine.chooses_address).address)
-        engine.connect(meeting.store, meeting.where, attempt.new_epoch(), [])
-        return list(engine.commit().values())
+        engine.prepare(connection.location(engine.chooses_address).address)
+        engine.connect(connection.store, connection.where, attempt.new_epoch(), [])
+        return [made.group for made in world.register(engine).values()]
     finally:
         engine.cancel()

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import threading
 import time
 import weakref
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -12,42 +14,54 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
-from rankgroups import _core
+from rankgroups import _core, _environment
 from rankgroups._checkin.attempt import Leases, new_epoch
+from rankgroups._engines.base import WORLD_NAME, Built, Engine
 from rankgroups._store.calls import peek
-from rankgroups._store.connection import Meeting
-from rankgroups._torch import registry
+from rankgroups._store.connection import Connection
+from rankgroups._torch import features, meshes, patches, registry
 
 _LINGER_SECONDS = 3.0
 
 
-@dataclass
+@dataclass(eq=False)
 class World:
-    meeting: Meeting
-    #: The deadline of calls that set none.
+    connection: Connection
+    #: For calls that set none.
     startup_timeout: timedelta
-    #: Known only if rankgroups made the world.
+    #: Whether the user chose that, rather than a timeout for collectives or none at all.
+    has_own_startup_timeout: bool = False
+    #: Known only if ``init_dist`` made the world.
     device: torch.device | None = None
-    #: What `new_group` takes over from the call that made the world.
+    #: What later calls take over from the one that made the world.
     connect: str = "auto"
     share_device: bool = True
-    occurrences: _core.Occurrences = field(default_factory=_core.Occurrences)
-    #: How many world-wide calls have committed.
-    calls: int = 0
-    #: Runs `_part` when the default group goes, or at exit.
-    parting: "weakref.finalize[..., ProcessGroup] | None" = None
+    init_method: str | None = None
+    job: str | None = field(default_factory=_environment.job_id)
     #: That of the call that made the world, if rankgroups did.
     epoch: int | None = None
+    #: Why routed calls are left to torch, if the ranks found that out on making the world.
+    native_unavailable: str | None = None
+    occurrences: _core.Occurrences = field(default_factory=_core.Occurrences)
+    #: How many calls of each series have committed.
+    calls: Counter[str] = field(default_factory=Counter)
+    _group: Callable[[], ProcessGroup | None] = lambda: None
+    _parting: "weakref.finalize[..., ProcessGroup] | None" = None
     _holder: int = field(default_factory=new_epoch)
     _leases: dict[int, weakref.WeakSet[ProcessGroup]] = field(default_factory=dict)
+    _turns: "weakref.WeakValueDictionary[Hashable, threading.Lock]" = field(
+        default_factory=weakref.WeakValueDictionary
+    )
 
-    def key(self, name: str) -> str:
-        """Where a later call meets, apart from the same call of any other world on the store."""
-        return name if self.epoch is None else f"{self.epoch:016x}/{name}"
+    @property
+    def exists(self) -> bool:
+        """Whether it has been made, and is still torch's default group."""
+        return self._group() is dist.group.WORLD is not None
 
-    def lease(self, epoch: int, groups: Iterable[ProcessGroup]) -> None:
-        """Notes that peers may read this rank's address for as long as these groups live."""
-        self._leases[epoch] = weakref.WeakSet(groups)
+    def turn(self, members: Hashable) -> threading.Lock:
+        """What threads hold in turn to make calls with the same members."""
+        with _lock:
+            return self._turns.setdefault(members, threading.Lock())
 
     def review_leases(self) -> Leases:
         """Reports each expired lease once."""
@@ -57,9 +71,54 @@ class World:
             self._leases.pop(epoch, None)
         return self._holder, list(self._leases), expired
 
+    def commit(
+        self, plan: _core.Plan, series: str | None, engine: Engine, epoch: int
+    ) -> dict[str, Built]:
+        """Uses up a call's names, and makes its groups known to torch."""
+        self.occurrences.commit(plan)
+        if series is not None:
+            self.calls[series] += 1
+        built = self.register(engine)
+        if WORLD_NAME in built:
+            self.epoch = epoch
+            self.attach(built[WORLD_NAME].group)
+            if engine.reads_store_later and self.connection.rank_0_serves:
+                self._arrange_parting(built[WORLD_NAME].group)
+        elif engine.keeps_address:
+            # Peers may read this rank's address for as long as these groups live.
+            self._leases[epoch] = weakref.WeakSet(made.group for made in built.values())
+        return built
+
+    def register(self, engine: Engine) -> dict[str, Built]:
+        built = engine.commit()
+        for name, made in built.items():
+            if made.store is not None and name == WORLD_NAME:
+                registry.register_world(
+                    made.group, made.store, made.report.backend, self.init_method
+                )
+            elif made.store is not None:
+                registry.register(made.group, made.store, made.report.backend, made.report.ranks)
+        patches.after_unpickling_a_mesh(meshes.relink)
+        meshes.relink_waiting()
+        return built
+
+    def attach(self, group: ProcessGroup) -> None:
+        self._group, _worlds[group] = weakref.ref(group), self
+
+    def skip_parting(self) -> None:
+        """A stranded thread may hold the store's connection, and the exit must not wait for it."""
+        if self._parting is not None:
+            self._parting.detach()
+
+    def _arrange_parting(self, group: ProcessGroup) -> None:
+        """For when the default group goes, or else for the exit."""
+        place = registry.store_of(group), group.rank(), group.size(), os.getpid()
+        self._parting = weakref.finalize(group, _part, *place)
+
 
 # Keyed weakly, so that torch's own destroy_process_group releases the store too.
 _worlds: weakref.WeakKeyDictionary[ProcessGroup, World] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
 
 
 def current() -> World | None:
@@ -67,32 +126,13 @@ def current() -> World | None:
     group = dist.group.WORLD
     if group is None:
         return None
-    if group not in _worlds:
-        meeting = Meeting(registry.default_store(), group.rank(), group.size())
-        timeout = registry.timeout_of(group) or registry.default_timeout("gloo")
-        _worlds[group] = World(meeting, timeout)
-    return _worlds[group]
-
-
-Identity = weakref.ref[ProcessGroup]
-
-
-def identity() -> Identity:
-    """Tells later whether the default group is still this one, without keeping it alive."""
-    assert dist.group.WORLD is not None
-    return weakref.ref(dist.group.WORLD)
-
-
-def remember(world: World, epoch: int, reads_store_later: bool) -> None:
-    """Attaches ``world`` to the default group that has just been made."""
-    group = dist.group.WORLD
-    assert group is not None
-    world.epoch = epoch
-    _worlds[group] = world
-    if reads_store_later and world.meeting.rank_0_serves:
-        world.parting = weakref.finalize(
-            group, _part, registry.default_store(), group.rank(), group.size(), os.getpid()
-        )
+    with _lock:
+        if group not in _worlds:
+            connection = Connection(registry.store_of(group), group.rank(), group.size())
+            chosen = _environment.startup_timeout()
+            timeout = chosen or features.timeout_of(group) or features.default_timeout("gloo")
+            World(connection, timeout, chosen is not None).attach(group)
+        return _worlds[group]
 
 
 def _part(store: Store, rank: int, world_size: int, pid: int) -> None:

@@ -2,23 +2,28 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
+from torch.distributed import Store
+
 from rankgroups import _core
-from rankgroups._checkin.driver import Driver, summary
+from rankgroups._checkin.driver import Builder, Driver, summary
 from rankgroups._clock import Clock
+from rankgroups._core import Verdict
 from rankgroups._engines.base import Engine
-from rankgroups._store.calls import open_stock_store
-from rankgroups._store.connection import Meeting
+from rankgroups._store import calls
+from rankgroups._store.connection import Connection
 from rankgroups.errors import Error, PeerFailed, PlanMismatch, StartupTimeout
 
 # How long a rank that has already failed tries to tell its peers.
-_HERALD_SECONDS = 3.0
+_NOTICE_SECONDS = 3.0
+# The store's own timeout must not end a wait before the call's deadline does.
+_STORE_MARGIN_SECONDS = 60.0
 
-# The epoch of each key's last failed check-in. Its leader may still be there, passing the failure
+# The epoch of each call's last failed check-in. Its leader may still be there, passing the failure
 # on to latecomers, and a retry must not be taken for one.
-_failed_epochs: dict[str, int | None] = {}
+_failed_epochs: dict[tuple[int | None, str], int | None] = {}
 
 #: A number unique to a rank's world, then the epochs in which the rank has left an address for
 #: groups that still live, and for groups since destroyed.
@@ -29,8 +34,9 @@ Leases = tuple[int, Sequence[int], Sequence[int]]
 class Call:
     """What the members of a call have in common."""
 
-    #: Where they meet.
+    #: Where they meet: under this key, in the world of this epoch if rankgroups made it.
     key: str
+    world_epoch: int | None
     subject: str
     #: The world's size, or the ranks of a group.
     members: int | Sequence[int]
@@ -38,9 +44,19 @@ class Call:
     layout: _core.Layout
     #: Whether later jobs meet under the same key.
     recurring: bool
+    job: str | None = None
+    #: Names and values. A difference between members is logged.
+    hints: Sequence[tuple[str, str]] = ()
+    #: Followed by a group rank, what a member would write if it were not routed.
+    unrouted_key: str | None = None
     #: These and the layout must be equal on all members.
     settings: Sequence[tuple[str, str]] = ()
     leases: Leases = (0, (), ())
+    steps: Sequence[tuple[str, str]] = ()
+
+    @property
+    def place(self) -> tuple[int | None, str]:
+        return self.world_epoch, self.key
 
 
 def new_epoch() -> int:
@@ -49,8 +65,8 @@ def new_epoch() -> int:
 
 
 class CheckIn:
-    def __init__(self, call: Call, meeting: Meeting, engine: Engine, clock: Clock) -> None:
-        self._call, self._meeting, self._engine, self._clock = call, meeting, engine, clock
+    def __init__(self, call: Call, connection: Connection, engine: Engine, clock: Clock) -> None:
+        self._call, self._connection, self._engine, self._clock = call, connection, engine, clock
         # Whether gloo, NCCL or the store may be holding on to a thread.
         self._tainted = False
         #: Set once the members have committed, even if an interruption follows.
@@ -60,9 +76,11 @@ class CheckIn:
         """Returns if the call has committed. Otherwise the engine has been cancelled."""
         try:
             while self.epoch is None:
-                self._meeting.open(self._engine.open_store, store_timeout, self._clock)
+                self._connection.open(self._engine.open_store, store_timeout, self._clock)
+                self._connection.require_methods()
                 self._clock.lap("store")
-                self._attempt()
+                with self._connection.beacon() as beacon:
+                    self._attempt(beacon)
         except BaseException as error:
             if self.epoch is None:
                 self._engine.cancel()
@@ -70,10 +88,10 @@ class CheckIn:
                 error.retryable = not self._tainted
             raise
 
-    def _attempt(self) -> None:
+    def _attempt(self, beacon: tuple[str, int] | None) -> None:
         """Returns without an epoch if another attempt is called for."""
-        call, meeting, engine = self._call, self._meeting, self._engine
-        here = meeting.whereabouts(engine.chooses_address)
+        call, connection, engine, clock = self._call, self._connection, self._engine, self._clock
+        here = replace(connection.location(engine.chooses_address), beacon=beacon)
         try:
             exchange = engine.prepare(here.address)
         except RuntimeError as error:
@@ -81,73 +99,88 @@ class CheckIn:
                 f"rank {call.rank} cannot set up gloo on {here.host}: {error}\n"
                 "  Run `rankgroups doctor` there to check the interface and the descriptor limit."
             )
-            herald(call, meeting, failure, self._clock.remaining())
+            announce_failure(call, connection, failure, clock.remaining())
             raise failure from error
-        self._clock.lap("prepare")
-        avoid = _failed_epochs.pop(call.key, None)
-        machine = _core.CheckIn(call, here, new_epoch(), avoid, self._clock.span, exchange)
+        clock.lap("prepare")
+        avoid = _failed_epochs.pop(call.place, None)
+        machine = _core.CheckIn(
+            call, here, new_epoch(), avoid, (clock.started, clock.timeout), exchange
+        )
 
-        def connect(addresses: list[bytes]) -> None:
+        def connect(store: Store, addresses: list[bytes]) -> None:
             epoch = machine.epoch()
             assert epoch is not None
             self._tainted = True
-            self._clock.lap("check-in")
-            engine.connect(meeting.store, meeting.where, epoch, addresses)
-            self._clock.lap("connect")
+            clock.lap("check-in")
+            engine.connect(store, connection.where, epoch, addresses)
+            clock.lap("connect")
 
-        driver = Driver(machine, meeting.store, meeting.where, connect, self._clock)
+        claimed = connection.claim(clock.timeout + _STORE_MARGIN_SECONDS)
+        builder = Builder(connect, lambda: engine.step)
+        driver = Driver(machine, connection.store, connection.where, builder, clock, not claimed)
         try:
             driver.run()
         finally:
             verdict = machine.verdict()
             self._tainted |= driver.abandoned
-            if verdict is not None and verdict[0] == "commit":
+            if claimed:
+                connection.release(is_free=driver.left_the_store_free)
+            if isinstance(verdict, Verdict.Commit):
                 self.epoch = machine.epoch()
-                self._clock.lap("commit")
+                clock.lap("commit")
             else:
-                _failed_epochs[call.key] = machine.epoch()
-        if self.epoch is not None:
-            return
+                _failed_epochs[call.place] = machine.epoch()
         if verdict is None:
-            self._recover_store(driver.error, joined=machine.epoch() is not None)
+            self._reopen_or_raise(driver.error, joined=machine.epoch() is not None)
         else:
-            self._recover(*verdict, was_on_loopback=here.on_loopback)
-        engine.cancel()
+            self._raise_unless_mended(verdict, here.on_loopback)
+        if self.epoch is None:
+            engine.cancel()
 
-    def _recover_store(self, error: Exception | None, joined: bool) -> None:
-        meeting = self._meeting
+    def _reopen_or_raise(self, error: Exception | None, joined: bool) -> None:
+        connection = self._connection
         if error is None:
-            raise meeting.silent(self._clock)
+            raise connection.silent(self._clock)
+        if not isinstance(error, RuntimeError | OSError):
+            raise error
         # A server that goes before this rank has joined may have been that of rank 0's last world.
-        reopens = meeting.rank_0_serves and self._call.recurring and self._call.rank != 0
+        reopens = connection.rank_0_serves and self._call.recurring and self._call.rank != 0
         if joined or not reopens or not self._clock.remaining():
-            raise meeting.lost(str(error).partition("\n")[0]) from error
-        meeting.close()
+            raise connection.lost(str(error).partition("\n")[0]) from error
+        connection.close()
 
-    def _recover(
-        self,
-        kind: str,
-        message: str,
-        missing: list[int],
-        address: str | None,
-        was_on_loopback: bool,
-    ) -> None:
-        if address is not None and (not was_on_loopback or self._meeting.rebind(address)):
-            return
-        if kind == "timeout":
-            raise StartupTimeout(message, missing)
-        raise PlanMismatch(message) if kind == "mismatch" else PeerFailed(message)
+    def _raise_unless_mended(self, verdict: Verdict, was_on_loopback: bool) -> None:
+        match verdict:
+            case Verdict.Commit():
+                return
+            case Verdict.Rebind(message, address):
+                if was_on_loopback and not self._connection.rebind(address):
+                    raise PeerFailed(message)
+            case Verdict.Timeout(message, missing_ranks):
+                raise StartupTimeout(message, missing_ranks)
+            case Verdict.Mismatch(message):
+                raise PlanMismatch(message)
+            case Verdict.PeerFailed(message):
+                raise PeerFailed(message)
+            case _:
+                raise TypeError(f"the check-in ended in the unknown verdict {verdict!r}")
 
 
-def herald(call: Call, meeting: Meeting, error: Exception, seconds: float) -> None:
+def announce_failure(call: Call, connection: Connection, error: Exception, seconds: float) -> None:
     """Tells the peers, if they can be reached soon, that this rank will not be joining them."""
-    clock = Clock(min(seconds, _HERALD_SECONDS))
+    clock = Clock(min(seconds, _NOTICE_SECONDS))
     try:
-        meeting.open(open_stock_store, timedelta(seconds=_HERALD_SECONDS), clock)
+        connection.open(calls.open_stock_store, timedelta(seconds=seconds + 1), clock)
     except Error:
         return
-    here, avoid = meeting.whereabouts(False), _failed_epochs.get(call.key)
-    machine = _core.CheckIn(call, here, new_epoch(), avoid, clock.span, None)
+    here, avoid = connection.location(False), _failed_epochs.get(call.place)
+    machine = _core.CheckIn(call, here, new_epoch(), avoid, (clock.started, clock.timeout), None)
     machine.abort(summary(error))
-    Driver(machine, meeting.store, meeting.where, lambda _: None, clock).run()
-    _failed_epochs[call.key] = machine.epoch()
+    claimed, nothing = connection.claim(0), Builder(lambda *_: None, lambda: 0)
+    driver = Driver(machine, connection.store, connection.where, nothing, clock, not claimed)
+    try:
+        driver.run()
+    finally:
+        if claimed:
+            connection.release(is_free=driver.left_the_store_free)
+    _failed_epochs[call.place] = machine.epoch()

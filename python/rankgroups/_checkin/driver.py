@@ -11,38 +11,50 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Protocol
 
-import torch.distributed as dist
 from torch.distributed import Store
 
-from rankgroups import _core
-from rankgroups._clock import Clock
-from rankgroups._store.calls import peek, root_store
+from rankgroups._clock import TICK_SECONDS, Clock
+from rankgroups._core import Reply, Request
+from rankgroups._store import calls, network
 
-Reply = tuple[str, object]
-
-# How long the machine may run past the deadline to agree on a diagnosis, and past its verdict to
-# see its peers off; and how long Ctrl-C gives it to tell them.
-_DIAGNOSIS_SECONDS = 2.0
-_FAREWELL_SECONDS = 4.5
+# How long Ctrl-C gives the machine to tell its peers.
 _INTERRUPT_SECONDS = 0.6
-_WATCH_SECONDS = 0.5
 _STALL_LOG_SECONDS = 5.0
+_PROBE_SECONDS = 0.1
+# The machine ends every wait itself, however long this process is paused in it.
+_ENDLESS = timedelta(days=20)
 
 _log = logging.getLogger("rankgroups")
 
 
+class Machine(Protocol):
+    def resume(self, running: float, suspended: float, reply: Reply | None) -> Request | None: ...
+    def store_is_lost_at(self) -> float: ...
+    def abort(self, reason: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Builder:
+    #: Takes a store that is not otherwise in use, and the peers' addresses.
+    connect: Callable[[Store, list[bytes]], None]
+    #: The index of the step that ``connect`` is in.
+    step: Callable[[], int]
+
+
 def summary(error: BaseException) -> str:
     """An error in a line or so, for peers."""
-    return f"{type(error).__name__}: {str(error).strip()[:500]}".removesuffix(": ")
+    text = f"{type(error).__name__}: {str(error).strip()[:500]}".removesuffix(": ")
+    return text.encode(errors="backslashreplace").decode()
 
 
 @dataclass
 class _Blocking:
-    """A wait or a connect that is under way."""
+    """A wait, a fetch or a connect that is under way."""
 
     until: float
+    late: Callable[[], Reply]
     #: Whether the worker that is blocked in it still runs the machine.
     leading: bool = True
     result: Reply | Exception | None = None
@@ -51,17 +63,19 @@ class _Blocking:
 class Driver:
     def __init__(
         self,
-        machine: _core.CheckIn,
+        machine: Machine,
         store: Store,
         where: str,
-        connect: Callable[[list[bytes]], None],
+        builder: Builder,
         clock: Clock,
+        store_is_busy: bool = False,
     ) -> None:
-        self._machine, self._where, self._connect, self._clock = machine, where, connect, clock
+        self._machine, self._where, self._builder, self._clock = machine, where, builder, clock
         self._connections = [store]
         self._addresses: list[bytes] = []
+        self._taken = {0} if store_is_busy else set()
         self._busy: set[int] = set()
-        self._blocking: dict[str, _Blocking] = {}
+        self._blocking: dict[type[Request], _Blocking] = {}
         self._changed = threading.Condition()
         self._workers: list[threading.Thread] = []
         self._nudged = self._finished = False
@@ -72,31 +86,33 @@ class Driver:
         self.error: Exception | None = None
 
     def run(self) -> None:
-        """Returns when the machine has finished, or has had all the time that it can have."""
+        """Returns when the machine has finished, or the store has been silent for too long."""
         try:
-            self._hand_over(("start", None))
-            self._watch(self._clock.deadline + _DIAGNOSIS_SECONDS)
+            with self._clock.watched():
+                self._hand_over(None)
+                self._watch(self._machine.store_is_lost_at)
         except BaseException as interruption:
             self._abort(summary(interruption))
-            self._watch(self._clock.now() + _INTERRUPT_SECONDS, farewell=False)
+            limit = self._clock.now() + _INTERRUPT_SECONDS
+            self._watch(lambda: limit)
             raise
         finally:
             self._stop()
 
-    def _watch(self, limit: float, farewell: bool = True) -> None:
+    @property
+    def left_the_store_free(self) -> bool:
+        """Whether no thread of this run can still be blocked in the first connection."""
+        return not self.abandoned and 0 not in self._busy
+
+    def _watch(self, limit: Callable[[], float]) -> None:
         stall_log = _STALL_LOG_SECONDS
         with self._changed:
-            while not self._finished:
-                now = self._clock.now()
-                if farewell and self._machine.verdict() is not None:
-                    limit, farewell = now + _FAREWELL_SECONDS, False
-                if now >= limit:
-                    return
-                wake = min(limit, now + _WATCH_SECONDS)
+            while not self._finished and (now := self._clock.now()) < limit():
+                wake = min(limit(), now + TICK_SECONDS)
                 blocked = next((b for b in self._blocking.values() if b.leading), None)
                 if blocked is not None and (self._nudged or now >= blocked.until):
                     blocked.leading = self._nudged = False
-                    self._hand_over(("late", None))
+                    self._hand_over(blocked.late())
                 elif blocked is not None:
                     wake = min(wake, blocked.until)
                 elif now - self._last_step > stall_log:
@@ -114,114 +130,119 @@ class Driver:
         if not self._finished:
             self.abandoned = True
             self._abort("it stopped waiting for the store")
-        elif "connect" not in self._blocking:
+        elif Request.Connect not in self._blocking:
             for worker in self._workers:
                 worker.join(_INTERRUPT_SECONDS)
             self.abandoned = bool(self._busy)
         self._connections = []
 
-    def _hand_over(self, reply: Reply) -> None:
+    def _hand_over(self, reply: Reply | None) -> None:
         worker = threading.Thread(target=self._work, args=[reply], name="rankgroups", daemon=True)
         self._workers.append(worker)
         worker.start()
 
     def _work(self, reply: Reply | None) -> None:
         try:
-            while reply is not None:
+            while True:
                 self._last_step = self._clock.now()
-                request = self._machine.resume(self._last_step, *reply)
+                request = self._machine.resume(self._last_step, self._clock.suspended, reply)
                 if request is None or self.abandoned:
                     break
-                reply = self._serve(*request)
-            else:
-                return
+                if (reply := self._serve(request)) is None:
+                    return
         except Exception as error:
             self.error = error.with_traceback(None)
         with self._changed:
             self._finished = True
             self._changed.notify_all()
 
-    def _serve(self, operation: str, *arguments: Any) -> Reply | None:
+    def _serve(self, request: Request) -> Reply | None:
         """``None`` if another worker has taken over meanwhile."""
-        if operation == "wait":
-            return self._block(operation, arguments[0], arguments[1])
-        if operation == "connect":
-            return self._block(operation, self._addresses, arguments[0])
-        if operation == "fetch":
-            self._addresses = self._connections[self._idle()].multi_get(*arguments)
-            return operation, None
-        if operation == "sleep":
-            with self._changed:
-                self._changed.wait(arguments[0] - self._clock.now())
-            return operation, None
-        if operation == "log":
-            _log.warning("%s", *arguments)
-            return operation, None
-        return operation, _STORE_CALLS[operation](self._connections[self._idle()], *arguments)
+        match request:
+            case Request.Peek(key):
+                return Reply.Value(calls.peek(self._store(), key))
+            case Request.Append(key, value):
+                self._store().append(key, value)  # type: ignore[attr-defined]
+            case Request.Add(key, amount):
+                return Reply.Sum(self._store().add(key, amount))
+            case Request.Wait() | Request.Fetch() | Request.Connect():
+                return self._block(request)
+            case Request.Set(key, value):
+                self._store().set(key, value)  # type: ignore[arg-type]
+            case Request.SetOnce(key, value):
+                return Reply.Value(self._store().compare_set(key, "", value))  # type: ignore[arg-type]
+            case Request.Delete(key):
+                self._store().delete_key(key)
+            case Request.Exists(key):
+                return Reply.Found(self._store().check([key]))
+            case Request.Probe(beacons):
+                return Reply.Refused(network.refusals(beacons, _PROBE_SECONDS))
+            case Request.Sleep(until):
+                with self._changed:
+                    self._changed.wait(until - self._clock.now())
+            case Request.Log(message):
+                _log.warning("%s", message)
+            case _:
+                raise TypeError(f"the check-in made the unknown request {request!r}")
+        return Reply.Done()
+
+    def _store(self) -> Store:
+        return self._connections[self._idle()]
 
     def _idle(self) -> int:
-        """A blocked TCPStore call holds its connection's lock; other stores need no second."""
-        index = min(set(range(len(self._connections) + 1)) - self._busy)
+        index = min(set(range(len(self._connections) + 1)) - self._busy - self._taken)
         if index == len(self._connections):
-            first = self._connections[0]
-            is_tcp = isinstance(root_store(first), dist.TCPStore)
-            self._connections.append(first.clone() if is_tcp else first)
+            self._connections.append(calls.another_connection(self._connections[0]))
         return index
 
-    def _block(self, operation: str, argument: Any, until: float) -> Reply | None:
-        if operation in self._blocking:
-            return self._rejoin(operation, until)
-        index, blocking = self._idle(), _Blocking(until)
+    def _block(self, request: Request.Wait | Request.Fetch | Request.Connect) -> Reply | None:
+        kind = type(request)
+        if kind in self._blocking:
+            return self._rejoin(kind, request.until)
+        index, blocking = self._idle(), _Blocking(request.until, Reply.Late)
+        if kind is Request.Connect:
+            blocking.late = lambda: Reply.Connecting(self._builder.step())
+        store = self._connections[index]
         with self._changed:
             self._busy.add(index)
-            self._blocking[operation] = blocking
-            if self._nudged or until < self._clock.now() + _WATCH_SECONDS:
+            self._blocking[kind] = blocking
+            if self._nudged or request.until < self._clock.now() + TICK_SECONDS:
                 self._changed.notify_all()
-        result = self._perform(operation, argument, index)
+        result = self._perform(request, store)
         with self._changed:
             self._busy.remove(index)
             blocking.result = result
             if blocking.leading:
-                return self._collect(operation)
+                return self._collect(kind)
             self._changed.notify_all()
         return None
 
-    def _perform(self, operation: str, argument: Any, index: int) -> Reply | Exception:
+    def _perform(self, request: Request, store: Store) -> Reply | Exception:
         try:
-            if operation == "connect":
-                self._connect(argument)
+            if isinstance(request, Request.Wait):
+                store.wait([request.key], _ENDLESS)
+            elif isinstance(request, Request.Fetch):
+                self._addresses = store.multi_get(request.keys)
             else:
-                # The machine ends every wait itself. One that timed out would be logged by torch.
-                limit = timedelta(seconds=self._clock.remaining() + 60)
-                self._connections[index].wait([argument], limit)
+                self._builder.connect(store, self._addresses)
         except Exception as error:
-            failed: Reply = ("failed", summary(error))
-            return failed if operation == "connect" else error.with_traceback(None)
-        return operation, None
+            connecting = isinstance(request, Request.Connect)
+            return Reply.Failed(summary(error)) if connecting else error.with_traceback(None)
+        return Reply.Done()
 
-    def _rejoin(self, operation: str, until: float) -> Reply:
-        blocking = self._blocking[operation]
+    def _rejoin(self, kind: type[Request], until: float) -> Reply:
+        blocking = self._blocking[kind]
         with self._changed:
-            self._changed.wait_for(
-                lambda: blocking.result is not None or self._nudged, until - self._clock.now()
-            )
+            while (
+                blocking.result is None and not self._nudged and (now := self._clock.now()) < until
+            ):
+                self._changed.wait(until - now)
             self._nudged = False
-            return ("late", None) if blocking.result is None else self._collect(operation)
+            return blocking.late() if blocking.result is None else self._collect(kind)
 
-    def _collect(self, operation: str) -> Reply:
-        result = self._blocking.pop(operation).result
+    def _collect(self, kind: type[Request]) -> Reply:
+        result = self._blocking.pop(kind).result
         assert result is not None
         if isinstance(result, Exception):
             raise result
         return result
-
-
-_STORE_CALLS: dict[str, Callable[..., object]] = {
-    "exists": lambda store, key: store.check([key]),
-    "peek": peek,
-    "set": lambda store, key, value: store.set(key, value),
-    "append": lambda store, key, value: store.append(key, value),
-    "set_once": lambda store, key, value: store.compare_set(key, "", value),
-    "add": lambda store, key, amount: store.add(key, amount),
-    "delete": lambda store, key: store.delete_key(key),
-}

@@ -1,1 +1,1 @@
-"""The two ways to build a plan: natively, or through torch's public calls."""
+"""The ways to build a plan: natively, or through torch's public calls."""

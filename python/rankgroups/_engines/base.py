@@ -1,5 +1,7 @@
 """What an engine is asked to build, and the steps in which it does so."""
 
+import json
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -10,13 +12,16 @@ from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core
 from rankgroups._store.calls import OpenStore
-from rankgroups._torch import registry
+from rankgroups._torch import features
 from rankgroups.report import GroupReport
 
 WORLD_NAME = "0"
 
 #: For NCCL: one options object for every group, or one per label or tuple.
 PgOptions = object | Mapping[str | tuple[int, ...], object]
+
+#: Something that blocks until all its members have entered it: a name that they share, and a title.
+Step = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -28,13 +33,29 @@ class Communicator:
     ranks: Sequence[int]
     #: In torch's notation: "gloo", "nccl" or "cpu:gloo,cuda:nccl".
     backend: str
+    timeout: timedelta
     #: The device that it is bound to, and connects on at once.
     device: torch.device | None = None
     options: object = None
 
     @property
     def libraries(self) -> set[str]:
-        return set(registry.backend_map(self.backend).values())
+        return set(features.backend_map(self.backend).values())
+
+    @property
+    def step(self) -> Step:
+        label = "" if self.description == "undefined" else f"{json.dumps(self.description)} "
+        subject = f"group {label}{reprlib.repr(tuple(self.ranks[:7]))}"
+        what = "NCCL init" if "nccl" in self.libraries else "set-up"
+        return self.name, f"the {what} of {'the world' if self.name == WORLD_NAME else subject}"
+
+
+@dataclass(frozen=True)
+class Override:
+    """What differs for the groups of one label."""
+
+    backend: str | None = None
+    timeout: timedelta | None = None
 
 
 @dataclass(frozen=True)
@@ -53,34 +74,42 @@ class Settings:
     connect: str = "auto"
     share_device: bool = True
     pg_options: PgOptions = None
-    backend_by_label: Mapping[str | None, str] = field(default_factory=dict)
+    overrides: Mapping[str | None, Override] = field(default_factory=dict)
+    #: Of groups without a label.
+    description: str = "undefined"
 
     @property
     def backends(self) -> list[str]:
-        return [self.backend, *self.backend_by_label.values()]
+        return [self.backend, *filter(None, (o.backend for o in self.overrides.values()))]
 
     def timeout_for(self, backend: str) -> timedelta:
-        return self.timeout or registry.default_timeout(backend)
+        return self.timeout or features.default_timeout(backend)
 
     def world(self) -> Communicator:
+        ranks, timeout = range(self.world_size), self.timeout_for(self.backend)
         options = self._options("world")
-        ranks = range(self.world_size)
-        return Communicator(WORLD_NAME, "default_pg", ranks, self.backend, self._binding, options)
+        return Communicator(
+            WORLD_NAME, "default_pg", ranks, self.backend, timeout, self._binding, options
+        )
 
     def communicators(self, group: _core.PlannedGroup) -> list[Communicator]:
         """The device group, then its twin if it has one."""
         label, ranks = group.label, group.ranks
-        description = label or "undefined"
+        description, on_host = label or self.description, self.timeout_for("gloo")
         if group.host_only:
-            return [Communicator(group.name, description, ranks, "gloo")]
-        backend, options = (
-            self.backend_by_label.get(label, self.backend),
+            return [Communicator(group.name, description, ranks, "gloo", on_host)]
+        override = self.overrides.get(label) or Override()
+        backend = override.backend or self.backend
+        timeout, options = (
+            override.timeout or self.timeout_for(backend),
             self._options(label, ranks),
         )
-        first = Communicator(group.name, description, ranks, backend, self._binding, options)
+        first = Communicator(
+            group.name, description, ranks, backend, timeout, self._binding, options
+        )
         if group.twin is None:
             return [first]
-        return [first, Communicator(group.twin, f"{description}:cpu", ranks, "gloo")]
+        return [first, Communicator(group.twin, f"{description}:cpu", ranks, "gloo", on_host)]
 
     @property
     def _binding(self) -> torch.device | None:
@@ -98,6 +127,8 @@ class Settings:
 class Built:
     group: ProcessGroup
     report: GroupReport
+    #: Its store, if the group has yet to be entered in torch's tables.
+    store: Store | None = None
 
 
 class Engine(Protocol):
@@ -111,6 +142,9 @@ class Engine(Protocol):
     chooses_address: bool
     #: What else the members must agree on.
     terms: list[tuple[str, str]]
+    #: What ``connect`` goes through, and the index of the one that it is in.
+    steps: Sequence[Step]
+    step: int
     #: Whether an address of this rank stays in the store after the commit.
     keeps_address: bool
     #: Whether groups go on reading addresses from the store after the commit.
@@ -123,6 +157,6 @@ class Engine(Protocol):
         """Blocks for the other members, on a worker thread."""
 
     def commit(self) -> dict[str, Built]:
-        """The groups by planned name, now known to torch."""
+        """The groups by planned name."""
 
     def cancel(self) -> None: ...

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Sequence
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -10,10 +11,10 @@ from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _host
 from rankgroups._engines import nccl
-from rankgroups._engines.base import WORLD_NAME, Built, Communicator, Settings
+from rankgroups._engines.base import WORLD_NAME, Built, Communicator, Settings, Step
 from rankgroups._store import network
 from rankgroups._store.calls import OpenStore
-from rankgroups._torch import registry
+from rankgroups._torch import features
 from rankgroups.report import GroupReport
 
 _TYPES = {"gloo": ProcessGroup.BackendType.GLOO, "nccl": ProcessGroup.BackendType.NCCL}
@@ -22,15 +23,18 @@ _TYPES = {"gloo": ProcessGroup.BackendType.GLOO, "nccl": ProcessGroup.BackendTyp
 class NativeEngine:
     name = "native"
 
-    def __init__(self, settings: Settings, communicators: Sequence[Communicator]) -> None:
-        """``communicators`` are in connection order."""
-        self._settings, self._communicators = settings, communicators
+    def __init__(
+        self, settings: Settings, communicators: Sequence[Communicator], patience: timedelta
+    ) -> None:
+        """``communicators`` are in connection order. None gives up on a peer within
+        ``patience``.
+        """
+        self._settings, self._communicators, self._patience = settings, communicators, patience
         self._interfaces = network.gloo_interfaces()
         self._gloo = [c for c in communicators if "gloo" in c.libraries]
         members = [len(c.ranks) if c.name == WORLD_NAME else c.ranks for c in self._gloo]
-        self._exchange = _core.Exchange(
-            settings.rank, members, settings.connect, _core.PREFETCH_LIMIT
-        )
+        connect = settings.connect if features.gloo_can_connect_late() else "eager"
+        self._exchange = _core.Exchange(settings.rank, members, connect, _core.PREFETCH_LIMIT)
         names = [c.name for c in self._gloo]
         self._on_demand = dict(zip(names, self._exchange.on_demand(), strict=True))
         self._batch: _host.Batch | None = None
@@ -40,19 +44,28 @@ class NativeEngine:
         self.chooses_address = not self._interfaces
         self.keeps_address = any(self._on_demand.values())
         self.reads_store_later = self._exchange.reads_later()
-        self.terms = [("gloo interfaces", str(len(self._interfaces) or 1))]
+        self.terms = [
+            ("gloo interfaces", str(len(self._interfaces) or 1)),
+            ("gloo transport", os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP")),
+        ]
+        self.steps: Sequence[Step] = [
+            ("gloo", "gloo's handshakes"),
+            *(c.step for c in communicators),
+        ]
+        self.step = 0
 
     def prepare(self, address: str) -> tuple[_core.Exchange, bytes, bytes]:
         settings = self._settings
         specs = [
-            _host.GlooSpec(c.name, c.ranks, c.ranks.index(settings.rank), self._on_demand[c.name])
+            _host.GlooSpec(
+                c.name, c.ranks, c.ranks.index(settings.rank), self._on_demand[c.name], c.timeout
+            )
             for c in self._gloo
         ]
         # With this set, gloo tells a device's connections apart by rank alone.
         by_rank = os.environ.get("GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER") in ("1", "True")
         listen = _host.Listen(self._interfaces, address)
-        share, timeout = settings.share_device and not by_rank, settings.timeout_for("gloo")
-        self._batch = _host.Batch(specs, listen, share, timeout)
+        self._batch = _host.Batch(specs, listen, settings.share_device and not by_rank)
         return self._exchange, self._batch.bundle(False), self._batch.bundle(True)
 
     def connect(self, store: Store, where: str, epoch: int, addresses: list[bytes]) -> None:
@@ -63,37 +76,41 @@ class NativeEngine:
         prefix = _core.epoch_prefix(epoch)
         groups: list[tuple[ProcessGroup, Store]] = []
         # One at a time, in the order that all ranks share: NCCL's initialisation blocks.
-        for communicator in self._communicators:
+        for step, communicator in enumerate(self._communicators, 1):
             if self._batch is not batch:
                 return
+            self.step = step
             own = dist.PrefixStore(f"{prefix}/{communicator.name}/", store)
             groups.append((self._assemble(communicator, own, gloo.get(communicator.name)), own))
         self._groups = groups
 
     def _assemble(
-        self, spec: Communicator, store: Store, gloo: registry.Backend | None
+        self, spec: Communicator, store: Store, gloo: features.Backend | None
     ) -> ProcessGroup:
-        timeout, device = self._settings.timeout_for(spec.backend), spec.device
-        backends = {} if gloo is None else {"gloo": gloo}
+        device, backends = spec.device, {} if gloo is None else {"gloo": gloo}
         if "nccl" in spec.libraries:
-            device = nccl.device_for(spec, self._settings)
-            backends["nccl"] = nccl.create(spec, dist.PrefixStore("cuda/", store), self._settings)
-        if registry.debug_detail():
+            device, own = nccl.device_for(spec, self._settings), dist.PrefixStore("cuda/", store)
+            backends["nccl"] = nccl.create(spec, own, self._settings, device, self._patience)
+        bare = backends.get("nccl")
+        if features.debug_detail():
             for library, backend in backends.items():
                 own = dist.PrefixStore(f"{library}/", store)
-                backends[library] = registry.debug_wrapped(backend, spec.name, own, timeout)
+                backends[library] = features.debug_wrapped(backend, spec.name, own, spec.timeout)
         # NCCL goes last, which makes it the default backend.
-        served = sorted(registry.backend_map(spec.backend).items(), key=lambda pair: pair[1])
+        served = sorted(features.backend_map(spec.backend).items(), key=lambda pair: pair[1])
         bindings = [(torch.device(kind), _TYPES[name], backends[name]) for kind, name in served]
         if device is not None and device.type not in dict(served):
             device = None
-        return _host.assemble(store, spec.name, spec.description, bindings, device)
+        group = _host.assemble(store, spec.name, spec.description, bindings, device)
+        if bare is not None:
+            nccl.finish(spec, bare, group)
+        return group
 
     def commit(self) -> dict[str, Built]:
-        built = {}
-        for spec, (group, store) in zip(self._communicators, self._groups, strict=True):
-            registry.register(group, store, spec.backend, spec.ranks, spec.name == WORLD_NAME)
-            built[spec.name] = Built(group, self._report(spec, group))
+        built = {
+            spec.name: Built(group, self._report(spec, group), store)
+            for spec, (group, store) in zip(self._communicators, self._groups, strict=True)
+        }
         assert self._batch is not None
         assert self._store is not None
         with contextlib.suppress(dist.DistError):

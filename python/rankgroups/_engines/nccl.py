@@ -1,15 +1,16 @@
 """Allocates NCCL and RCCL backends, which members then initialise without the rest of the world."""
 
 import functools
+from datetime import timedelta
 from typing import cast
 
 import torch
 from torch.distributed import ProcessGroup, Store
 
+from rankgroups import _environment
 from rankgroups._engines.base import Communicator, Settings
 from rankgroups._extension import loader
-from rankgroups._store import endpoint
-from rankgroups._torch import registry
+from rankgroups._torch import features
 from rankgroups.errors import NativeUnavailable
 
 
@@ -25,9 +26,9 @@ def fallback_reason() -> str | None:
 
 def device_for(spec: Communicator, settings: Settings) -> torch.device | None:
     """The device that torch would bind this group to."""
-    if spec.device is not None or not registry.binds_nccl_always():
+    if spec.device is not None or not features.binds_nccl_always():
         return spec.device
-    local = endpoint.local_rank()
+    local = _environment.local_rank()
     index = settings.rank if local is None else local
     return torch.device("cuda", index % torch.cuda.device_count())
 
@@ -36,15 +37,34 @@ def is_lazy(spec: Communicator, group: ProcessGroup) -> bool:
     return group.bound_device_id is None or getattr(spec.options, "lazy_init", False)
 
 
-def create(spec: Communicator, store: Store, settings: Settings) -> registry.Backend:
+def create(
+    spec: Communicator,
+    store: Store,
+    settings: Settings,
+    device: torch.device | None,
+    patience: timedelta,
+) -> features.Backend:
+    """Until ``finish``, it waits for its peers for at least ``patience``."""
     # Each thread has its own current device, and the default would open a context on device 0.
-    if settings.device.type == "cuda":
-        torch.cuda.set_device(settings.device)
-    timeout = settings.timeout_for(spec.backend)
-    options = registry.nccl_options(spec.options, spec.name, spec.description, spec.ranks, timeout)
+    if (current := device or settings.device).type == "cuda":
+        torch.cuda.set_device(current)
+    timeout = max(spec.timeout, patience)
+    options = features.nccl_options(spec.options, spec.name, spec.description, spec.ranks, timeout)
     arguments = (store, spec.ranks.index(settings.rank), len(spec.ranks), options)
     if fallback_reason() is not None:
-        return cast(registry.Backend, registry.nccl_class()(*arguments))
+        return cast(features.Backend, features.nccl_class()(*arguments))
     from rankgroups import _nccl
 
     return _nccl.create(*arguments)
+
+
+def finish(spec: Communicator, backend: features.Backend, group: ProcessGroup) -> None:
+    """Waits for a non-blocking init, and gives the backend its own timeout."""
+    if not is_lazy(spec, group):
+        if fallback_reason() is not None:
+            features.await_nccl_init(backend)
+        else:
+            from rankgroups import _nccl
+
+            _nccl.await_init(backend)
+    backend.set_timeout(spec.timeout)

@@ -2,18 +2,17 @@
 
 import contextlib
 import copy
-import inspect
-import os
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
-from rankgroups import _core
-from rankgroups._engines.base import Built, Communicator, Settings
+from rankgroups import _core, _environment
+from rankgroups._engines.base import Built, Communicator, Settings, Step
 from rankgroups._store.calls import OpenStore, open_stock_store
-from rankgroups._torch import devices, registry
+from rankgroups._torch import devices, features, patches, registry
 from rankgroups.errors import Error, LayoutError
 from rankgroups.report import GroupReport
 
@@ -23,18 +22,35 @@ class StockEngine:
     chooses_address = keeps_address = reads_store_later = False
 
     def __init__(
-        self, settings: Settings, everyones: Sequence[_core.PlannedGroup], makes_world: bool
+        self,
+        settings: Settings,
+        everyones: Sequence[_core.PlannedGroup],
+        makes_world: bool,
+        patience: timedelta,
     ) -> None:
-        """``everyones`` are the groups of all ranks, in connection order."""
-        self._settings, self._makes_world = settings, makes_world
+        """``everyones`` are the groups of all ranks, in connection order. None gives up on a peer
+        within ``patience``.
+        """
+        self._settings, self._makes_world, self._patience = settings, makes_world, patience
+        # On a bound world, even a rank outside a group takes part in NCCL's split for it.
+        self._splits = settings.bound and settings.device.type == "cuda"
         self._members_only: list[Communicator] = []
         self._collective: list[Communicator] = []
         for group in everyones:
             _require_expressible(group.ranks)
             first, *twin = settings.communicators(group)
-            by_members = group.host_only and not settings.single
+            by_members = group.host_only and (self._splits or not settings.single)
             (self._members_only if by_members else self._collective).append(first)
             self._members_only += twin
+        entered = (
+            [settings.world()] * makes_world
+            + [spec for spec in self._members_only if settings.rank in spec.ranks]
+            + [spec for spec in self._collective if self._splits or settings.rank in spec.ranks]
+        )
+        self.steps: Sequence[Step] = [spec.step for spec in entered]
+        self._step_of = {spec.name: index for index, spec in enumerate(entered)}
+        self.step = 0
+        self._gate: Store | None = None
         self._made: list[tuple[Communicator | None, ProcessGroup]] = []
         self._connecting = self._cancelled = False
         self.open_store: OpenStore = open_stock_store
@@ -58,7 +74,10 @@ class StockEngine:
                 ranks = spec.ranks if member else [settings.rank]
                 group = self._new_group(spec, ranks, use_local_synchronization=True)
                 self._made.append((spec if member else None, group))
-            for spec in self._collective:
+            self._gate = gate = dist.PrefixStore(f"{_core.epoch_prefix(epoch)}/split", store)
+            for number, spec in enumerate(self._collective):
+                if self._splits:
+                    self._await_everyone(gate, number, spec)
                 group = self._new_group(spec, spec.ranks)
                 if settings.rank in spec.ranks:
                     self._made.append((spec, group))
@@ -67,38 +86,68 @@ class StockEngine:
             if self._cancelled:
                 self.cancel()
 
+    def _await_everyone(self, gate: Store, number: int, spec: Communicator) -> None:
+        """torch holds the GIL in a split for others' groups, where no deadline could end it."""
+        self.step = self._step_of[spec.name]
+        if gate.add("entered", 1) == (number + 1) * self._settings.world_size:
+            gate.delete_key(str(number - 1))
+            gate.set(str(number), "")
+        gate.wait([str(number)])
+
     def _make_world(self, store: Store) -> None:
         settings, world = self._settings, self._settings.world()
-        dist.init_process_group(
-            world.backend,
-            store=store,
-            rank=settings.rank,
-            world_size=settings.world_size,
-            timeout=settings.timeout,
-            device_id=world.device,
-            pg_options=copy.copy(world.options),
-        )
+        with patches.unrouted():
+            dist.init_process_group(
+                world.backend,
+                store=store,
+                rank=settings.rank,
+                world_size=settings.world_size,
+                timeout=self._timeout_to_connect(world),
+                device_id=world.device,
+                pg_options=copy.copy(world.options),
+            )
         assert dist.group.WORLD is not None
         self._made.append((world, dist.group.WORLD))
+        self._finish(world, dist.group.WORLD)
 
     def _new_group(self, spec: Communicator, ranks: Sequence[int], **extra: Any) -> Any:
         if self._cancelled:
             raise Error("the call has already failed")
+        self.step = self._step_of.get(spec.name, self.step)
         if list(ranks) != sorted(ranks):
             extra["sort_ranks"] = False
-        with registry.unrouted:
-            return dist.new_group(
+        with patches.unrouted():
+            group = dist.new_group(
                 list(ranks),
-                timeout=self._settings.timeout,
+                timeout=self._timeout_to_connect(spec),
                 backend=spec.backend,
                 pg_options=copy.copy(spec.options),
                 group_desc=spec.description,
                 device_id=spec.device,
                 **extra,
             )
+        if isinstance(group, ProcessGroup):
+            self._finish(spec, group)
+        return group
+
+    def _timeout_to_connect(self, spec: Communicator) -> timedelta:
+        """Only gloo and NCCL are known to take another timeout later."""
+        can_change = spec.libraries <= {"gloo", "nccl"}
+        return max(spec.timeout, self._patience) if can_change else spec.timeout
+
+    def _finish(self, spec: Communicator, group: ProcessGroup) -> None:
+        if "nccl" in spec.libraries and group.bound_device_id is not None:
+            features.await_nccl_init(features.backend_of(group, group.bound_device_id))
+        if self._timeout_to_connect(spec) != spec.timeout:
+            for backend in features.backends_of(group):
+                backend.set_timeout(spec.timeout)
 
     def commit(self) -> dict[str, Built]:
-        lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "0").lower() in ("1", "y", "yes", "t", "true")
+        if self._splits and self._gate is not None and self._settings.rank == 0:
+            with contextlib.suppress(dist.DistError):
+                for key in ("entered", str(len(self._collective) - 1)):
+                    self._gate.delete_key(key)
+        lazy, self._gate = _environment.is_on("TORCH_GLOO_LAZY_INIT"), None
         built = {}
         for spec, group in self._made:
             if not lazy:
@@ -117,16 +166,13 @@ class StockEngine:
         """torch registers each group as it is made, so they are taken back out: now, or by a
         ``connect`` that is still under way once it can.
         """
-        self._cancelled = True
+        self._cancelled, self._gate = True, None
         while not self._connecting and self._made:
-            dist.destroy_process_group(self._made.pop()[1])
+            registry.abort(self._made.pop()[1])
 
 
 def _require_expressible(ranks: tuple[int, ...]) -> None:
-    if (
-        list(ranks) != sorted(ranks)
-        and "sort_ranks" not in inspect.signature(dist.new_group).parameters
-    ):
+    if list(ranks) != sorted(ranks) and not features.new_group_keeps_order():
         raise LayoutError(
             f"the group {ranks} is not in ascending order, which this torch's new_group cannot "
             'keep; sort it, use engine="native", or upgrade to torch 2.12'
@@ -136,4 +182,4 @@ def _require_expressible(ranks: tuple[int, ...]) -> None:
 def _delete_gloo_address(group: ProcessGroup) -> None:
     """torch never does, so they would pile up in a store that outlives the job."""
     with contextlib.suppress(dist.DistError):
-        registry.group_store(group).delete_key(f"cpu//0/{group.rank()}")
+        registry.store_of(group).delete_key(f"cpu//0/{group.rank()}")

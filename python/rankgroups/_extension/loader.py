@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import rankgroups
 from rankgroups._extension import cache
 from rankgroups._extension.recipe import BuildError, Recipe, Torch, host_recipe, nccl_recipe
-from rankgroups._torch import registry
+from rankgroups._torch import features
 from rankgroups.errors import NativeUnavailable
 
 
@@ -25,7 +25,7 @@ def recipe_for(module: str) -> Recipe:
     torch, csrc = Torch.installed(), cache.INSTALLED / "csrc"
     if module == "host":
         return host_recipe(torch, csrc)
-    return nccl_recipe(torch, csrc, registry.uses_nccl2())
+    return nccl_recipe(torch, csrc, features.uses_nccl2())
 
 
 def load_host() -> NativeBuild:
@@ -38,7 +38,7 @@ def load_nccl() -> NativeBuild:
     build = _checked(_load("nccl"))
     from rankgroups import _nccl
 
-    ours, theirs = _nccl.nccl_version, registry.nccl_build_version()
+    ours, theirs = _nccl.nccl_version, features.nccl_build_version()
     if ours != theirs:
         raise NativeUnavailable(
             f"the NCCL headers are those of {'.'.join(map(str, ours))} but torch was built with "

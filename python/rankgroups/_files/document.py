@@ -1,6 +1,6 @@
 """Reads a YAML or JSON file into nodes that know their place, within limits."""
 
-import codecs
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -16,16 +16,12 @@ MAX_DEPTH = 32
 MAX_NODES = 2_000_000
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # A JSON string, which is kept, or a JavaScript comment.
 _JSON_COMMENT = re.compile(
     r'("(?:[^"\\\n]|\\.)*")|(?<![^\s,{}\[\]])(//[^\n]*|/\*.*?(?:\*/|\Z))', re.S
 )
+# An escaped backslash, which is kept, or an escaped surrogate pair.
+_ESCAPES = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})")
 
 
 @dataclass(frozen=True)
@@ -65,14 +61,10 @@ def read(path: str | os.PathLike[str]) -> Node:
 
 
 def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding)
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
     try:
-        return data.decode("utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
+        # Version 1 of the format includes Windows-1252, which has no mark to be told by.
         return data.decode("cp1252")
 
 
@@ -82,8 +74,16 @@ def _tidy(text: str) -> str:
     if re.match(r"\s*[{/]", text):
         blank = re.compile(r"[^\n]")
         text = _JSON_COMMENT.sub(lambda found: found[1] or blank.sub(" ", found[2]), text)
-        text = text.replace("\t", " ")
+        text = _ESCAPES.sub(_joined, text.replace("\t", " "))
     return text
+
+
+def _joined(found: re.Match[str]) -> str:
+    """YAML has no escaped surrogate pairs, which is how JSON writes an emoji."""
+    if not found[1]:
+        return found[0]
+    character = json.loads(f'"{found[1]}"')
+    return f"\\U{ord(character):08x}"
 
 
 def _place(name: str, mark: Any) -> str:

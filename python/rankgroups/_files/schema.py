@@ -4,17 +4,40 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+from rankgroups import _core, _values
 from rankgroups._files.document import Node, read
 from rankgroups.errors import LayoutError
-from rankgroups.layout import Layout, Mesh
 
 FORMAT_VERSION = 1
 
 _INTEGER = re.compile(r"\s*([+-]?[0-9]{1,18})(\.0*)?\s*")
 
 
-def read_layout(path: str | os.PathLike[str]) -> Layout:
+@dataclass(frozen=True)
+class Entry:
+    """A mesh if it has axes, and otherwise a group."""
+
+    node: Node
+    ranks: tuple[int, ...] | None
+    axes: dict[str, int] | None = None
+    label: str | None = None
+    host_only: bool = False
+
+    def located(self) -> contextlib.AbstractContextManager[None]:
+        """Adds this entry's place in the file to the errors raised within it."""
+        return _located(self.node)
+
+
+@dataclass(frozen=True)
+class Contents:
+    entries: list[Entry]
+    #: A deployment file also names ranks that are in no group.
+    least_world: int = 1
+
+
+def read_layout(path: str | os.PathLike[str]) -> Contents:
     root = read(path)
     if not isinstance(root.value, dict) or not root.value.keys() & {
         "meshes",
@@ -23,7 +46,9 @@ def read_layout(path: str | os.PathLike[str]) -> Layout:
     }:
         raise root.error("this is no layout; give it `meshes`, `groups`, or M*'s `node_groups`")
     if "node_groups" in root.value:
-        return Layout(*map(_deployment_entry, _items(root.value["node_groups"], "node_groups")))
+        parts = list(map(_deployment_entry, _items(root.value["node_groups"], "node_groups")))
+        entries = [entry for part in parts for entry in part.entries]
+        return Contents(entries, max((part.least_world for part in parts), default=1))
     fields = _fields(root, "the file", allowed=("version", "meshes", "groups"))
     if (
         "version" in fields
@@ -34,32 +59,31 @@ def read_layout(path: str | os.PathLike[str]) -> Layout:
         )
     meshes = map(_mesh, _items(fields["meshes"], "meshes")) if "meshes" in fields else ()
     groups = map(_group, _items(fields["groups"], "groups")) if "groups" in fields else ()
-    return Layout(*meshes, *groups)
+    return Contents([*meshes, *groups])
 
 
-def _mesh(node: Node) -> Layout:
+def _mesh(node: Node) -> Entry:
     fields = _fields(node, "a mesh", ("axes",), ("axes", "ranks", "host_only"))
-    axes = {axis: _integer(size, axis) for axis, size in _fields(fields["axes"], "axes").items()}
+    axes = {
+        axis: _integer(size, _values.printable(axis))
+        for axis, size in _fields(fields["axes"], "axes").items()
+    }
     if "ranks" in axes:
         raise fields["axes"].error("an axis cannot be named `ranks`; put ranks beside axes")
     ranks = _ranks(fields["ranks"]) if "ranks" in fields else None
-    with _located(node):
-        mesh = Mesh(ranks, **axes)
-    return Layout(host_only=mesh) if _host_only(fields) else Layout(mesh)
+    return Entry(node, ranks, axes, host_only=_host_only(fields))
 
 
-def _group(node: Node) -> Layout:
+def _group(node: Node) -> Entry:
     fields = {"ranks": node}
     if not isinstance(node.value, list):
         fields = _fields(node, "a group", ("ranks",), ("ranks", "label", "host_only"))
     ranks, host_only = _ranks(fields["ranks"]), _host_only(fields)
     label = _text(fields["label"], "label") if "label" in fields else None
-    with _located(node):
-        group = Layout(ranks if label is None else {label: ranks})
-    return Layout(host_only=group) if host_only else group
+    return Entry(node, ranks, label=label, host_only=host_only)
 
 
-def _deployment_entry(node: Node) -> Layout:
+def _deployment_entry(node: Node) -> Contents:
     """Consecutive instances, each a row-major ``[sp][tp]`` grid. As in M*, a tuple gets one group
     whichever nodes and axes use it, and a single rank gets none.
     """
@@ -73,13 +97,11 @@ def _deployment_entry(node: Node) -> Layout:
             f"list a multiple of {tp * sp}"
         )
     with _located(fields["ranks"]):
-        Layout(ranks)
+        _core.Layout([], [(None, ranks, False)])
     rows = [ranks[start : start + tp] for start in range(0, len(ranks), tp)]
     instances = [ranks[start : start + tp * sp] for start in range(0, len(ranks), tp * sp)]
     columns = [instance[column::tp] for instance in instances for column in range(tp)]
-    layout = Layout(*(line for line in rows + columns if len(line) > 1))
-    layout._least_world = max(ranks) + 1
-    return layout
+    return Contents([Entry(node, line) for line in rows + columns if len(line) > 1], max(ranks) + 1)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,10 @@
-"""The store that ranks meet in, and what it tells about where this process is."""
+"""This process's connection to the store, and what that tells about where the process is."""
 
 import contextlib
 import os
 import socket
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -10,14 +12,19 @@ import torch.distributed as dist
 from torch.distributed import Store
 
 from rankgroups._clock import Clock
-from rankgroups._store import dial, network
-from rankgroups._store.calls import OpenStore, root_store
-from rankgroups._store.endpoint import Endpoint, FileEndpoint, TcpEndpoint
-from rankgroups.errors import Error, PeerFailed, StartupTimeout
+from rankgroups._store import calls, dial, network
+from rankgroups._store.endpoint import (
+    Endpoint,
+    FileEndpoint,
+    HandlerEndpoint,
+    TcpEndpoint,
+    same_host,
+)
+from rankgroups.errors import Error, LayoutError, PeerFailed, StartupTimeout
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class Location:
     """What peers are told about this process."""
 
     host: str
@@ -29,19 +36,30 @@ class Whereabouts:
     store_address: str | None
     store: str
     hosts_store: bool
+    beacon: tuple[str, int] | None = None
 
 
-class Meeting:
+class Connection:
     """A store, which this object opens itself if it is given an endpoint."""
 
-    def __init__(self, source: Endpoint | Store, rank: int, world_size: int) -> None:
+    def __init__(
+        self,
+        source: Endpoint | Store,
+        rank: int,
+        world_size: int,
+    ) -> None:
         self._rank, self._world_size = rank, world_size
         self._store = source if isinstance(source, Store) else None
         self._endpoint = None if isinstance(source, Store) else source
         #: The numeric address at which the store was reached, if it has one.
         self._address: str | None = None
         self._source: str | None = None
-        self.where = _describe(source)
+        self._in_use, self._usual_timeout = threading.Lock(), timedelta()
+        self._missing: str | None = None
+        #: Where gloo is to listen, in place of the address that routes to the store.
+        self.gloo_address: str | None = None
+        self._place = _place_of(source)
+        self.where = str(self._place or f"the given {type(_root(source)).__name__}")
 
     @property
     def store(self) -> Store:
@@ -53,35 +71,84 @@ class Meeting:
         """Whether the store is one that rank 0 opened for this job."""
         return isinstance(self._endpoint, TcpEndpoint) and not self._endpoint.agent
 
-    def open(self, opener: OpenStore, timeout: timedelta, clock: Clock) -> None:
-        if self._store is not None:
+    def leads_to(self, other: Endpoint | Store) -> bool:
+        """Whether ``other`` is this store, under any name."""
+        ours, theirs = self._place, _place_of(other)
+        if isinstance(ours, TcpEndpoint) and isinstance(theirs, TcpEndpoint):
+            return ours.port == theirs.port and (
+                same_host(ours.host, theirs.host) or network.may_be_one_host(ours.host, theirs.host)
+            )
+        if isinstance(ours, FileEndpoint) and isinstance(theirs, FileEndpoint):
+            return os.path.realpath(ours.path) == os.path.realpath(theirs.path)
+        # What a registered handler would return cannot be told without calling it.
+        return isinstance(theirs, HandlerEndpoint) or _root(other) is calls.root_store(self.store)
+
+    def open(self, opener: calls.OpenStore, timeout: timedelta, clock: Clock) -> None:
+        endpoint, rank, size = self._endpoint, self._rank, self._world_size
+        if self._store is not None or endpoint is None:
             return
-        endpoint = self._endpoint
-        if isinstance(endpoint, FileEndpoint):
-            self._store = dist.FileStore(endpoint.path, self._world_size)
-        elif isinstance(endpoint, TcpEndpoint):
-            try:
-                self._store, self._address = dial.dial(endpoint, self._rank, opener, clock)
-            except dial.NoAnswer:
-                raise self.silent(clock) from None
-            except dial.Unreachable as cause:
-                raise self._unreachable(str(cause), clock) from None
-        self.store.set_timeout(timeout)
+        store: Store
+        try:
+            if isinstance(endpoint, FileEndpoint):
+                store = dist.FileStore(endpoint.path, size)
+            elif isinstance(endpoint, HandlerEndpoint):
+                store = dial.through_handler(endpoint, rank, size, clock)
+            else:
+                store, self._address = dial.dial(endpoint, rank, opener, clock)
+        except dial.NoAnswer:
+            raise self.silent(clock) from None
+        except dial.Unreachable as cause:
+            raise self._unreachable(cause, clock) from None
+        store.set_timeout(timeout)
+        self._store = store
+        if isinstance(endpoint, TcpEndpoint) and endpoint.like_torch:
+            self._store = dist.PrefixStore("default_pg", store)
 
     def close(self) -> None:
-        self._store = None
+        self._store, self._in_use = None, threading.Lock()
 
-    def rebind(self, address: str) -> bool:
-        """Takes ``address`` as the store's, if this process reached it over loopback."""
+    def missing_method(self) -> str | None:
+        if self._missing is None:
+            self._missing = calls.missing_method(self.store) or ""
+        return self._missing or None
+
+    def require_methods(self) -> None:
+        if method := self.missing_method():
+            raise LayoutError(
+                f"{self.where} has no {method}, which rankgroups needs; add that method, or pass "
+                "a TCPStore or a FileStore"
+            )
+
+    def claim(self, seconds: float) -> bool:
+        """Takes the connection for one call, whose reads may then block for so long. It fails if
+        another call, or a thread that a failed one left behind, may be blocked in it.
+        """
+        if not self._in_use.acquire(blocking=False):
+            return False
+        self._usual_timeout = calls.root_store(self.store).timeout  # type: ignore[attr-defined]
+        self.store.set_timeout(max(self._usual_timeout, timedelta(seconds=seconds)))
+        return True
+
+    def release(self, is_free: bool) -> None:
+        self.store.set_timeout(self._usual_timeout)
+        if is_free:
+            self._in_use.release()
+
+    def rebind(self, address: str | None) -> bool:
+        """Takes ``address`` as the store's, if this process reached it over loopback. Without
+        one, it leaves gloo's address to torch.
+        """
         if self._source and network.is_loopback(self._source):
-            self._address, self._source = address, network.source_for(address)
+            self._address, self._source = address, ""
+            with contextlib.suppress(OSError):
+                self._source = network.source_for(address) if address else ""
         return not (self._source and network.is_loopback(self._source))
 
-    def whereabouts(self, chooses_address: bool) -> Whereabouts:
-        address = self._local_address() if chooses_address else ""
+    def location(self, chooses_address: bool) -> Location:
+        address = (self.gloo_address or self._local_address()) if chooses_address else ""
         remote = self._address is not None and not network.is_loopback(self._address)
         agent = isinstance(self._endpoint, TcpEndpoint) and self._endpoint.agent
-        return Whereabouts(
+        return Location(
             host=socket.gethostname(),
             pid=os.getpid(),
             address=address,
@@ -90,6 +157,17 @@ class Meeting:
             store=self.where,
             hosts_store=self._rank == 0 and not agent,
         )
+
+    @contextlib.contextmanager
+    def beacon(self) -> Iterator[tuple[str, int] | None]:
+        """A port that stays open for the block, so that peers can tell if this process dies."""
+        with contextlib.ExitStack() as stack:
+            address, beacon = self._local_address(), None
+            if address:
+                with contextlib.suppress(OSError):
+                    listener = stack.enter_context(network.listen(address, 0))
+                    beacon = address, listener.getsockname()[1]
+            yield beacon
 
     def lost(self, cause: str) -> PeerFailed:
         host = " on rank 0's host" if self.rank_0_serves else ""
@@ -100,15 +178,17 @@ class Meeting:
         )
 
     def silent(self, clock: Clock) -> PeerFailed:
-        return self.lost(f"it did not answer within {clock.deadline:g} s.")
+        paused = f" This process was itself suspended for {clock.suspended:.0f} s more."
+        return self.lost(
+            f"it did not answer within {clock.timeout:g} s.{paused * bool(clock.suspended)}"
+        )
 
     def _local_address(self) -> str:
         if self._source is None:
             self._source = ""
-            root = root_store(self.store)
             # With no route to go by, gloo's address is left to torch.
             with contextlib.suppress(OSError):
-                if self._address is None and isinstance(root, dist.TCPStore):
+                if self._address is None and isinstance(root := _root(self.store), dist.TCPStore):
                     self._address = network.resolve(root.host)[0]
                 if self._address in ("0.0.0.0", "::"):
                     self._address = network.source_for(self._address)
@@ -116,21 +196,32 @@ class Meeting:
                     self._source = network.source_for(self._address)
         return self._source
 
-    def _unreachable(self, cause: str, clock: Clock) -> Error:
+    def _unreachable(self, cause: dial.Unreachable, clock: Clock) -> Error:
+        head = f"rank {self._rank} found no store at {self.where} within {clock.timeout:g} s"
+        head += f" ({cause})."
+        if isinstance(cause, dial.Unresolved):
+            return StartupTimeout(
+                f"{head}\n  That name has no address on this host. Check its spelling; where "
+                "names appear as hosts start, check that rank 0's has.",
+                [0] * self.rank_0_serves,
+            )
         if not self.rank_0_serves:
             return self.lost(f"{cause}.")
         return StartupTimeout(
-            f"rank {self._rank} found no store at {self.where} within {clock.deadline:g} s "
-            f"({cause}).\n  rank 0: serves the store, and never arrived or has left.\n"
+            f"{head}\n  rank 0: serves the store, and never arrived or has left.\n"
             "  Check that its process started, and that this host can reach that address.",
             [0],
         )
 
 
-def _describe(source: Endpoint | Store) -> str:
-    root = root_store(source) if isinstance(source, Store) else source
+def _root(source: Endpoint | Store) -> Endpoint | Store:
+    return calls.root_store(source) if isinstance(source, Store) else source
+
+
+def _place_of(source: Endpoint | Store) -> Endpoint | None:
+    root = _root(source)
     if isinstance(root, dist.TCPStore):
-        return str(TcpEndpoint(root.host, root.port, False))
-    if isinstance(root, FileEndpoint | dist.FileStore):
-        return str(root.path)  # type: ignore[union-attr]
-    return str(root) if isinstance(root, TcpEndpoint) else f"the given {type(root).__name__}"
+        return TcpEndpoint(root.host, root.port)
+    if isinstance(root, dist.FileStore):
+        return FileEndpoint(root.path)  # type: ignore[attr-defined]
+    return None if isinstance(root, Store) else root

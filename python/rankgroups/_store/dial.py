@@ -3,21 +3,28 @@
 import contextlib
 import errno
 import logging
+import socket
 import threading
 import time
+from collections.abc import Callable
 from datetime import timedelta
+from typing import TypeVar, cast
 
 import torch.distributed as dist
 from torch.distributed import Store
 
-from rankgroups._clock import Clock
+from rankgroups._clock import TICK_SECONDS, Clock
 from rankgroups._store import network
 from rankgroups._store.calls import OpenStore, open_stock_store
-from rankgroups._store.endpoint import TcpEndpoint
+from rankgroups._store.endpoint import HandlerEndpoint, TcpEndpoint, has_agent_at
 from rankgroups.errors import Error
 
 #: A store, and the numeric address at which it was reached.
 Opened = tuple[Store, str]
+Result = TypeVar("Result")
+
+# A name may come to stand for another address, as when a pod is replaced.
+_LOOK_UP_SECONDS = 2.0
 
 _log = logging.getLogger("rankgroups")
 
@@ -30,58 +37,80 @@ class Unreachable(Exception):
     """Every try until the deadline failed. The message is the last one's cause."""
 
 
+class Unresolved(Unreachable):
+    """The host's name had no address."""
+
+
 def dial(endpoint: TcpEndpoint, rank: int, opener: OpenStore, clock: Clock) -> Opened:
-    """On a thread: resolvers and a stopped server block without regard to signals or deadlines."""
-    results: list[Opened | Exception] = []
     given_up = threading.Event()
+
+    def work() -> Opened:
+        served = _serve(endpoint, opener, clock) if rank == 0 and not endpoint.agent else None
+        return served or _connect(endpoint, rank, opener, clock, given_up)
+
+    try:
+        return _by_deadline(work, clock)
+    finally:
+        given_up.set()
+
+
+def through_handler(endpoint: HandlerEndpoint, rank: int, world_size: int, clock: Clock) -> Store:
+    place = () if "rank=" in endpoint.url else (rank, world_size)
+    timeout = timedelta(seconds=clock.timeout)
+    found = dist.rendezvous(endpoint.url, *place, timeout=timeout)
+    return cast(Store, _by_deadline(lambda: next(found)[0], clock))
+
+
+def _by_deadline(function: Callable[[], Result], clock: Clock) -> Result:
+    """On a thread: resolvers and a stopped server block without regard to signals or deadlines."""
+    results: list[Result] = []
+    errors: list[Exception] = []
 
     def work() -> None:
         try:
-            if rank == 0 and not endpoint.agent:
-                results.append(_serve(endpoint, opener, clock))
-            else:
-                results.append(_connect(endpoint, rank, opener, clock, given_up))
+            results.append(function())
         except Exception as error:
-            results.append(error)
+            errors.append(error)
 
     thread = threading.Thread(target=work, name="rankgroups-store", daemon=True)
-    try:
+    with clock.watched():
         thread.start()
-        thread.join(clock.remaining() + 1)
-    finally:
-        given_up.set()
+        while thread.is_alive() and clock.now() < clock.timeout + 1:
+            thread.join(TICK_SECONDS)
     if not results:
-        raise NoAnswer
-    if isinstance(results[0], Exception):
-        raise results.pop()  # type: ignore[misc]
+        raise errors.pop() if errors else NoAnswer
     return results[0]
 
 
-def _serve(endpoint: TcpEndpoint, opener: OpenStore, clock: Clock) -> Opened:
+def _serve(endpoint: TcpEndpoint, opener: OpenStore, clock: Clock) -> Opened | None:
+    """``None`` if torchrun's agent turns out to serve there, under another name."""
     limit = timedelta(seconds=clock.remaining() + 1)
+    # A name may not have been published yet, and any address may be one that forwards to this host.
+    address, is_own = "127.0.0.1", False
+    with contextlib.suppress(OSError):
+        if network.is_local(found := network.resolve(endpoint.host)[0]):
+            address, is_own = found, True
+    spelt_out = network.is_numeric(endpoint.host) or endpoint.host == "localhost"
+    narrow = is_own and spelt_out and not endpoint.like_torch
+    if not narrow or address != "127.0.0.1":
+        _end_reverse_lookups(opener)
     try:
-        address = network.resolve(endpoint.host)[0]
-        if address != "127.0.0.1" or endpoint.host not in ("localhost", address):
-            _end_reverse_lookups(opener)
-        try:
-            listener = network.listen(endpoint.host, endpoint.port)
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
+        listener = network.listen(address if narrow else None, endpoint.port)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE and has_agent_at(endpoint.port):
+            return None
+        if error.errno == errno.EADDRINUSE:
             # The server of an earlier world lives as long as any handle on it, and is shared.
             with contextlib.suppress(dist.DistError):
-                return opener(address, endpoint.port, True, None, limit), address
-            raise
-    except OSError as error:
+                return opener(
+                    address, endpoint.port, True, None, limit, endpoint.use_libuv, False
+                ), address
         raise Error(
             f"rank 0 cannot serve the store at {endpoint}: {error.strerror}.\n"
-            "  Give it a free port, at an address of the host that rank 0 runs on."
+            "  Give it a free port that it is allowed to listen on."
         ) from None
     port = listener.getsockname()[1]
-    if not network.is_numeric(endpoint.host) and not network.is_local(address):
-        # The name stands for something that forwards to this host.
-        address = "127.0.0.1"
-    return opener(address, port, True, listener.detach(), limit), address
+    return opener(address, port, True, listener.detach(), limit, endpoint.use_libuv, False), address
 
 
 def _connect(
@@ -89,26 +118,36 @@ def _connect(
 ) -> Opened:
     """Probes first: torch sleeps for about a second after each refused connection."""
     addresses: list[str] = []
-    next_log = min(5.0, clock.deadline / 2)
+    next_log, next_look_up = min(5.0, clock.timeout / 2), 0.0
+    failure = Unreachable()
     while True:
         try:
-            addresses = addresses or network.resolve(endpoint.host)
-            # The agent was there before its workers.
-            sure = endpoint.agent and len(addresses) == 1
-            address = addresses[0] if sure else _first_listening(addresses, endpoint.port, clock)
-            limit = timedelta(seconds=max(min(clock.remaining(), 10), 0.5))
-            return opener(address, endpoint.port, False, None, limit), address
+            if clock.now() >= next_look_up:
+                next_look_up = clock.now() + _LOOK_UP_SECONDS / (1 if addresses else 4)
+                addresses = network.resolve(endpoint.host)
+            if addresses:
+                # The agent was there before its workers.
+                sure = endpoint.agent and len(addresses) == 1
+                address = (
+                    addresses[0] if sure else _first_listening(addresses, endpoint.port, clock)
+                )
+                limit = timedelta(seconds=max(min(clock.remaining(), 10), 0.5))
+                counted = endpoint.like_torch and not endpoint.agent
+                return opener(
+                    address, endpoint.port, False, None, limit, endpoint.use_libuv, counted
+                ), address
         except (OSError, dist.DistError) as error:
-            cause = str(error).partition("\n")[0]
+            kind = Unresolved if isinstance(error, socket.gaierror) else Unreachable
+            failure = kind(str(error).partition("\n")[0])
         waited = clock.now()
         if given_up.is_set() or not clock.remaining():
-            raise Unreachable(cause)
+            raise failure
         if waited >= next_log:
             next_log = waited + min(waited, 60)
             server = "torchrun's agent" if endpoint.agent else "rank 0"
             _log.warning(
                 "rank %d has waited %.0f s for %s to open the store at %s (%s)",
-                *(rank, waited, server, endpoint, cause),
+                *(rank, waited, server, endpoint, failure),
             )
         # A tenth of the time so far: never much later than the server, and never a flood.
         time.sleep(min(max(waited / 10, 0.002), 0.25, clock.remaining()))
@@ -132,6 +171,5 @@ def _end_reverse_lookups(opener: OpenStore) -> None:
     """
     if opener is not open_stock_store:
         listener = network.listen("127.0.0.1", 0)
-        opener(
-            "127.0.0.1", listener.getsockname()[1], True, listener.detach(), timedelta(seconds=5)
-        )
+        port = listener.getsockname()[1]
+        opener("127.0.0.1", port, True, listener.detach(), timedelta(seconds=5), True, False)

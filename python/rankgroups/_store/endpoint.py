@@ -2,9 +2,10 @@
 
 import os
 from dataclasses import dataclass
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import SplitResult, parse_qsl, urlsplit
 
-from rankgroups import _core, _values
+from rankgroups import _core, _environment, _values
+from rankgroups._torch import features
 from rankgroups.errors import LayoutError
 
 _FORMS = "use env://, tcp://host:port or file:///path"
@@ -15,7 +16,11 @@ class TcpEndpoint:
     host: str
     port: int
     #: Whether torchrun's agent serves there, so that every rank is a client.
-    agent: bool
+    agent: bool = False
+    use_libuv: bool = True
+    #: Whether to behave as torch's rendezvous does: rank 0 listens everywhere, keys lie under
+    #: torch's prefix, and clients are counted, in case rank 0 is torch's and waits for them.
+    like_torch: bool = False
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -25,71 +30,86 @@ class TcpEndpoint:
 class FileEndpoint:
     path: str
 
+    def __str__(self) -> str:
+        return self.path
 
-Endpoint = TcpEndpoint | FileEndpoint
+
+@dataclass(frozen=True)
+class HandlerEndpoint:
+    """A scheme that the program has registered with ``torch.distributed.rendezvous``."""
+
+    url: str
+
+    def __str__(self) -> str:
+        return self.url
+
+
+Endpoint = TcpEndpoint | FileEndpoint | HandlerEndpoint
 
 
 def position(init_method: str, rank: object, world_size: object) -> tuple[int, int]:
     """The rank and world size: as given, else from the URL's query, else from the environment."""
-    query = dict(parse_qsl(init_method.partition("?")[2])) if "?" in init_method else {}
+    query = _query(init_method)
 
-    def number(given: object, name: str) -> int:
-        if given is not None:
-            return _values.integer(given, name)
+    def number(given: object, name: str) -> int | None:
+        # As in torch, -1 stands for no value.
+        if given is not None and (value := _values.integer(given, name)) != -1:
+            return value
         if name in query:
-            return _parsed(query[name], f"{name} in {init_method!r}")
-        return _parsed(_required(name.upper(), f"pass {name}="), name.upper())
+            return _environment.parse_integer(query[name], f"{name} in {init_method!r}")
+        return None
 
     own, size = number(rank, "rank"), number(world_size, "world_size")
+    own = _environment.rank() if own is None else own
+    size = _environment.world_size() if size is None else size
     return _core.check_rank(own, size), size
 
 
-def local_rank() -> int | None:
-    text = os.environ.get("LOCAL_RANK")
-    return _parsed(text, "LOCAL_RANK") if text else None
-
-
-def endpoint(init_method: str) -> Endpoint:
-    if init_method.partition("?")[0] == "env://":
-        cure = 'pass init_method="tcp://host:port"'
-        address = _required("MASTER_ADDR", cure).strip("[]")
-        return _tcp(address, _parsed(_required("MASTER_PORT", cure), "MASTER_PORT"), "MASTER_PORT")
+def parse(init_method: str) -> Endpoint:
     try:
         url = urlsplit(init_method)
-        host, port = url.hostname, url.port
+        host, port = (url.hostname, url.port) if url.scheme == "tcp" else (None, None)
     except ValueError as error:
         raise LayoutError(f"init_method {init_method!r} is malformed: {error}; {_FORMS}") from None
-    if url.scheme == "tcp" and host and port is not None and url.path in ("", "/"):
-        return _tcp(host, port, f"the port in {init_method!r}")
-    if url.scheme == "file" and url.path and url.netloc in ("", "localhost"):
-        if os.path.isdir(url.path) or not os.path.isdir(os.path.dirname(url.path) or "."):
-            raise LayoutError(f"init_method {init_method!r} must name a file in an existing folder")
-        return FileEndpoint(url.path)
+    use_libuv = _query(init_method).get("use_libuv", os.environ.get("USE_LIBUV", "1")) == "1"
+    if url.scheme == "env":
+        cure = 'pass init_method="tcp://host:port"'
+        host = _environment.required("MASTER_ADDR", cure).strip("[]")
+        return _tcp(
+            host, _environment.required_integer("MASTER_PORT", cure), "MASTER_PORT", use_libuv
+        )
+    if host and port is not None:
+        return _tcp(host, port, f"the port in {init_method!r}", use_libuv)
+    if url.scheme == "file" and url.path:
+        return _file(url, init_method)
+    if url.scheme not in ("tcp", "file") and features.has_rendezvous_handler(url.scheme):
+        return HandlerEndpoint(init_method)
     raise LayoutError(f"init_method {init_method!r} is malformed; {_FORMS}")
 
 
-def _tcp(host: str, port: int, what: str) -> TcpEndpoint:
+def _query(init_method: str) -> dict[str, str]:
+    return dict(parse_qsl(init_method.partition("?")[2])) if "?" in init_method else {}
+
+
+def _file(url: SplitResult, init_method: str) -> FileEndpoint:
+    if os.path.isdir(url.path) or not os.path.isdir(os.path.dirname(url.path) or "."):
+        raise LayoutError(f"init_method {init_method!r} must name a file in an existing folder")
+    return FileEndpoint(url.path)
+
+
+def _tcp(host: str, port: int, what: str, use_libuv: bool) -> TcpEndpoint:
     if not 0 <= port < 65536:
         raise LayoutError(f"{what} is {port}; use a port from 1 to 65535")
-    agent_host = os.environ.get("MASTER_ADDR", "").strip("[]").lower()
-    same_host = host.lower() == agent_host or {host, agent_host} == {"localhost", "127.0.0.1"}
-    agent = (
-        os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        and os.environ.get("MASTER_PORT") == str(port)
-        and same_host
-    )
-    return TcpEndpoint(host, port, agent)
+    agent_host = os.environ.get("MASTER_ADDR", "").strip("[]")
+    return TcpEndpoint(host, port, has_agent_at(port) and same_host(host, agent_host), use_libuv)
 
 
-def _required(variable: str, cure: str) -> str:
-    if value := os.environ.get(variable):
-        return value
-    raise LayoutError(f"{variable} is not set; start the job with torchrun, set it, or {cure}")
+def has_agent_at(port: int) -> bool:
+    """Whether torchrun's agent serves a store on this port, of some host."""
+    in_use = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return in_use and os.environ.get("MASTER_PORT") == str(port)
 
 
-def _parsed(text: str, what: str) -> int:
-    try:
-        number = int(text)
-    except ValueError:
-        raise LayoutError(f"{what} is {text!r}; set it to an integer") from None
-    return _values.integer(number, what)
+def same_host(first: str, second: str) -> bool:
+    """As far as the spelling shows."""
+    return first.lower() == second.lower() or {first, second} == {"localhost", "127.0.0.1"}

@@ -1,8 +1,14 @@
 """Plain sockets: resolving, listening, probing, and finding the local end of a route."""
 
+import contextlib
+import errno
 import os
+import select
 import socket
 import struct
+import time
+from collections.abc import Sequence
+from typing import Any
 
 
 def gloo_interfaces() -> list[str]:
@@ -38,16 +44,37 @@ def resolve(host: str) -> list[str]:
         return [host]
     if host == "localhost":
         return ["127.0.0.1", "::1"]
-    found = (str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM))
+    try:
+        found = [
+            str(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        ]
+    except UnicodeError:
+        raise socket.gaierror(socket.EAI_NONAME, "This is no host name") from None
     return sorted(dict.fromkeys(found), key=lambda address: ":" in address)
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """At a numeric address or ``localhost``, there only; at any other name, everywhere."""
+def may_be_one_host(first: str, second: str) -> bool:
+    try:
+        ours, theirs = resolve(first), resolve(second)
+    except OSError:
+        return False
+    return bool(set(ours) & set(theirs)) or (is_local(ours[0]) and is_local(theirs[0]))
+
+
+def _target(address: str, port: int) -> Any:
+    """As the socket calls take it. A link-local address needs the index of its interface."""
+    if "%" in address:
+        return socket.getaddrinfo(address, port, flags=socket.AI_NUMERICHOST)[0][4]
+    return address, port
+
+
+def listen(address: str | None, port: int) -> socket.socket:
+    """At this numeric address, or else everywhere."""
     backlog = 1 << 20
-    if is_numeric(host) or host == "localhost":
-        address = resolve(host)[0]
-        return socket.create_server((address, port), family=_family(address), backlog=backlog)
+    if address is not None:
+        return socket.create_server(
+            _target(address, port), family=_family(address), backlog=backlog
+        )
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     return socket.create_server(("", port), family=family, backlog=backlog, dualstack_ipv6=both)
@@ -57,7 +84,7 @@ def probe(address: str, port: int, timeout: float) -> None:
     """Raises ``OSError`` unless something listens there."""
     with socket.socket(_family(address)) as connection:
         connection.settimeout(timeout)
-        connection.connect((address, port))
+        connection.connect(_target(address, port))
         if connection.getsockname() == connection.getpeername():
             # With no listener, TCP can pick the target port as its source and meet itself. A reset
             # frees the port at once for the server.
@@ -65,17 +92,49 @@ def probe(address: str, port: int, timeout: float) -> None:
             raise ConnectionRefusedError("Connection refused")
 
 
+def refusals(targets: Sequence[tuple[str, int]], timeout: float) -> list[bool]:
+    """Per address and port, whether its host says within ``timeout`` that nothing listens there."""
+    refused, waiting, poller = [False] * len(targets), {}, select.poll()
+    with contextlib.ExitStack() as stack:
+        for index, (address, port) in enumerate(targets):
+            with contextlib.suppress(OSError):
+                connection = stack.enter_context(socket.socket(_family(address)))
+                connection.setblocking(False)
+                status = connection.connect_ex(_target(address, port))
+                refused[index] = status == errno.ECONNREFUSED
+                if status == errno.EINPROGRESS:
+                    waiting[connection.fileno()] = index, connection
+                    poller.register(connection, select.POLLOUT)
+        deadline = time.monotonic() + timeout
+        while waiting and (ready := poller.poll(max(deadline - time.monotonic(), 0) * 1e3)):
+            for descriptor, _ in ready:
+                poller.unregister(descriptor)
+                index, connection = waiting.pop(descriptor)
+                status = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+                refused[index] = status == errno.ECONNREFUSED
+    return refused
+
+
+def torchs_address() -> str | None:
+    """Where torch has gloo listen, unless that is loopback: at the host's own name."""
+    with contextlib.suppress(OSError, UnicodeError):
+        for *_, target in socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM):
+            if is_local(address := str(target[0])):
+                return None if is_loopback(address) else address
+    return None
+
+
 def source_for(address: str) -> str:
     """This host's address on the route to ``address``. Sends nothing."""
     with socket.socket(_family(address), socket.SOCK_DGRAM) as route:
-        route.connect((address, 9))
+        route.connect(_target(address, 9))
         return str(route.getsockname()[0])
 
 
 def is_local(address: str) -> bool:
-    with socket.socket(_family(address), socket.SOCK_DGRAM) as candidate:
-        try:
-            candidate.bind((address, 0))
-        except OSError:
-            return False
+    try:
+        with socket.socket(_family(address), socket.SOCK_DGRAM) as candidate:
+            candidate.bind(_target(address, 0))
+    except OSError:
+        return False
     return True

@@ -3,6 +3,8 @@
 import reprlib
 from collections.abc import Iterable, Sequence
 
+from rankgroups._values import printable
+
 
 def ranks_text(ranks: Sequence[int]) -> str:
     short = reprlib.Repr()
@@ -11,6 +13,6 @@ def ranks_text(ranks: Sequence[int]) -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    cells = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -5,7 +5,8 @@ import os
 import torch
 import torch.distributed as dist
 
-from rankgroups._store import endpoint
+from rankgroups import _environment
+from rankgroups._torch import features
 from rankgroups.errors import LayoutError
 
 Device = torch.device | str | int | None
@@ -23,16 +24,32 @@ def parse(device: Device) -> torch.device | None:
 
 
 def choose(asked: torch.device | None, rank: int) -> torch.device:
-    """Fills in what the caller left out: the accelerator at ``LOCAL_RANK``, else the CPU."""
+    """Fills in what the caller left out: the accelerator that the program has already chosen, else
+    the one at ``LOCAL_RANK``, else the CPU.
+    """
     device = asked or torch.accelerator.current_accelerator(check_available=True) or CPU
     if device.type == "cpu":
         return CPU
     if asked is not None and asked.index is not None:
         return asked
-    local = endpoint.local_rank()
+    return _already_chosen(device) or torch.device(device.type, _local_index(device, rank))
+
+
+def _already_chosen(device: torch.device) -> torch.device | None:
+    module = torch.get_device_module(device.type)
+    if not module.is_initialized():
+        return None
+    # Asking for a GPU's name initialises the module too, and leaves device 0 current.
+    current = torch.device(device.type, module.current_device())
+    return current if current.index or features.has_context(current) else None
+
+
+def _local_index(device: torch.device, rank: int) -> int:
+    local, count = _environment.local_rank(), _count(device)
     if local is not None and local < 0:
         raise LayoutError(f"LOCAL_RANK is {local}; set it to a device's index")
-    return torch.device(device.type, rank % (_count(device) or 1) if local is None else local)
+    # Some launchers show each process only its own device.
+    return rank % (count or 1) if local is None or count == 1 else local
 
 
 def current_or_local(device_type: str, rank: int) -> torch.device:

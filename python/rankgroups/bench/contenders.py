@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from rankgroups._torch import devices
+from rankgroups.comm_group import handles_of
 from rankgroups.layout import Mesh
 from rankgroups.startup import init_dist
 
@@ -40,7 +41,7 @@ def _native(task: Task, mixed: bool = False) -> Made:
     made = Made(phases=groups.report.phases, destroy=groups.destroy)
     for axis in task.mesh.axes:
         if groups[axis].world_size > 1:
-            device_group, twin = groups[axis]._handles()
+            device_group, twin = handles_of(groups[axis])
             made.groups += [(device_group, task.device), *[(twin, devices.CPU)] * (not mixed)]
     return made
 

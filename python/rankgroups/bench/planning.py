@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from rankgroups import _core
 from rankgroups._tools import launch
-from rankgroups.layout import Layout, Mesh
+from rankgroups.layout import Layout, Mesh, core_of
 from rankgroups.planning import plan
 
 
@@ -27,7 +27,7 @@ def measure(mesh: Mesh, rounds: int, timeout: float) -> dict[str, Any]:
 
     def torchs() -> float:
         fake = importlib.import_module("torch.testing._internal.distributed.fake_pg")
-        groups = _core.Plan(Layout(mesh)._core, None, True, _core.Occurrences()).groups()
+        groups = _core.Plan(core_of(Layout(mesh)), None, True, _core.Occurrences()).groups()
         tuples = [list(group.ranks) for group in groups]
         dist.init_process_group("fake", rank=rank, world_size=world_size, store=fake.FakeStore())
         start = time.perf_counter()

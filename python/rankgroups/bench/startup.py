@@ -19,7 +19,7 @@ from rankgroups._torch import devices
 from rankgroups.bench.arena import Arena, Work
 from rankgroups.bench.contenders import CONTENDERS, Task
 from rankgroups.bench.turn import GATES, take_turn
-from rankgroups.layout import Layout, Mesh
+from rankgroups.layout import Layout, Mesh, core_of
 from rankgroups.startup import init_dist, load_native
 
 _turns = itertools.count()
@@ -63,7 +63,7 @@ def measure(
 ) -> dict[str, Any]:
     layout = Layout(mesh)
     world_size = layout.smallest_world
-    groups = _core.Plan(layout._core, None, True, _core.Occurrences()).groups()
+    groups = _core.Plan(core_of(layout), None, True, _core.Occurrences()).groups()
     tuples = sorted(group.ranks for group in groups if len(group.ranks) > 1)
 
     def work(name: str) -> Work:

@@ -12,7 +12,7 @@ from rankgroups import _values
 from rankgroups.bench import results as formats
 from rankgroups.cli.common import Output, count, parse_mesh, positive
 from rankgroups.errors import LayoutError
-from rankgroups.layout import Layout
+from rankgroups.layout import Layout, core_of
 
 _DEFAULT_MESHES = {
     "startup": ["sp=2,tp=2", "dp=4,tp=4", "dp=4,pp=4,tp=4"],
@@ -100,7 +100,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
         raise LayoutError("--store-latency is for local ranks; leave it out under torchrun")
     for mesh in meshes:
         if on_cluster:
-            Layout(mesh)._core.check(int(os.environ["WORLD_SIZE"]))
+            core_of(Layout(mesh)).check(int(os.environ["WORLD_SIZE"]))
         else:
             launch.require_room(Layout(mesh).smallest_world)
     startup.warm_up()

@@ -7,7 +7,7 @@ from typing import Any
 
 from rankgroups import _core, _values
 from rankgroups.errors import LayoutError
-from rankgroups.layout import Layout, Mesh
+from rankgroups.layout import Layout, Mesh, core_of
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,13 @@ def job_from(options: argparse.Namespace) -> tuple[Layout, int, _core.Job]:
     from_file = options.mesh is None
     layout = Layout.from_file(options.file) if from_file else Layout(parse_mesh(options.mesh))
     size = _values.integer(options.world_size or layout.smallest_world, "--world-size")
-    layout._core.check(size)
+    core_of(layout).check(size)
     if size > _core.MAX_SIMULATED:
         raise LayoutError(
             f"a world of {size} ranks is too large to list; this command takes up to "
             f"{_core.MAX_SIMULATED}, and rankgroups.plan gives one rank's groups in any world"
         )
-    return layout, size, _core.Job(layout._core, size, options.device == "cuda", options.mixed)
+    return layout, size, _core.Job(core_of(layout), size, options.device == "cuda", options.mixed)
 
 
 def positive(text: str) -> float:

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from rankgroups import _core
 from rankgroups._tools.tables import ranks_text, table
 from rankgroups.cli.common import Output, add_job_arguments, job_from
-from rankgroups.layout import Mesh
+from rankgroups.layout import Mesh, core_of
 
 _DRAWN_RANKS = 64
 _SHOWN_GROUPS = 64
@@ -21,13 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Output:
     layout, world_size, job = job_from(options)
-    groups = _core.Plan(layout._core, None, options.mixed, _core.Occurrences()).groups()
+    groups = _core.Plan(core_of(layout), None, options.mixed, _core.Occurrences()).groups()
     held = Counter(rank for group in groups for rank in group.ranks)
     costs = dict(job.resources(options.connect), groups=[held[r] for r in range(world_size)])
     alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for rank, row in enumerate(zip(*(costs[kind] for kind in _COSTS), strict=True)):
         alike[row].append(rank)
-    hang = _core.members_only_hang(layout._core, world_size)
+    hang = _core.members_only_hang(core_of(layout), world_size)
 
     rows = [
         (order, _label(group), ranks_text(group.ranks), group.name, _twin(group))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::checkin::simulation::Simulation;
-use crate::checkin::{Config, Identity, Keys, Leases, Terms};
+use crate::checkin::{Config, Identity, Keys, Terms};
 use crate::exchange::{Exchange, Mode, PREFETCH_LIMIT, Shelf, neighbours};
 use crate::{Layout, Members, Occurrences, Plan, Rank};
 
@@ -151,21 +151,15 @@ impl Job {
                 rank,
                 subject: "init_dist".into(),
                 terms: terms.clone(),
-                layout: None,
                 identity: Identity {
                     host: format!("node{}", rank / 8),
                     ..Identity::default()
                 },
-                store: String::new(),
-                nonce: 0,
-                avoid: None,
-                started: Duration::ZERO,
-                deadline: Duration::from_secs(1800),
+                timeout: Duration::from_secs(1800),
                 recurring: true,
-                hosts_store: false,
                 addresses: addresses.collect(),
                 wanted: exchange.wanted,
-                leases: Leases::default(),
+                ..Config::default()
             };
             // The leader comes in the middle, so that half of the others have to wait for it.
             let delay = Duration::from_millis([1, 0, 2][(rank.min(1) + rank % 2) as usize]);
@@ -173,7 +167,11 @@ impl Job {
         }
         while let Some(trace) = simulation.next_exit() {
             assert_eq!(trace.outcome, Some(Ok(())), "a healthy check-in commits");
-            all[trace.process].add_traffic(trace.requests, trace.round_trips, trace.bytes);
+            all[trace.process].add_traffic(
+                trace.traffic.requests,
+                trace.traffic.round_trips,
+                trace.traffic.bytes,
+            );
         }
         all
     }

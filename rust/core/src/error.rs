@@ -31,9 +31,9 @@ pub enum LayoutError {
     NoAxis,
     #[error("the mesh has two axes named {0:?}; rename one")]
     RepeatedAxis(String),
-    #[error("mesh axis {axis}={size} is not positive; use 1 for an axis without parallelism")]
+    #[error("mesh axis {}={size} is not positive; use 1 for an axis without parallelism", axis.escape_debug())]
     AxisSize { axis: String, size: i64 },
-    #[error("mesh axis {axis}={size} takes the mesh above {MAX_WORLD_SIZE} ranks; shrink it")]
+    #[error("mesh axis {}={size} takes the mesh above {MAX_WORLD_SIZE} ranks; shrink it", axis.escape_debug())]
     HugeMesh { axis: String, size: i64 },
     #[error("{mesh} has {size} places but ranks= lists {listed}; make them equal")]
     MeshRanks {

@@ -141,7 +141,7 @@ impl fmt::Display for Mesh {
         let axes = self
             .axes
             .iter()
-            .map(|(axis, size)| format!("{axis}={size}"));
+            .map(|(axis, size)| format!("{}={size}", axis.escape_debug()));
         write!(
             f,
             "Mesh({})",

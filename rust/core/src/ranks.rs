@@ -20,6 +20,12 @@ pub enum Members {
     Listed(Arc<[Rank]>),
 }
 
+impl Default for Members {
+    fn default() -> Self {
+        Self::World(1)
+    }
+}
+
 impl Members {
     pub fn size(&self) -> u32 {
         match self {

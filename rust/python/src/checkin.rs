@@ -1,16 +1,16 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
 use rankgroups_core::Rank;
 use rankgroups_core::checkin::{
-    Config, Epoch, FailureKind, Identity, Keys, Leases, Machine, Reply, Request, Route, Terms,
+    Beacon, Config, Epoch, Identity, Keys, Leases, Machine, Origin, Route, Step, Terms, Time,
 };
 use rankgroups_core::exchange::Shelf;
 
 use crate::layout::Layout;
+use crate::messages::{Reply, Request, Verdict};
 use crate::plan::{Exchange, Group};
 
 #[pyfunction]
@@ -27,18 +27,23 @@ pub fn later_prefix(epoch: Epoch) -> String {
 #[derive(FromPyObject)]
 struct Call<'py> {
     key: String,
+    world_epoch: Option<Epoch>,
     subject: String,
     members: Group,
     rank: Rank,
     settings: Vec<(String, String)>,
     layout: PyRef<'py, Layout>,
+    job: Option<String>,
+    hints: Vec<(String, String)>,
     recurring: bool,
+    steps: Vec<(String, String)>,
+    unrouted_key: Option<String>,
     leases: (u64, Vec<Epoch>, Vec<Epoch>),
 }
 
-/// Read from the attributes of `rankgroups._store.connection.Whereabouts`.
+/// Read from the attributes of `rankgroups._store.connection.Location`.
 #[derive(FromPyObject)]
-struct Whereabouts {
+struct Location {
     host: String,
     pid: u32,
     address: String,
@@ -46,10 +51,8 @@ struct Whereabouts {
     store_address: Option<String>,
     store: String,
     hosts_store: bool,
+    beacon: Option<(String, u16)>,
 }
-
-/// `(kind, message, missing ranks, address to rebind to)`
-type Verdict = (&'static str, String, Vec<Rank>, Option<String>);
 
 #[pyclass(frozen, module = "rankgroups._core")]
 pub struct CheckIn(Mutex<Machine>);
@@ -67,13 +70,13 @@ impl CheckIn {
     #[new]
     fn new(
         call: Call,
-        here: Whereabouts,
+        here: Location,
         nonce: Epoch,
         avoid: Option<Epoch>,
-        started_and_deadline: (f64, f64),
+        started_and_timeout: (f64, f64),
         exchange: Option<(PyRef<Exchange>, Vec<u8>, Vec<u8>)>,
     ) -> Self {
-        let (started, deadline) = started_and_deadline;
+        let (started, timeout) = started_and_timeout;
         let (holder, live, expired) = call.leases;
         let (wanted, now, later) = exchange
             .map(|(exchange, now, later)| (exchange.0.wanted.clone(), now, later))
@@ -85,23 +88,31 @@ impl CheckIn {
             (false, None) => Route::Fixed,
         };
         Self(Mutex::new(Machine::new(Config {
-            keys: Keys::new(&call.key),
+            keys: match call.world_epoch {
+                Some(epoch) => Keys::in_world(epoch, &call.key),
+                None => Keys::new(&call.key),
+            },
             members: call.members.into(),
             rank: call.rank,
             subject: call.subject,
             terms: Arc::new(Terms::new(&call.settings, &call.layout.0)),
+            origin: Origin {
+                job: call.job,
+                hints: call.hints,
+            },
             layout: call.layout.0.clone().into(),
             identity: Identity {
                 host: here.host,
                 pid: here.pid,
                 address: here.address,
                 route,
+                beacon: here.beacon.map(|(address, port)| Beacon { address, port }),
             },
             store: here.store,
             nonce,
             avoid,
             started: Duration::from_secs_f64(started),
-            deadline: Duration::from_secs_f64(deadline),
+            timeout: Duration::from_secs_f64(timeout),
             recurring: call.recurring,
             hosts_store: here.hosts_store,
             addresses: shelves
@@ -114,28 +125,33 @@ impl CheckIn {
                 live,
                 expired,
             },
+            steps: Vec::from_iter(
+                call.steps
+                    .into_iter()
+                    .map(|(name, title)| Step { name, title }),
+            ),
+            unrouted_key: call.unrouted_key,
         })))
     }
 
-    /// Takes a reply as `(kind, value)`, and returns a request as `(operation, *arguments)`.
-    fn resume<'py>(
+    fn resume(
         &self,
-        now: f64,
-        kind: &str,
-        value: &Bound<'py, PyAny>,
-    ) -> PyResult<Option<Bound<'py, PyAny>>> {
-        let reply = match kind {
-            "start" => None,
-            "late" => Some(Reply::Late),
-            "failed" => Some(Reply::Failed(value.extract()?)),
-            "add" | "exists" => Some(Reply::Number(value.extract()?)),
-            "peek" | "set_once" => Some(Reply::Value(value.extract()?)),
-            _ => Some(Reply::Done),
+        running: f64,
+        suspended: f64,
+        reply: Option<&Reply>,
+    ) -> PyResult<Option<Request>> {
+        let time = Time {
+            running: Duration::from_secs_f64(running),
+            suspended: Duration::from_secs_f64(suspended),
         };
-        let request = self.machine().resume(Duration::from_secs_f64(now), reply);
-        request
-            .map(|request| to_python(value.py(), request))
-            .transpose()
+        match self.machine().resume(time, reply.map(Into::into)) {
+            Ok(request) => Ok(request.map(Into::into)),
+            Err(error) => Err(PyTypeError::new_err(error.to_string())),
+        }
+    }
+
+    fn store_is_lost_at(&self) -> f64 {
+        self.machine().store_is_lost_at().as_secs_f64()
     }
 
     fn abort(&self, reason: String) {
@@ -147,34 +163,6 @@ impl CheckIn {
     }
 
     fn verdict(&self) -> Option<Verdict> {
-        let Err(failure) = self.machine().outcome()? else {
-            return Some(("commit", String::new(), Vec::new(), None));
-        };
-        let missing = failure.missing_ranks();
-        let (kind, address) = match failure.kind {
-            FailureKind::Mismatch => ("mismatch", None),
-            FailureKind::Timeout(_) => ("timeout", None),
-            FailureKind::PeerFailed | FailureKind::Replaced => ("peer", None),
-            FailureKind::Rebind(address) => ("peer", Some(address)),
-        };
-        Some((kind, failure.message, missing, address))
-    }
-}
-
-fn to_python(py: Python<'_>, request: Request) -> PyResult<Bound<'_, PyAny>> {
-    let bytes = |value: Vec<u8>| PyBytes::new(py, &value);
-    match request {
-        Request::Exists { key } => ("exists", key).into_bound_py_any(py),
-        Request::Peek { key } => ("peek", key).into_bound_py_any(py),
-        Request::Fetch { keys } => ("fetch", keys).into_bound_py_any(py),
-        Request::Set { key, value } => ("set", key, bytes(value)).into_bound_py_any(py),
-        Request::Append { key, value } => ("append", key, bytes(value)).into_bound_py_any(py),
-        Request::SetOnce { key, value } => ("set_once", key, bytes(value)).into_bound_py_any(py),
-        Request::Add { key, amount } => ("add", key, amount).into_bound_py_any(py),
-        Request::Delete { key } => ("delete", key).into_bound_py_any(py),
-        Request::Wait { key, until } => ("wait", key, until.as_secs_f64()).into_bound_py_any(py),
-        Request::Connect { until } => ("connect", until.as_secs_f64()).into_bound_py_any(py),
-        Request::Sleep { until } => ("sleep", until.as_secs_f64()).into_bound_py_any(py),
-        Request::Log { message } => ("log", message).into_bound_py_any(py),
+        self.machine().outcome().map(Into::into)
     }
 }

@@ -3,6 +3,7 @@
 mod checkin;
 mod costs;
 mod layout;
+mod messages;
 mod plan;
 
 use pyo3::prelude::*;
@@ -22,7 +23,9 @@ mod _core {
     #[pymodule_export]
     use crate::layout::{Layout, Mesh, check_rank, rank_phrase};
     #[pymodule_export]
-    use crate::plan::{Exchange, Occurrences, Plan, PlannedGroup, group_name};
+    use crate::messages::{Reply, Request, Verdict};
+    #[pymodule_export]
+    use crate::plan::{Exchange, Occurrences, Plan, PlannedGroup, group_name, group_title};
 
     #[pymodule_export]
     const MAX_SIMULATED: u32 = rankgroups_core::costs::MAX_SIMULATED;

@@ -33,6 +33,16 @@ pub fn group_name(ranks: Vec<i64>, occurrence: u64) -> PyResult<String> {
     Ok(core::group_name(&ranks, occurrence))
 }
 
+#[pyfunction]
+pub fn group_title(label: Option<String>, ranks: Vec<Rank>) -> String {
+    core::Entry {
+        label,
+        ranks,
+        host_only: false,
+    }
+    .to_string()
+}
+
 #[pyclass(module = "rankgroups._core")]
 #[derive(Default)]
 pub struct Occurrences(core::Occurrences);

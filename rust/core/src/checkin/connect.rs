@@ -1,112 +1,140 @@
 //! From *go* to *commit*, which is the same for every member.
 
-use super::Failure;
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+
+use super::counters::TallyChange;
+use super::diagnosis::Stage;
 use super::keys::{Keys, Slot};
-use super::machine::{Reply, Request};
-use super::member::{LINGER, Member, UPPER};
+use super::member::Member;
+use super::pace::{LINGER, OVERTIME};
+use super::request::{Reply, Request};
 use super::roll::Roll;
-use super::wire::{Decision, Head, Signature};
+use super::store::Blocking;
+use super::wire::{Decision, Head, Note, Position};
+use super::{Failure, Step};
+use crate::name::leading_bits;
 use crate::ranks;
+
+/// How many of its next steps a slow member lists.
+const STEPS_AHEAD: usize = 32;
+
+/// What a member is waiting for.
+enum Task {
+    Fetch(Vec<String>),
+    Connect,
+    Commit,
+}
 
 impl Member {
     pub(super) async fn connect(&mut self, head: &Head) -> Result<Decision, Failure> {
         self.finish_wait().await;
-        match self.build(head).await? {
-            Some(decision) => Ok(decision),
-            None => self.await_commit(head).await,
-        }
-    }
+        // Peers that had *go* only just before the deadline must not be taken for silent ones.
+        let reported = self.now() + self.time_to_report(head);
+        self.put_off_deadline(reported.min(self.now().max(self.config.timeout) + OVERTIME));
 
-    /// Has the driver connect. Returns a decision if the call ended before that did.
-    async fn build(&mut self, head: &Head) -> Result<Option<Decision>, Failure> {
-        self.fetch(head).await;
-        let mut note = Some(Signature::Connecting(self.config.rank));
-        loop {
-            if self.must_stop() {
-                return self.give_up(head, Slot::Commit, false).await.map(Some);
-            }
-            let until = self.next_pulse();
-            match self.ask(Request::Connect { until }).await {
-                Reply::Late => {}
-                Reply::Failed(reason) => return self.report_failure(head, &reason).await.map(Some),
-                _ => return Ok(None),
-            }
-            if let Some(decision) = self.look_around(head, &mut note).await? {
-                return Ok(Some(decision));
-            }
-        }
-    }
-
-    /// Never blocks: every member published its addresses before it drew its ticket.
-    async fn fetch(&self, head: &Head) {
         let wanted = self.config.wanted.iter();
-        let keys: Vec<String> = wanted
-            .map(|&(shelf, rank)| Keys::addresses(head.epoch, shelf, rank))
-            .collect();
-        if !keys.is_empty() {
-            self.ask(Request::Fetch { keys }).await;
-        }
-    }
-
-    async fn await_commit(&mut self, head: &Head) -> Result<Decision, Failure> {
-        if self.add(head.epoch, Slot::Tally, 1).await % UPPER == head.size.into() {
-            return self.decide(head, Slot::Commit, Decision::Proceed).await;
-        }
+        let keys = wanted.map(|&(shelf, rank)| Keys::addresses(head.epoch, shelf, rank));
+        let mut task = match Vec::from_iter(keys) {
+            keys if keys.is_empty() => Task::Connect,
+            keys => Task::Fetch(keys),
+        };
         let commit = Keys::slot(head.epoch, Slot::Commit);
-        let mut note = Some(Signature::Connected(self.config.rank));
+        let mut until = self.next_pulse();
         loop {
             if self.must_stop() {
-                return self.give_up(head, Slot::Commit, false).await;
+                let all_had_time = self.now() >= reported;
+                return self.give_up(head, Stage::Connecting { all_had_time }).await;
             }
-            if self.wait(&commit, self.next_pulse()).await {
-                return self.decision(head.epoch, Slot::Commit).await;
-            }
-            if let Some(decision) = self.look_around(head, &mut note).await? {
+            let note = match &task {
+                // This blocks only if a newer attempt has swept the addresses away.
+                Task::Fetch(keys) => match self.block(Blocking::Fetch(keys.clone()), until).await {
+                    true => {
+                        task = Task::Connect;
+                        continue;
+                    }
+                    false => Note::Connecting(None),
+                },
+                Task::Connect => match self.ask(Request::Connect { until }).await {
+                    Reply::Connecting(step) => Note::Connecting(position(&self.config.steps, step)),
+                    Reply::Failed(reason) => {
+                        return self.report_failure(head, &reason, reported).await;
+                    }
+                    _ => {
+                        let tally = self.tally(head.epoch, TallyChange::Connected).await;
+                        if tally.connected() == head.size {
+                            return self.decide(head, Slot::Commit, Decision::Proceed).await;
+                        }
+                        task = Task::Commit;
+                        continue;
+                    }
+                },
+                Task::Commit => match self.wait(&commit, until).await {
+                    true => return self.decision(head.epoch, Slot::Commit).await,
+                    false => Note::Connected,
+                },
+            };
+            if let Some(decision) = self.look_around(head, note).await? {
                 return Ok(decision);
             }
+            until = self.next_pulse();
         }
     }
 
-    /// Shows, once, that this slow member is alive, and checks whether the call has ended.
-    async fn look_around(
-        &mut self,
-        head: &Head,
-        note: &mut Option<Signature>,
-    ) -> Result<Option<Decision>, Failure> {
-        if let Some(note) = note.take() {
-            self.append(Keys::slot(head.epoch, Slot::Roll), &note).await;
-        }
-        if self.log_is_due() {
-            let awaited = if self.leads() || self.roll_is_cheap() {
-                let (silent, connecting) = self.roll(head).await?.unconnected();
-                let behind = if silent.is_empty() {
-                    connecting
-                } else {
-                    silent
-                };
-                ranks::phrase(&behind)
-            } else {
-                "its peers".into()
-            };
-            self.log_wait(&format!("{awaited} to connect")).await;
+    /// Shows that this slow member is alive, and checks whether the call has ended.
+    async fn look_around(&mut self, head: &Head, note: Note) -> Result<Option<Decision>, Failure> {
+        self.note(head, note).await;
+        self.write_status(Some(head.epoch), None).await;
+        if let Some(decision) = self.decision_if_any(head.epoch, Slot::Commit).await? {
+            return Ok(Some(decision));
         }
         if self.head_has_moved(head.epoch).await? {
             let decision = self.decide(head, Slot::Commit, Decision::Superseded);
             return decision.await.map(Some);
         }
-        self.decision_if_any(head.epoch, Slot::Commit).await
+        let reads_roll = self.leads() || (self.log_is_due() && self.roll_is_cheap());
+        let roll = match reads_roll {
+            true => self.roll(head).await?,
+            false => Roll::default(),
+        };
+        let awaited = match roll.unconnected() {
+            (silent, _) if !silent.is_empty() => ranks::phrase(&silent),
+            (_, connecting) if !connecting.is_empty() => ranks::phrase(&connecting),
+            _ => "its peers".into(),
+        };
+        self.log_wait(&format!("{awaited} to connect")).await;
+
+        let death = if self.leads() {
+            let behind = roll
+                .identities()
+                .filter(|&(rank, _)| !roll.has_connected(rank));
+            let dead = self
+                .find_dead(head, Vec::from_iter(behind).into_iter())
+                .await;
+            (!dead.is_empty()).then(|| self.death(&roll, &dead))
+        } else {
+            self.leaders_death(head).await?
+        };
+        match death {
+            Some(failure) => self.fail(head, Slot::Commit, failure).await.map(Some),
+            None => Ok(None),
+        }
     }
 
-    /// Connecting often fails because a peer died. Live peers sign the roll within a pulse, so
-    /// waiting for two lets the error name the dead as well as the messenger.
-    async fn report_failure(&mut self, head: &Head, reason: &str) -> Result<Decision, Failure> {
-        let note = Signature::Connecting(self.config.rank);
-        self.append(Keys::slot(head.epoch, Slot::Roll), &note).await;
+    /// Connecting often fails because a peer died. Waiting until the live ones have `reported`
+    /// lets the error name the dead as well as the messenger.
+    async fn report_failure(
+        &mut self,
+        head: &Head,
+        reason: &str,
+        reported: Duration,
+    ) -> Result<Decision, Failure> {
+        self.note(head, Note::Connecting(None)).await;
         let commit = Keys::slot(head.epoch, Slot::Commit);
-        let until = self.now() + head.pulse * 2;
         let mut roll = Roll::default();
-        if head.size > 1 && head.pulse * 2 <= LINGER {
-            if self.wait(&commit, until.min(self.config.deadline)).await {
+        if head.size > 1 && reported <= (self.now() + LINGER).min(self.deadline()) {
+            if self.wait(&commit, reported).await {
                 return self.decision(head.epoch, Slot::Commit).await;
             }
             roll = self.roll(head).await?;
@@ -115,4 +143,14 @@ impl Member {
         self.decide(head, Slot::Commit, Decision::Fail(failure))
             .await
     }
+}
+
+fn position(steps: &[Step], index: usize) -> Option<Position> {
+    let digest = |step: &Step| leading_bits(Sha256::new_with_prefix(&step.name)) as u64;
+    let (current, ahead) = steps.get(index..)?.split_first()?;
+    Some(Position {
+        step: digest(current),
+        title: current.title.clone(),
+        ahead: ahead.iter().take(STEPS_AHEAD).map(digest).collect(),
+    })
 }

@@ -2,25 +2,30 @@
 
 use std::time::Duration;
 
+use super::counters::{TallyChange, TicketChange};
+use super::diagnosis::Stage;
 use super::keys::{Keys, Slot};
-use super::member::{CLOSED, LINGER, Member, NAP, UPPER};
-use super::wire::{Decision, Head, Progress};
+use super::member::Member;
+use super::pace::{LINGER, NAP};
+use super::wire::{Decision, Head, Note, Progress};
 use super::{Epoch, Failure, Outcome};
 
 /// What a follower has seen of its leader.
 struct Lookout {
     progress: Option<Progress>,
     changed: Duration,
+    /// Whether it has changed since this follower first read it.
+    seen_alive: bool,
 }
 
 impl Member {
     /// Returns the epoch that took this member in, with its *go* decision.
     pub(super) async fn follow(&mut self) -> Result<(Head, Decision), Failure> {
         // A member that failed beforehand comes only to say so, and does not wait long to.
-        let herald_until = self.abort_reason().map(|_| self.now() + LINGER);
+        let notice_until = self.abort_reason().map(|_| self.now() + LINGER);
         let mut spent = self.config.avoid;
         loop {
-            let head = self.next_head(spent, herald_until).await?;
+            let head = self.next_head(spent, notice_until).await?;
             let go = self.join(&head).await?;
             if go != Decision::Superseded || (self.head.is_some() && self.must_stop()) {
                 return Ok((head, go));
@@ -35,7 +40,7 @@ impl Member {
     async fn next_head(
         &mut self,
         spent: Option<Epoch>,
-        herald_until: Option<Duration>,
+        notice_until: Option<Duration>,
     ) -> Result<Head, Failure> {
         let leader = self.config.members.lowest();
         let (mut woken, mut pause) = (false, NAP);
@@ -48,10 +53,8 @@ impl Member {
                 }
                 head => head.map(|head| head.epoch),
             };
-            let limit = herald_until
-                .unwrap_or(Duration::MAX)
-                .min(self.config.deadline);
-            if self.now() >= limit || (herald_until.is_none() && self.must_stop()) {
+            let limit = notice_until.unwrap_or(Duration::MAX).min(self.deadline());
+            if self.now() >= limit || (notice_until.is_none() && self.must_stop()) {
                 return Err(self.leaderless(found).await);
             }
             if self.now() >= next_report {
@@ -72,16 +75,15 @@ impl Member {
     /// Draws a ticket and waits for the epoch's answer. `Superseded` means to look for another.
     async fn join(&mut self, head: &Head) -> Result<Decision, Failure> {
         self.sign(head).await;
-        let ticket = self.add(head.epoch, Slot::Tickets, 1).await;
-        let last = i64::from(head.size) - 1;
-        if !(1..CLOSED).contains(&ticket) || ticket % UPPER > last {
+        let ticket = self.tickets(head.epoch, TicketChange::Draw).await;
+        if ticket.is_closed() || ticket.drawn() >= head.size {
             return Ok(Decision::Superseded);
         }
-        if ticket > UPPER {
+        if ticket.seals() > 0 {
             return self.await_late_verdict(head).await;
         }
         self.enter(Some(head));
-        if ticket == last {
+        if ticket.drawn() + 1 == head.size {
             self.wake(Keys::slot(head.epoch, Slot::Full)).await;
         }
         self.await_go(head).await
@@ -92,16 +94,20 @@ impl Member {
         let mut lookout = Lookout {
             progress: None,
             changed: self.now(),
+            seen_alive: false,
         };
         loop {
             // A leader shows no progress before its own first look.
             let first_look = match lookout.progress {
-                None => self.patience(),
+                None => self.longest_first_look().min(self.config.timeout / 4),
                 Some(_) => Duration::ZERO,
             };
-            let leader_is_silent = self.now() > lookout.changed + head.pulse * 3 + first_look;
+            let leader_is_silent =
+                self.now() > lookout.changed + self.longest_silence(head) + first_look;
             if self.must_stop() {
-                return self.give_up(head, Slot::Go, leader_is_silent).await;
+                return self
+                    .give_up(head, Stage::Gathering { leader_is_silent })
+                    .await;
             }
             if self.wait(&go, self.next_look()).await {
                 return self.decision(head.epoch, Slot::Go).await;
@@ -109,10 +115,14 @@ impl Member {
             if self.head_has_moved(head.epoch).await? {
                 return self.decide(head, Slot::Go, Decision::Superseded).await;
             }
+            self.note(head, Note::AwaitingGo).await;
             let progress = self.peek(Keys::slot(head.epoch, Slot::Progress)).await?;
             if progress != lookout.progress {
-                let changed = self.now();
-                lookout = Lookout { progress, changed };
+                lookout = Lookout {
+                    seen_alive: lookout.progress.is_some(),
+                    progress,
+                    changed: self.now(),
+                };
             }
             let leader = self.config.members.lowest();
             let (first, awaited) = match &lookout.progress {
@@ -120,13 +130,21 @@ impl Member {
                 _ => (leader, format!("a word from rank {leader}, which leads")),
             };
             self.report_wait(Some(head.epoch), first, &awaited).await;
+            // A world's leader may be started again, and one never seen alive may be an earlier job's.
+            let is_last_leader =
+                !self.config.recurring && (lookout.seen_alive || self.config.keys.is_one_worlds());
+            if is_last_leader {
+                if let Some(failure) = self.leaders_death(head).await? {
+                    return self.fail(head, Slot::Go, failure).await;
+                }
+            }
         }
     }
 
     /// The epoch failed before this member came. If its leader is alive it says so again soon.
     async fn await_late_verdict(&mut self, head: &Head) -> Result<Decision, Failure> {
         let commit = Keys::slot(head.epoch, Slot::Commit);
-        let until = (self.now() + LINGER * 2).min(self.config.deadline);
+        let until = (self.now() + LINGER + LINGER.max(self.grace())).min(self.deadline());
         while self.now() < until && !self.must_stop() {
             if self.wait(&commit, self.next_pulse().min(until)).await {
                 if let failure @ Decision::Fail(_) = self.decision(head.epoch, Slot::Commit).await?
@@ -142,8 +160,8 @@ impl Member {
 
     pub(super) async fn leave(&self, head: &Head, outcome: &Outcome) {
         if outcome.is_err() || head.leaves_last {
-            let left = self.add(head.epoch, Slot::Tally, UPPER).await / UPPER;
-            if outcome.is_ok() && left + 1 == head.size.into() {
+            let left = self.tally(head.epoch, TallyChange::Left).await.left();
+            if outcome.is_ok() && left + 1 == head.size {
                 self.wake(Keys::slot(head.epoch, Slot::Gone)).await;
             }
         }

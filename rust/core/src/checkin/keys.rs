@@ -5,9 +5,10 @@ use crate::Rank;
 use crate::exchange::Shelf;
 
 /// The meeting place of one call.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Keys {
     name: String,
+    in_world: bool,
 }
 
 /// The keys that the members of one epoch share.
@@ -32,7 +33,23 @@ pub(super) enum Slot {
 
 impl Keys {
     pub fn new(name: &str) -> Self {
-        Self { name: name.into() }
+        Self {
+            name: name.into(),
+            in_world: false,
+        }
+    }
+
+    /// For a later call of the world that was made in `epoch`, apart from any other world's.
+    pub fn in_world(epoch: Epoch, name: &str) -> Self {
+        Self {
+            name: format!("{epoch:016x}/{name}"),
+            in_world: true,
+        }
+    }
+
+    /// Whether no earlier job can have met here.
+    pub(super) fn is_one_worlds(&self) -> bool {
+        self.in_world
     }
 
     /// The store prefix, without a final slash, of everything that belongs to an epoch.

@@ -1,7 +1,11 @@
 //! The lowest member: opens an epoch, decides *go*, and leaves last.
 
+use super::counters::{TallyChange, TicketChange};
+use super::diagnosis::Stage;
 use super::keys::{Keys, Slot};
-use super::member::{CLOSED, GRACE, LINGER, Member, NAP, UPPER};
+use super::member::Member;
+use super::pace::{LINGER, NAP};
+use super::roll::Roll;
 use super::wire::{Decision, Head, Progress};
 use super::{Failure, FailureKind, Outcome};
 use crate::ranks;
@@ -22,6 +26,8 @@ impl Member {
             previous: old.map(|old| old.epoch),
             size: self.config.members.size(),
             digest: self.config.terms.digest(),
+            leader: self.config.identity.clone(),
+            origin: self.config.origin.clone(),
             pulse: self.pulse(),
             leaves_last: self.config.hosts_store || !self.config.recurring,
         };
@@ -41,7 +47,14 @@ impl Member {
         let full = Keys::slot(head.epoch, Slot::Full);
         loop {
             if self.must_stop() {
-                return self.give_up(head, Slot::Go, false).await;
+                return self
+                    .give_up(
+                        head,
+                        Stage::Gathering {
+                            leader_is_silent: false,
+                        },
+                    )
+                    .await;
             }
             if head.size == 1 || self.wait(&full, self.next_look()).await {
                 break;
@@ -49,33 +62,39 @@ impl Member {
             if self.head_has_moved(head.epoch).await? {
                 return self.decide(head, Slot::Go, Decision::Superseded).await;
             }
-            self.publish_progress(head).await?;
-        }
-        let verdict = match self.objection(head).await {
-            None => Decision::Proceed,
-            Some(failure) => {
-                self.add(head.epoch, Slot::Tickets, UPPER).await;
-                Decision::Fail(failure)
+            let roll = self.roll(head).await?;
+            self.publish_progress(head, &roll).await;
+            let dead = self.find_dead(head, roll.identities()).await;
+            if !dead.is_empty() {
+                return self.fail(head, Slot::Go, self.death(&roll, &dead)).await;
             }
-        };
-        self.decide(head, Slot::Go, verdict).await
+        }
+        self.judge(head).await
+    }
+
+    /// Decides *go*, once every ticket is drawn.
+    pub(super) async fn judge(&self, head: &Head) -> Result<Decision, Failure> {
+        match self.objection(head).await {
+            None => self.decide(head, Slot::Go, Decision::Proceed).await,
+            Some(failure) => self.fail(head, Slot::Go, failure).await,
+        }
     }
 
     /// Only the leader reads the roll while waiting; its members read this summary.
-    async fn publish_progress(&mut self, head: &Head) -> Result<(), Failure> {
-        let absent = self.roll(head).await?.absent(&self.config.members);
-        if let Some(&first_awaited) = absent.first() {
-            let progress = Progress {
-                at: self.now(),
-                awaited: ranks::phrase(&absent),
-                first_awaited,
-            };
-            self.set(Keys::slot(head.epoch, Slot::Progress), &progress)
-                .await;
-            self.report_wait(Some(head.epoch), first_awaited, &progress.awaited)
-                .await;
+    async fn publish_progress(&mut self, head: &Head, roll: &Roll) {
+        let mut awaited = roll.absent(&self.config.members);
+        if awaited.is_empty() {
+            awaited = roll.never_heard_from(&[self.config.rank]);
         }
-        Ok(())
+        let progress = Progress {
+            at: self.now(),
+            awaited: ranks::phrase(&awaited),
+            first_awaited: awaited.first().copied().unwrap_or(self.config.rank),
+        };
+        self.set(Keys::slot(head.epoch, Slot::Progress), &progress)
+            .await;
+        self.report_wait(Some(head.epoch), progress.first_awaited, &progress.awaited)
+            .await;
     }
 
     /// Stays, for a bounded time, until the members have read the outcome.
@@ -89,7 +108,10 @@ impl Member {
 
     async fn close_committed(&mut self, head: &Head) {
         let gone = Keys::slot(head.epoch, Slot::Gone);
-        let all_gone = head.size == 1 || self.wait(&gone, self.now() + LINGER).await;
+        let all_gone = head.size == 1
+            || self
+                .wait(&gone, self.now() + LINGER.max(self.grace()))
+                .await;
         self.finish_wait().await;
         if all_gone && !self.config.recurring {
             let keys = &self.config.keys;
@@ -104,24 +126,24 @@ impl Member {
     /// and believes a failure that a live leader writes there after it came.
     async fn close_failed(&mut self, head: &Head, failure: &Failure) {
         if failure.kind == FailureKind::PeerFailed {
-            let until = (self.now() + LINGER).min(self.config.deadline);
+            let until = (self.now() + LINGER).min(self.deadline());
             while self.now() < until
-                && self.add(head.epoch, Slot::Tickets, 0).await % UPPER + 1 < head.size.into()
+                && self.tickets(head.epoch, TicketChange::None).await.drawn() + 1 < head.size
             {
                 self.nap(NAP).await;
             }
         }
-        let arrived = self.add(head.epoch, Slot::Tickets, CLOSED).await % UPPER;
+        let arrived = self.tickets(head.epoch, TicketChange::Close).await.drawn();
         let decision = match failure.kind {
             FailureKind::Replaced => Decision::Superseded,
             _ => Decision::Fail(failure.clone()),
         };
         self.append(Keys::slot(head.epoch, Slot::Commit), &decision)
             .await;
-        let until = self.now() + GRACE * 2;
+        let until = self.now() + self.grace();
         while self.config.hosts_store
             && self.now() < until
-            && self.add(head.epoch, Slot::Tally, 0).await / UPPER < arrived
+            && self.tally(head.epoch, TallyChange::None).await.left() < arrived
         {
             self.nap(NAP).await;
         }

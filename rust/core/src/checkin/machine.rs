@@ -7,74 +7,24 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use super::member::Member;
-use super::{Config, Epoch, Outcome};
+use super::request::{Kind, Reply, Request, WrongReply};
+use super::{Config, Epoch, Outcome, Rank};
 
-/// What the driver must do next.
-///
-/// `Wait` and `Connect` may be answered with [`Reply::Late`] once `until` has passed or the
-/// machine was aborted. The operation is then still under way, and the same request resumes
-/// waiting for it. In between the machine makes only requests that do not block, and it sees to
-/// it that a late `Wait` has returned before it waits for anything else.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Request {
-    /// Whether a key exists: [`Reply::Number`], 0 or 1.
-    Exists {
-        key: String,
-    },
-    /// Read a key that may be absent: [`Reply::Value`]. A `TCPStore` then wakes whoever waits for
-    /// that key even though it is absent, so a key that is waited for needs `Exists` first.
-    Peek {
-        key: String,
-    },
-    /// Read the peers' addresses, which are known to exist. The driver keeps them for `Connect`.
-    Fetch {
-        keys: Vec<String>,
-    },
-    Set {
-        key: String,
-        value: Vec<u8>,
-    },
-    Append {
-        key: String,
-        value: Vec<u8>,
-    },
-    /// Write a key unless it exists, and return what it then holds: [`Reply::Value`].
-    SetOnce {
-        key: String,
-        value: Vec<u8>,
-    },
-    /// Add to a counter and return the sum: [`Reply::Number`].
-    Add {
-        key: String,
-        amount: i64,
-    },
-    Delete {
-        key: String,
-    },
-    /// Block until a key exists.
-    Wait {
-        key: String,
-        until: Duration,
-    },
-    /// Build the communicators. The reply may be [`Reply::Failed`].
-    Connect {
-        until: Duration,
-    },
-    Sleep {
-        until: Duration,
-    },
-    Log {
-        message: String,
-    },
-}
+/// How long the store may be silent past the deadline, and once the outcome is known. Both are
+/// longer than the protocol then waits for any peer.
+const SILENCE: Duration = Duration::from_secs(2);
+const SILENCE_AT_THE_END: Duration = Duration::from_millis(4500);
+/// A distant store is given so many of its round trips on top.
+const TRIPS_OF_SILENCE: u32 = 8;
+const LONGEST_LAG: Duration = Duration::from_secs(5);
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Reply {
-    Done,
-    Late,
-    Failed(String),
-    Number(i64),
-    Value(Option<Vec<u8>>),
+/// The time since the call began, in two parts.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Time {
+    /// Deadlines go by this alone, so that a process that resumes first finds out what its peers
+    /// have decided, and blames nobody for the time that it lost.
+    pub running: Duration,
+    pub suspended: Duration,
 }
 
 /// What the driver and the protocol share.
@@ -82,7 +32,10 @@ pub enum Reply {
 pub(super) struct Mailbox {
     request: Option<Request>,
     reply: Option<Reply>,
-    pub now: Duration,
+    pub time: Time,
+    pub deadline: Duration,
+    /// How long the store has lately taken to answer.
+    pub lag: Duration,
     pub abort: Option<String>,
     pub epoch: Option<Epoch>,
     pub outcome: Option<Outcome>,
@@ -113,36 +66,75 @@ impl Io {
 pub struct Machine {
     io: Io,
     protocol: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    rank: Rank,
+    asked: Option<Kind>,
+    last_answer: Duration,
+    decided: Option<Duration>,
 }
 
 impl Machine {
     pub fn new(config: Config) -> Self {
-        let io = Io::default();
+        let (io, rank) = (Io::default(), config.rank);
+        io.mailbox().deadline = config.timeout;
         let protocol = Box::pin(Member::new(config, io.clone()).run());
         Self {
             io,
             protocol: Some(protocol),
+            rank,
+            asked: None,
+            last_answer: Duration::ZERO,
+            decided: None,
         }
     }
 
     /// Takes the reply to the last request (`None` at first) and returns the next, if any.
-    pub fn resume(&mut self, now: Duration, reply: Option<Reply>) -> Option<Request> {
+    pub fn resume(
+        &mut self,
+        time: Time,
+        reply: Option<Reply>,
+    ) -> Result<Option<Request>, WrongReply> {
+        let asked = self.asked;
+        match (asked, &reply) {
+            (None, None) => {}
+            (Some(kind), Some(reply)) if kind.takes(reply) => {
+                self.time_the_store(kind, reply, time)
+            }
+            _ => return Err(WrongReply { asked, reply }),
+        }
         {
             let mut mailbox = self.io.mailbox();
-            mailbox.now = now;
-            mailbox.reply = reply;
+            (mailbox.time, mailbox.reply) = (time, reply);
         }
         let mut context = Context::from_waker(Waker::noop());
-        if self
-            .protocol
-            .as_mut()?
-            .as_mut()
-            .poll(&mut context)
-            .is_ready()
-        {
-            self.protocol = None;
+        self.protocol
+            .take_if(|protocol| protocol.as_mut().poll(&mut context).is_ready());
+        let mut mailbox = self.io.mailbox();
+        if mailbox.outcome.is_some() {
+            self.decided.get_or_insert(time.running);
         }
-        self.io.mailbox().request.take()
+        self.asked = mailbox.request.as_ref().map(Request::kind);
+        Ok(mailbox.request.take())
+    }
+
+    fn time_the_store(&mut self, asked: Kind, reply: &Reply, time: Time) {
+        if asked.is_round_trip() {
+            let mut mailbox = self.io.mailbox();
+            let took = time.running.saturating_sub(mailbox.time.running);
+            mailbox.lag = took.max(mailbox.lag * 3 / 4).min(LONGEST_LAG);
+        }
+        if asked.is_round_trip() || (asked == Kind::Block && *reply == Reply::Done) {
+            self.last_answer = time.running;
+        }
+    }
+
+    /// When the driver should take the store for lost, unless it has answered again by then.
+    pub fn store_is_lost_at(&self) -> Duration {
+        let mailbox = self.io.mailbox();
+        let (since, silence) = match self.decided {
+            Some(decided) => (decided, SILENCE_AT_THE_END),
+            None => (mailbox.deadline, SILENCE),
+        };
+        since.max(self.last_answer) + silence + mailbox.lag * TRIPS_OF_SILENCE
     }
 
     /// This member cannot go on. The machine tells its peers why, unless they have committed.
@@ -157,6 +149,16 @@ impl Machine {
 
     /// Known before the last requests, which only tidy up: it stands even if they fail.
     pub fn outcome(&self) -> Option<Outcome> {
-        self.io.mailbox().outcome.clone()
+        let mailbox = self.io.mailbox();
+        let mut outcome = mailbox.outcome.clone()?;
+        if let (Err(failure), false) = (&mut outcome, mailbox.time.suspended.is_zero()) {
+            failure.message += &format!(
+                "\n  This process, rank {}, was itself suspended for {:.0} s during the call: it \
+                 was stopped, or starved of the CPU or of Python's lock.",
+                self.rank,
+                mailbox.time.suspended.as_secs_f64()
+            );
+        }
+        Some(outcome)
     }
 }

@@ -1,42 +1,30 @@
-//! What leaders and followers have in common: the course of a call, and their use of the store.
+//! The course of a call, which leaders and followers have in common.
 
 use std::time::Duration;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
+use super::counters::TicketChange;
 use super::keys::{Keys, Slot};
-use super::machine::{Io, Reply, Request};
-use super::wire::{self, Decision, Head, Record, Signature, Status};
+use super::liveness::Watch;
+use super::machine::Io;
+use super::pace::FIRST_LOG;
+use super::request::{Reply, Request};
+use super::store::Blocking;
+use super::wire::{self, Decision, Head, Note, Record, Signature, Status};
 use super::{Config, Epoch, Failure};
 use crate::Rank;
 use crate::exchange::Shelf;
 
-/// Both counters hold two counts; the upper one goes up in steps of this.
-pub(super) const UPPER: i64 = 1 << 26;
-/// Added to the tickets by a leader that has stopped passing its failure on to latecomers.
-pub(super) const CLOSED: i64 = UPPER * UPPER;
-
-/// How long a member stays on for the sake of its peers.
-pub(super) const LINGER: Duration = Duration::from_secs(3);
-/// How long it waits for something that a live peer does at once.
-pub(super) const GRACE: Duration = Duration::from_millis(500);
-/// The pause between reads where there is no key to wait on.
-pub(super) const NAP: Duration = Duration::from_millis(20);
-
-/// Slow waiters poll once a second, or so much less often that together they poll this often.
-const POLLS_PER_SECOND: u32 = 4096;
-const PATIENCE_PER_RANK: Duration = Duration::from_millis(40);
-const FIRST_LOG: Duration = Duration::from_secs(5);
-const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+const LONGEST_GAP_IN_THE_LOG: Duration = Duration::from_secs(60);
 
 pub(super) struct Member {
     pub config: Config,
     io: Io,
     /// The head of the epoch that this member is in.
     pub head: Option<Head>,
-    /// The key of a `Wait` that was late, and still occupies the driver's connection.
-    unfinished: Option<String>,
+    /// The last thing that it said of itself on that epoch's roll.
+    note: Option<Note>,
+    pub unfinished: Option<Blocking>,
+    pub watch: Watch,
     next_log: Duration,
     /// Whether any wait was late, and so may have left keys that a quick call never writes.
     pub was_slow: bool,
@@ -45,11 +33,13 @@ pub(super) struct Member {
 impl Member {
     pub fn new(config: Config, io: Io) -> Self {
         Self {
-            next_log: FIRST_LOG.min(config.deadline / 2),
+            next_log: FIRST_LOG.min(config.timeout / 2),
             config,
             io,
             head: None,
+            note: None,
             unfinished: None,
+            watch: Watch::default(),
             was_slow: false,
         }
     }
@@ -91,6 +81,9 @@ impl Member {
             false => self.follow().await?,
         };
         if go == Decision::Proceed {
+            if let Some(warning) = self.odd_origin(&head, self.config.rank, &self.config.origin) {
+                self.log(warning).await;
+            }
             return self.connect(&head).await;
         }
         // After *go* a slow peer may still read the addresses, so they stay for the next epoch.
@@ -101,10 +94,10 @@ impl Member {
     async fn announce(&self, failure: Failure) -> Failure {
         if let Some(Head { epoch, .. }) = self.head {
             let decision = Decision::Fail(failure.clone());
-            let arrived = self.add(epoch, Slot::Tickets, UPPER).await % UPPER;
+            let arrived = self.tickets(epoch, TicketChange::Seal).await.drawn();
             self.append(Keys::slot(epoch, Slot::Go), &decision).await;
             self.wake(Keys::slot(epoch, Slot::Full)).await;
-            if arrived + 1 >= self.config.members.size().into() {
+            if arrived + 1 >= self.config.members.size() {
                 self.append(Keys::slot(epoch, Slot::Commit), &decision)
                     .await;
             }
@@ -128,6 +121,7 @@ impl Member {
             rank,
             identity: self.config.identity.clone(),
             agrees,
+            origin: Some(self.config.origin.clone()).filter(|own| *own != head.origin),
             failure: self.abort_reason(),
         });
         self.append(Keys::slot(head.epoch, Slot::Roll), &record)
@@ -140,7 +134,16 @@ impl Member {
 
     pub fn enter(&mut self, head: Option<&Head>) {
         self.io.mailbox().epoch = head.map(|head| head.epoch);
-        self.head = head.cloned();
+        (self.head, self.note, self.watch) = (head.cloned(), None, Watch::default());
+    }
+
+    /// Says on the roll where this member is, unless it has already.
+    pub async fn note(&mut self, head: &Head, note: Note) {
+        if self.note.replace(note.clone()).as_ref() != Some(&note) {
+            let signature = Signature::Note(self.config.rank, note);
+            self.append(Keys::slot(head.epoch, Slot::Roll), &signature)
+                .await;
+        }
     }
 
     /// Deletes the addresses that this member published on these shelves.
@@ -184,51 +187,46 @@ impl Member {
     }
 
     pub fn now(&self) -> Duration {
-        self.io.mailbox().now
+        self.io.mailbox().time.running
+    }
+
+    pub fn was_suspended(&self) -> bool {
+        !self.io.mailbox().time.suspended.is_zero()
+    }
+
+    pub fn deadline(&self) -> Duration {
+        self.io.mailbox().deadline
+    }
+
+    pub fn put_off_deadline(&self, until: Duration) {
+        self.io.mailbox().deadline = until.max(self.config.timeout);
+    }
+
+    pub fn lag(&self) -> Duration {
+        self.io.mailbox().lag
     }
 
     pub fn abort_reason(&self) -> Option<String> {
         self.io.mailbox().abort.clone()
     }
 
-    pub fn must_stop(&self) -> bool {
-        self.abort_reason().is_some() || self.now() >= self.config.deadline
-    }
-
-    /// The time between a slow waiter's looks at the store.
-    pub fn pulse(&self) -> Duration {
-        let second = Duration::from_secs(1);
-        let unhurried = (second * self.config.members.size() / POLLS_PER_SECOND).max(second);
-        unhurried.min(self.config.deadline / 8).max(NAP)
-    }
-
-    pub fn next_pulse(&self) -> Duration {
-        (self.now() + self.pulse()).min(self.config.deadline)
-    }
-
-    /// When a wait for *go* should next look around. Large jobs often take seconds to arrive, and
-    /// a failure wakes the wait anyway, so their first look comes later.
-    pub fn next_look(&self) -> Duration {
-        self.next_pulse().max(self.patience())
-    }
-
-    pub fn patience(&self) -> Duration {
-        let by_size = PATIENCE_PER_RANK * self.config.members.size();
-        by_size.min(FIRST_LOG).min(self.config.deadline / 4)
-    }
-
     /// Tells peers, and now and then the user, whom this member is waiting for.
     pub async fn report_wait(&mut self, epoch: Option<Epoch>, first: Rank, awaited: &str) {
+        self.write_status(epoch, Some(first)).await;
+        self.log_wait(awaited).await;
+    }
+
+    pub async fn write_status(&mut self, epoch: Option<Epoch>, awaits: Option<Rank>) {
+        let time = self.io.mailbox().time;
         let status = Status {
             place: (self.config.keys.head(), epoch),
             subject: self.config.subject.clone(),
             host: self.config.identity.host.clone(),
-            awaits: first,
-            written: self.config.started + self.now(),
+            awaits,
+            written: self.config.started + time.running + time.suspended,
         };
         self.was_slow = true;
         self.set(Keys::status(self.config.rank), &status).await;
-        self.log_wait(awaited).await;
     }
 
     pub fn log_is_due(&self) -> bool {
@@ -238,149 +236,20 @@ impl Member {
     pub async fn log_wait(&mut self, awaited: &str) {
         if self.log_is_due() {
             let now = self.now();
-            self.next_log = now + now.min(LONGEST_SILENCE);
+            self.next_log = now + now.min(LONGEST_GAP_IN_THE_LOG);
             let Config { rank, subject, .. } = &self.config;
             let seconds = now.as_secs_f64();
             let message =
                 format!("rank {rank} has waited {seconds:.0} s in {subject} for {awaited}");
-            self.ask(Request::Log { message }).await;
+            self.log(message).await;
         }
     }
 
-    /// Writes a decision unless there is one, and returns the one that holds.
-    pub async fn decide(
-        &self,
-        head: &Head,
-        slot: Slot,
-        ours: Decision,
-    ) -> Result<Decision, Failure> {
-        let key = Keys::slot(head.epoch, slot);
-        let request = Request::SetOnce {
-            key: key.clone(),
-            value: wire::encode(&ours),
-        };
-        let Reply::Value(Some(bytes)) = self.ask(request).await else {
-            return Err(wire::damaged(&key));
-        };
-        let decision = wire::decode(&key, &bytes)?;
-        // A member that was stopped for long may be writing into an epoch that has been swept.
-        if ours != Decision::Superseded
-            && self.head_has_moved(head.epoch).await?
-            && self
-                .roll(head)
-                .await?
-                .record(self.config.members.lowest())
-                .is_none()
-        {
-            self.set(key, &Decision::Superseded).await;
-            return Ok(Decision::Superseded);
-        }
-        Ok(decision)
-    }
-
-    /// Reads a decision whose key has appeared. If it has gone again, a newer epoch swept it.
-    pub async fn decision(&self, epoch: Epoch, slot: Slot) -> Result<Decision, Failure> {
-        let decision = self.peek(Keys::slot(epoch, slot)).await?;
-        Ok(decision.unwrap_or(Decision::Superseded))
-    }
-
-    /// Reads a decision that others may still be waiting for.
-    pub async fn decision_if_any(
-        &self,
-        epoch: Epoch,
-        slot: Slot,
-    ) -> Result<Option<Decision>, Failure> {
-        let key = Keys::slot(epoch, slot);
-        match self.ask(Request::Exists { key }).await {
-            Reply::Number(0) => Ok(None),
-            _ => self.decision(epoch, slot).await.map(Some),
-        }
-    }
-
-    pub async fn head_has_moved(&self, epoch: Epoch) -> Result<bool, Failure> {
-        let head: Option<Head> = self.peek(self.config.keys.head()).await?;
-        Ok(head.is_none_or(|head| head.epoch != epoch))
-    }
-
-    /// Whether the key appeared by `until`.
-    pub async fn wait(&mut self, key: &str, until: Duration) -> bool {
-        if self.unfinished.as_deref() != Some(key) {
-            self.finish_wait().await;
-        }
-        let key = key.to_owned();
-        let request = Request::Wait {
-            key: key.clone(),
-            until,
-        };
-        let appeared = self.ask(request).await == Reply::Done;
-        self.was_slow |= !appeared;
-        self.unfinished = (!appeared).then_some(key);
-        appeared
-    }
-
-    /// A store cannot cancel a wait, so this makes the awaited key appear.
-    pub async fn finish_wait(&mut self) {
-        while let Some(key) = self.unfinished.take() {
-            self.wake(key.clone()).await;
-            let until = self.now() + GRACE;
-            if self
-                .ask(Request::Wait {
-                    key: key.clone(),
-                    until,
-                })
-                .await
-                != Reply::Done
-            {
-                self.unfinished = Some(key);
-            }
-        }
-    }
-
-    /// Makes a key exist, without changing a decision that it already holds.
-    pub async fn wake(&self, key: String) {
-        self.append(key, &Decision::Superseded).await;
-    }
-
-    pub async fn nap(&self, length: Duration) {
-        let until = self.now() + length;
-        self.ask(Request::Sleep { until }).await;
+    pub async fn log(&self, message: String) {
+        self.ask(Request::Log { message }).await;
     }
 
     pub async fn ask(&self, request: Request) -> Reply {
         self.io.ask(request).await
-    }
-
-    pub async fn peek_bytes(&self, key: String) -> Option<Vec<u8>> {
-        match self.ask(Request::Peek { key }).await {
-            Reply::Value(value) => value,
-            _ => None,
-        }
-    }
-
-    pub async fn peek<T: DeserializeOwned>(&self, key: String) -> Result<Option<T>, Failure> {
-        let bytes = self.peek_bytes(key.clone()).await;
-        bytes.map(|bytes| wire::decode(&key, &bytes)).transpose()
-    }
-
-    pub async fn set(&self, key: String, value: &impl Serialize) {
-        let value = wire::encode(value);
-        self.ask(Request::Set { key, value }).await;
-    }
-
-    pub async fn append(&self, key: String, value: &impl Serialize) {
-        let value = wire::encode(value);
-        self.ask(Request::Append { key, value }).await;
-    }
-
-    pub async fn add(&self, epoch: Epoch, slot: Slot, amount: i64) -> i64 {
-        let key = Keys::slot(epoch, slot);
-        match self.ask(Request::Add { key, amount }).await {
-            Reply::Number(sum) => sum,
-            other => unreachable!("the driver answered Add with {other:?}"),
-        }
-    }
-
-    pub async fn delete(&self, key: String) {
-        self.ask(Request::Delete { key }).await;
     }
 }

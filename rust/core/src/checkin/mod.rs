@@ -15,15 +15,20 @@
 //! The driver feeds [`Machine::resume`] the time and the [`Reply`] to the last [`Request`].
 
 mod connect;
+mod counters;
 mod diagnosis;
 mod follower;
 mod keys;
 mod leader;
 mod leases;
+mod liveness;
 mod machine;
 mod member;
+mod pace;
+mod request;
 mod roll;
 pub mod simulation;
+mod store;
 mod terms;
 mod wire;
 
@@ -37,8 +42,9 @@ use crate::{Layout, Members, Rank};
 
 pub use keys::Keys;
 pub use leases::Leases;
-pub use machine::{Machine, Reply, Request};
-pub use terms::Terms;
+pub use machine::{Machine, Time};
+pub use request::{Reply, Request, WrongReply};
+pub use terms::{Origin, Terms};
 
 pub type Epoch = u64;
 
@@ -50,6 +56,23 @@ pub struct Identity {
     /// Where gloo listens; empty if torch chooses.
     pub address: String,
     pub route: Route,
+    pub beacon: Option<Beacon>,
+}
+
+/// A port that a process listens on only to show that it exists.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Beacon {
+    pub address: String,
+    pub port: u16,
+}
+
+/// Something that blocks, while connecting, until all of its members have entered it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Step {
+    /// The same on all of those members, and unlike any other step's.
+    pub name: String,
+    /// As in `still in {title}`.
+    pub title: String,
 }
 
 /// How a process reaches the store.
@@ -65,7 +88,7 @@ pub enum Route {
 }
 
 /// One member's part in one call.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Config {
     /// Where the members meet.
     pub keys: Keys,
@@ -74,6 +97,7 @@ pub struct Config {
     /// What is being built, as in `waiting in {subject}`.
     pub subject: String,
     pub terms: Arc<Terms>,
+    pub origin: Origin,
     /// Lets a diagnosis say which groups need a missing rank.
     pub layout: Option<Arc<Layout>>,
     pub identity: Identity,
@@ -85,8 +109,8 @@ pub struct Config {
     pub avoid: Option<Epoch>,
     /// The wall-clock time at which the call began. It only tells old diagnostic notes from new.
     pub started: Duration,
-    /// The deadline, on the clock that `resume` is given.
-    pub deadline: Duration,
+    /// How long the call may run, on the clock that `resume` is given.
+    pub timeout: Duration,
     /// Whether later jobs meet at the same keys. If so the next one sweeps this epoch away;
     /// otherwise the leader does, once every member has left.
     pub recurring: bool,
@@ -96,6 +120,11 @@ pub struct Config {
     pub addresses: Vec<(Shelf, Vec<u8>)>,
     pub wanted: Vec<(Shelf, Rank)>,
     pub leases: Leases,
+    /// In the order in which the driver takes them.
+    pub steps: Vec<Step>,
+    /// For a call that was routed from torch's: followed by a group rank, the key that a member
+    /// writes if it makes the call without routing. It is empty if there is no such key.
+    pub unrouted_key: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,8 +136,9 @@ pub enum FailureKind {
     /// A newer attempt took over the keys; what this one decided may no longer be known.
     Replaced,
     /// Some members listen on loopback although others are remote. All should check in again,
-    /// the former listening at this address, which is how the latter reach their host.
-    Rebind(String),
+    /// the former listening at this address, which is how the latter reach their host. Without
+    /// one, torch is to choose.
+    Rebind(Option<String>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

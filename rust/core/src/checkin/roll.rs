@@ -1,11 +1,11 @@
 //! Who has signed an epoch's roll.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap};
 
 use super::keys::{Keys, Slot};
 use super::member::Member;
-use super::wire::{self, Head, Record, Signature};
-use super::{Failure, Route};
+use super::wire::{self, Head, Note, Position, Record, Signature};
+use super::{Failure, Identity, Route};
 use crate::{Members, Rank, ranks};
 
 /// In larger groups only one member at a time reads the roll: all of them would be quadratic.
@@ -15,8 +15,9 @@ const CHEAP_ROLL: u32 = 256;
 pub(super) struct Roll {
     /// By ascending rank.
     pub records: Vec<Record>,
-    connecting: HashSet<Rank>,
-    connected: HashSet<Rank>,
+    pub last_arrival: Option<Rank>,
+    /// The latest of each rank.
+    notes: HashMap<Rank, Note>,
 }
 
 impl Member {
@@ -27,10 +28,10 @@ impl Member {
         for signature in wire::decode_all(&key, &bytes)? {
             match signature {
                 Signature::Arrived(record) => roll.records.push(record),
-                Signature::Connecting(rank) => drop(roll.connecting.insert(rank)),
-                Signature::Connected(rank) => drop(roll.connected.insert(rank)),
+                Signature::Note(rank, note) => drop(roll.notes.insert(rank, note)),
             }
         }
+        roll.last_arrival = roll.records.last().map(|record| record.rank);
         roll.records.sort_by_key(|record| record.rank);
         Ok(roll)
     }
@@ -46,6 +47,12 @@ impl Roll {
             .records
             .binary_search_by_key(&rank, |record| record.rank);
         found.ok().map(|index| &self.records[index])
+    }
+
+    pub fn identities(&self) -> impl Iterator<Item = (Rank, &Identity)> {
+        self.records
+            .iter()
+            .map(|record| (record.rank, &record.identity))
     }
 
     pub fn absent(&self, members: &Members) -> Vec<Rank> {
@@ -73,22 +80,47 @@ impl Roll {
         self.ranks_where(|record| !record.agrees)
     }
 
-    /// The ranks that have said nothing since they arrived, and those still connecting.
-    pub fn unconnected(&self) -> (Vec<Rank>, Vec<Rank>) {
-        let behind = self.ranks_where(|record| !self.connected.contains(&record.rank));
-        behind
-            .into_iter()
-            .partition(|rank| !self.connecting.contains(rank))
+    /// The ranks that have said nothing since they signed.
+    pub fn never_heard_from(&self, except: &[Rank]) -> Vec<Rank> {
+        self.ranks_where(|r| !self.notes.contains_key(&r.rank) && !except.contains(&r.rank))
     }
 
-    /// The store's address as remote members know it, if local ones listen on loopback.
-    pub fn better_address(&self) -> Option<&str> {
-        let mut routes = self.records.iter().map(|record| &record.identity.route);
-        routes.clone().find(|route| **route == Route::Loopback)?;
-        routes.find_map(|route| match route {
-            Route::Network(address) => Some(address.as_str()),
+    pub fn has_connected(&self, rank: Rank) -> bool {
+        self.notes.get(&rank) == Some(&Note::Connected)
+    }
+
+    /// The ranks that have said nothing since *go*, and those still connecting.
+    pub fn unconnected(&self) -> (Vec<Rank>, Vec<Rank>) {
+        let behind = self.ranks_where(|record| !self.has_connected(record.rank));
+        let is_silent = |rank: &Rank| !matches!(self.notes.get(rank), Some(Note::Connecting(_)));
+        behind.into_iter().partition(is_silent)
+    }
+
+    pub fn positions(&self) -> BTreeMap<Rank, &Position> {
+        let positions = self.notes.iter().filter_map(|(&rank, note)| match note {
+            Note::Connecting(position) => Some((rank, position.as_ref()?)),
             _ => None,
-        })
+        });
+        positions.collect()
+    }
+
+    /// Whether some members listen on loopback although the job spans hosts.
+    pub fn strands_loopback(&self) -> bool {
+        let mut identities = self.identities().map(|(_, identity)| identity);
+        let Some(local) = identities.find(|identity| identity.route == Route::Loopback) else {
+            return false;
+        };
+        self.store_address().is_some() || self.identities().any(|(_, peer)| peer.host != local.host)
+    }
+
+    /// The store's address as remote members know it. They have none if a tunnel brings the store
+    /// to each host's loopback.
+    pub fn store_address(&self) -> Option<&str> {
+        self.identities()
+            .find_map(|(_, identity)| match &identity.route {
+                Route::Network(address) => Some(address.as_str()),
+                _ => None,
+            })
     }
 
     fn ranks_where(&self, test: impl Fn(&Record) -> bool) -> Vec<Rank> {

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::Layout;
@@ -13,7 +14,7 @@ const SHOWN_LINES: usize = 4;
 const SHOWN_CHARS: usize = 160;
 
 /// Lines of text, so that a difference can be shown as well as detected.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Terms {
     lines: Vec<String>,
     digest: u128,
@@ -44,6 +45,25 @@ impl Terms {
             (!line.is_empty()).then_some(line)
         });
         lines.collect()
+    }
+}
+
+/// Which job a member belongs to.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    /// `RANKGROUPS_JOB_ID`. A difference is refused.
+    pub job: Option<String>,
+    /// Names and values that differ between jobs, but may within one too. A difference is logged.
+    pub hints: Vec<(String, String)>,
+}
+
+impl Origin {
+    /// The first hint that both have with different values: its name, ours and theirs.
+    pub(super) fn odd_hint<'a>(&'a self, other: &'a Self) -> Option<[&'a str; 3]> {
+        self.hints.iter().find_map(|(name, ours)| {
+            let (_, theirs) = other.hints.iter().find(|hint| hint.0 == *name)?;
+            (ours != theirs).then_some([name, ours, theirs].map(String::as_str))
+        })
     }
 }
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Epoch, Failure, FailureKind, Identity};
+use super::{Epoch, Failure, FailureKind, Identity, Origin};
 use crate::Rank;
 
 /// Changes with the protocol, so that different releases refuse each other.
-const MAGIC: &[u8; 4] = b"RGv1";
+const MAGIC: &[u8; 4] = b"RGv2";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Head {
@@ -18,6 +18,8 @@ pub(super) struct Head {
     pub previous: Option<Epoch>,
     pub size: u32,
     pub digest: u128,
+    pub leader: Identity,
+    pub origin: Origin,
     /// How often the leader shows a sign of life while it waits.
     pub pulse: Duration,
     /// Whether the leader waits for its members to leave after a commit.
@@ -38,16 +40,34 @@ pub(super) struct Record {
     pub rank: Rank,
     pub identity: Identity,
     pub agrees: bool,
+    /// Only if it is not the leader's.
+    pub origin: Option<Origin>,
     /// Why this member cannot go on.
     pub failure: Option<String>,
 }
 
-/// What members append to the roll. They add notes only when connecting is slow or fails.
+/// What members append to the roll.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Signature {
     Arrived(Record),
-    Connecting(Rank),
-    Connected(Rank),
+    Note(Rank, Note),
+}
+
+/// Where a member is. It says so only when the call is slow or fails.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Note {
+    AwaitingGo,
+    Connecting(Option<Position>),
+    Connected,
+}
+
+/// The step that a member is in. Steps go by a digest of their names.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Position {
+    pub step: u64,
+    pub title: String,
+    /// Its next steps.
+    pub ahead: Vec<u64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,7 +84,8 @@ pub(super) struct Status {
     pub place: (String, Option<Epoch>),
     pub subject: String,
     pub host: String,
-    pub awaits: Rank,
+    /// Nobody in particular, once it is connecting.
+    pub awaits: Option<Rank>,
     /// By the writer's wall clock. A waiting rank renews its status at every pulse.
     pub written: Duration,
 }
@@ -110,9 +131,9 @@ pub(super) fn damaged(key: &str) -> Failure {
     Failure {
         kind: FailureKind::PeerFailed,
         message: format!(
-            "the store holds a truncated or foreign value under {key:?}.\n  \
-             Run one version of rankgroups on every rank, on a store that nothing else writes \
-             that key to."
+            "the store holds a truncated or foreign value under {key:?}, perhaps from another \
+             release of rankgroups.\n  Run one release on every rank, on a store that nothing \
+             else has written that key to."
         ),
     }
 }

@@ -1,66 +1,27 @@
-//! The check-in protocol under simulated crashes, delays, duplicates, retries and stale stores.
+//! Random histories of troubled jobs on one store.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use rankgroups_core::Rank;
 use rankgroups_core::checkin::simulation::{Fault, Simulation, Trace};
-use rankgroups_core::checkin::{
-    Config, Epoch, Failure, FailureKind, Identity, Keys, Leases, Terms,
-};
+use rankgroups_core::checkin::{Config, Epoch, FailureKind, Keys, Leases, Outcome};
 use rankgroups_core::exchange::Shelf;
-use rankgroups_core::{Layout, Members, Rank};
+
+use crate::{DEADLINE, drain, member, steady, terms};
 
 const SCHEDULES: u64 = 20_000;
-const DEADLINE: Duration = Duration::from_secs(8);
 /// How long a member may stay past its deadline, to diagnose and to see its peers off.
 const OVERRUN: Duration = Duration::from_secs(5);
 
-fn terms(engine: &str) -> Arc<Terms> {
-    Arc::new(Terms::new(
-        &[("engine".into(), engine.into())],
-        &Layout::default(),
-    ))
-}
-
-/// A member whose address is its `id`, and that reads nobody's.
-fn member(size: u32, rank: Rank, id: u64, terms: &Arc<Terms>) -> Config {
-    Config {
-        keys: Keys::new("world"),
-        members: Members::World(size),
-        rank,
-        subject: "init_dist".into(),
-        terms: terms.clone(),
-        layout: None,
-        identity: Identity {
-            host: format!("node{}", rank / 8),
-            pid: id as u32,
-            ..Identity::default()
-        },
-        store: "node0:29500".into(),
-        nonce: id,
-        avoid: None,
-        started: Duration::ZERO,
-        deadline: DEADLINE,
-        recurring: true,
-        hosts_store: rank == 0,
-        addresses: vec![(Shelf::Now, id.to_le_bytes().into())],
-        wanted: Vec::new(),
-        leases: Leases::default(),
-    }
-}
-
-fn steady() -> Simulation<impl FnMut() -> Duration> {
-    Simulation::new(|| Duration::from_micros(100))
-}
-
-fn drain(simulation: &mut Simulation<impl FnMut() -> Duration>) -> Vec<Trace> {
-    std::iter::from_fn(|| simulation.next_exit()).collect()
-}
-
-fn failure(trace: &Trace) -> &Failure {
-    trace.outcome.as_ref().unwrap().as_ref().unwrap_err()
+/// An outcome without what a suspended member adds about itself.
+fn shared_part(outcome: &Outcome) -> Outcome {
+    outcome.clone().map_err(|mut failure| {
+        let end = failure.message.find("\n  This process, rank");
+        failure.message.truncate(end.unwrap_or(usize::MAX));
+        failure
+    })
 }
 
 /// One seeded history: troubled jobs, then a healthy one, all on one store.
@@ -70,6 +31,8 @@ struct History {
     simulation: Simulation<Box<dyn FnMut() -> Duration>>,
     size: u32,
     recurring: bool,
+    /// Where addresses lie: on-demand groups' outlive the call.
+    shelf: Shelf,
     /// By process number.
     started: Vec<(Config, Option<Fault>)>,
     traces: Vec<Trace>,
@@ -83,8 +46,10 @@ impl History {
             Box::new(move || Duration::from_micros(jitter.u64(1..scale)));
         let mut simulation = Simulation::new(latency);
         simulation.keep_addresses = true;
+        simulation.firewall = rng.u8(..4) == 0;
         Self {
             seed,
+            shelf: rng.choice([Shelf::Now, Shelf::Later]).unwrap(),
             size: rng.u32(1..6),
             recurring: rng.bool(),
             rng,
@@ -103,7 +68,8 @@ impl History {
         };
         let peers = (0..self.size).filter(|&peer| peer != rank);
         let config = Config {
-            wanted: peers.map(|peer| (Shelf::Now, peer)).collect(),
+            wanted: peers.map(|peer| (self.shelf, peer)).collect(),
+            addresses: vec![(self.shelf, self.started.len().to_le_bytes().into())],
             recurring: self.recurring,
             avoid,
             ..member(self.size, rank, self.started.len() as u64, &terms(engine))
@@ -114,11 +80,13 @@ impl History {
             [1, 50, 500, 4_000]
         });
         let delay = Duration::from_millis(rng.u64(..=latest.unwrap()));
-        let freeze = Fault::Freeze(Duration::from_millis(rng.u64(..20_000)));
+        let length = Duration::from_millis(rng.u64(..20_000));
         let faults = [
             Fault::Crash,
             Fault::Crash,
-            freeze,
+            Fault::Pause(length),
+            Fault::Pause(length),
+            Fault::SlowLink(length),
             Fault::Abort,
             Fault::BadLink,
         ];
@@ -172,12 +140,15 @@ impl History {
         let mut seats = HashMap::new();
         for trace in &self.traces {
             let (config, fault) = &self.started[trace.process];
-            if !matches!(fault, Some(Fault::Freeze(_))) {
-                assert!(
-                    trace.elapsed < DEADLINE + OVERRUN,
-                    "seed {seed}: overran the deadline"
-                );
-            }
+            let paused = match fault {
+                Some(Fault::Pause(length)) => *length,
+                _ => Duration::ZERO,
+            };
+            assert!(
+                trace.elapsed < DEADLINE + OVERRUN + paused,
+                "seed {seed}: overran the deadline"
+            );
+            assert!(!trace.lost_the_store, "seed {seed}: blamed a healthy store");
             for (address, &(_, rank)) in trace.connected_to.iter().zip(&config.wanted) {
                 let Some(&id) = address.first_chunk() else {
                     continue;
@@ -201,8 +172,12 @@ impl History {
             match (&trace.outcome, trace.epoch) {
                 (Some(Err(failure)), _) if failure.kind == FailureKind::Replaced => {}
                 (Some(outcome), Some(epoch)) => {
-                    let first = *outcomes.entry(epoch).or_insert(outcome);
-                    assert_eq!(first, outcome, "seed {seed}: members disagreed");
+                    let first = outcomes.entry(epoch).or_insert(shared_part(outcome));
+                    assert_eq!(
+                        *first,
+                        shared_part(outcome),
+                        "seed {seed}: members disagreed"
+                    );
                 }
                 _ => {}
             }
@@ -245,87 +220,12 @@ fn finished_attempts_leave_no_pile_of_keys() {
     // A world leaves its ten shared keys, and an address per rank, until the next replaces them.
     for (recurring, most) in [(true, 10 + 4), (false, 0)] {
         let mut history = History::new(1);
-        (history.size, history.recurring) = (4, recurring);
+        (history.size, history.recurring, history.shelf) = (4, recurring, Shelf::Now);
         for _ in 0..200 {
             history.healthy_job();
-            let keys: Vec<_> = history.simulation.store.keys().collect();
+            let keys: Vec<_> = history.simulation.store.values.keys().collect();
             assert!(keys.len() <= most, "{keys:?}");
         }
-    }
-}
-
-#[test]
-fn round_trips_do_not_follow_the_number_of_ranks() {
-    for size in [2, 64, 4096] {
-        let (mut simulation, terms) = (steady(), terms("native"));
-        for restart in 0..2 {
-            for rank in 0..size {
-                let config = Config {
-                    wanted: vec![(Shelf::Now, (rank + 1) % size)],
-                    ..member(size, rank, restart, &terms)
-                };
-                simulation.spawn(config, Duration::ZERO, None);
-            }
-            let most = drain(&mut simulation)
-                .iter()
-                .map(|t| t.round_trips)
-                .max()
-                .unwrap();
-            assert!(
-                most <= [14, 23][restart as usize],
-                "{most} round trips at {size} ranks"
-            );
-        }
-    }
-}
-
-#[test]
-fn a_diagnosis_at_100_000_ranks_is_short_and_made_once() {
-    let (mut simulation, terms) = (steady(), terms("native"));
-    for rank in (0..100_000).filter(|rank| !(512..1024).contains(rank)) {
-        let config = Config {
-            deadline: Duration::from_secs(60),
-            ..member(100_000, rank, rank.into(), &terms)
-        };
-        simulation.spawn(config, Duration::ZERO, None);
-    }
-    let traces = drain(&mut simulation);
-    let first = failure(&traces[0]);
-    assert!(traces.iter().all(|trace| failure(trace) == first));
-    assert_eq!(first.missing_ranks(), Vec::from_iter(512..1024));
-    assert!(
-        first.message.contains("ranks 512-1023: never arrived"),
-        "{}",
-        first.message
-    );
-    assert!(first.message.len() < 300, "{}", first.message);
-    assert!(traces.iter().filter(|trace| trace.bytes > 100_000).count() <= 2);
-    assert!(
-        traces[0]
-            .logs
-            .iter()
-            .any(|line| line.contains("ranks 512-1023"))
-    );
-}
-
-#[test]
-fn a_failure_reaches_a_peer_that_comes_just_after_it() {
-    let (mut simulation, terms) = (steady(), terms("native"));
-    for (rank, delay, fault) in [
-        (0, 0, None),
-        (1, 10, Some((0, Fault::Abort))),
-        (2, 1_500, None),
-    ] {
-        let config = member(3, rank, rank.into(), &terms);
-        simulation.spawn(config, Duration::from_millis(delay), fault);
-    }
-    for trace in drain(&mut simulation) {
-        assert!(
-            failure(&trace)
-                .message
-                .starts_with("rank 1 on node0 failed")
-        );
-        assert!(trace.elapsed < Duration::from_secs(2));
     }
 }
 
@@ -334,13 +234,13 @@ fn any_damage_to_any_value_ends_in_an_outcome() {
     for seed in 0..2_000 {
         let mut history = History::new(seed);
         history.troubled_job();
-        let mut keys: Vec<String> = history.simulation.store.keys().cloned().collect();
+        let mut keys: Vec<String> = history.simulation.store.values.keys().cloned().collect();
         keys.sort();
         for key in keys
             .iter()
             .filter(|key| !key.ends_with("Tickets") && !key.ends_with("Tally"))
         {
-            let value = history.simulation.store.get_mut(key).unwrap();
+            let value = history.simulation.store.values.get_mut(key).unwrap();
             match history.rng.u8(..3) {
                 0 => value.truncate(history.rng.usize(..value.len())),
                 1 => *history.rng.choice(value.iter_mut()).unwrap() ^= 0x10,
@@ -356,5 +256,53 @@ fn any_damage_to_any_value_ends_in_an_outcome() {
                 .all(|t| t.outcome.is_some()),
             "seed {seed}"
         );
+    }
+}
+
+#[test]
+fn on_demand_addresses_stay_while_their_groups_live_and_no_longer() {
+    let (mut simulation, terms) = (steady(), terms("native"));
+    let mut rng = Rng::with_seed(7);
+    for world in 1..20 {
+        let mut live: Vec<Epoch> = Vec::new();
+        for call in 0..rng.u64(1..12) {
+            let (expired, kept) = live.iter().partition(|_| rng.u8(..3) == 0);
+            let (epoch, leases) = (
+                world * 100 + call,
+                Leases {
+                    holder: world,
+                    live: kept,
+                    expired,
+                },
+            );
+            for rank in 0..3 {
+                let config = Config {
+                    keys: match call {
+                        0 => Keys::new("world"),
+                        _ => Keys::in_world(world, &call.to_string()),
+                    },
+                    recurring: call == 0,
+                    addresses: vec![(Shelf::Later, vec![1])],
+                    leases: leases.clone(),
+                    ..member(3, rank, epoch, &terms)
+                };
+                simulation.spawn(config, Duration::from_millis(rng.u64(..5)), None);
+            }
+            assert!(
+                drain(&mut simulation)
+                    .iter()
+                    .all(|t| t.outcome == Some(Ok(())))
+            );
+            live = leases.live;
+            live.extend((call > 0).then_some(epoch));
+            let keys = simulation.store.values.keys().cloned();
+            let mut found: Vec<String> = keys.filter(|key| key.contains("/later/")).collect();
+            found.sort();
+            let epochs = std::iter::once(world * 100).chain(live.iter().copied());
+            let shelves = epochs.map(|epoch| Keys::shelf(epoch, Shelf::Later));
+            let expected =
+                shelves.flat_map(|shelf| (0..3).map(move |rank| format!("{shelf}{rank}")));
+            assert_eq!(found, Vec::from_iter(expected));
+        }
     }
 }

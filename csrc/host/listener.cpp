@@ -1,0 +1,54 @@
+#include "listener.h"
+
+#include <netinet/in.h>
+#include <unistd.h>
+
+#include <cstring>
+
+namespace rankgroups {
+namespace {
+
+// The value is a host name and then an address, each after its length.
+size_t address_offset(const Bytes& published) {
+  constexpr size_t kFixed = 2 * sizeof(size_t) + sizeof(sockaddr_storage);
+  size_t name_length = 0;
+  std::memcpy(&name_length, published.data(), std::min(sizeof name_length, published.size()));
+  TORCH_CHECK(published.size() >= kFixed && name_length <= published.size() - kFixed,
+              "this gloo publishes addresses in an unknown form; pass connect=\"eager\"");
+  return 2 * sizeof(size_t) + name_length;
+}
+
+}  // namespace
+
+sockaddr_storage listener_in(const Bytes& published) {
+  sockaddr_storage address;
+  std::memcpy(&address, published.data() + address_offset(published), sizeof address);
+  return address;
+}
+
+Bytes never_dialled(Bytes own) {
+  auto* address = own.data() + address_offset(own);
+  if (listener_in(own).ss_family == AF_INET) {
+    std::memset(address + offsetof(sockaddr_in, sin_addr), 0xff, sizeof(in_addr));
+  } else {
+    std::memset(address + offsetof(sockaddr_in6, sin6_addr), 0xff, sizeof(in6_addr));
+  }
+  return own;
+}
+
+Probe::Probe(const sockaddr_storage& listener)
+    : socket_(socket(listener.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) {
+  const auto* address = reinterpret_cast<const sockaddr*>(&listener);
+  refused_ = connect(socket_, address, sizeof listener) != 0 && errno == ECONNREFUSED;
+}
+
+Probe::~Probe() { close(socket_); }
+
+bool Probe::finds_it_gone() const {
+  char byte;
+  const auto received = recv(socket_, &byte, 1, 0);
+  return refused_ || received == 0 ||
+         (received < 0 && (errno == ECONNREFUSED || errno == ECONNRESET));
+}
+
+}  // namespace rankgroups

@@ -1,0 +1,32 @@
+// A gloo listener, as its peers see it.
+#pragma once
+
+#include <sys/socket.h>
+
+#include "torch_compat.h"
+
+namespace rankgroups {
+
+// The socket address in the value that gloo publishes.
+sockaddr_storage listener_in(const Bytes& published);
+
+// `own`, with the highest IP address that there is. Of two peers gloo lets the higher one dial, so
+// it will only ever wait for a peer that has this value.
+Bytes never_dialled(Bytes own);
+
+// An idle connection to a listener, which ends when the listener's process or group does.
+class Probe {
+ public:
+  explicit Probe(const sockaddr_storage& listener);
+  Probe(const Probe&) = delete;
+  ~Probe();
+
+  // Does not block. A host that cannot be reached proves nothing.
+  bool finds_it_gone() const;
+
+ private:
+  const int socket_;
+  bool refused_ = false;
+};
+
+}  // namespace rankgroups

@@ -1,0 +1,213 @@
+"""What one call is to build, and what it takes over from the world."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, SupportsIndex
+
+import torch
+import torch.distributed as dist
+
+from rankgroups import _core, _environment, _values
+from rankgroups._call.world import World, current
+from rankgroups._engines.base import Settings
+from rankgroups._store import endpoint
+from rankgroups._store.connection import Connection
+from rankgroups._torch import devices, features
+from rankgroups.errors import LayoutError
+
+
+@dataclass(frozen=True)
+class Request:
+    #: For messages.
+    subject: str
+    layout: _core.Layout
+    #: It need not exist yet, if the call is for all ranks.
+    world: World
+    settings: Settings
+    startup_timeout: timedelta
+    #: "auto", "native", "torch", or "none" for a roll call.
+    engine: str = "auto"
+    #: The ranks that make the call, if not all of them do.
+    members: tuple[int, ...] | None = None
+    #: Members tell their calls apart by counting those of one series. Without one, they go by the
+    #: name of the layout's one group.
+    series: str | None = "world"
+    #: Whether the settings' device becomes the current one.
+    selects_device: bool = True
+    #: Names and values that members compare, and log if they differ.
+    hints: Sequence[tuple[str, str]] = ()
+    #: For a routed call: followed by a group rank, what a member writes if it is not routed.
+    unrouted_key: str | None = None
+
+    def with_settings(self, **changes: Any) -> "Request":
+        return replace(self, settings=replace(self.settings, **changes))
+
+
+def for_all_ranks(
+    subject: str,
+    init_method: str | None = None,
+    device: devices.Device = None,
+    *,
+    rank: SupportsIndex | None = None,
+    world_size: SupportsIndex | None = None,
+    store: dist.Store | None = None,
+    timeout: timedelta | None = None,
+    startup_timeout: timedelta | None = None,
+) -> Request:
+    """A request for no group yet, in the default group or in a new one. Connects to nothing."""
+    init_method = "env://" if init_method is None else init_method
+    if not isinstance(init_method, str):
+        raise LayoutError(f'init_method is {init_method!r}; pass a string such as "env://"')
+    if store is not None and not isinstance(store, dist.Store):
+        raise LayoutError(f"store is {store!r}; pass a torch.distributed.Store")
+    asked = devices.parse(device)
+    if world := current():
+        _require_same_store(world, init_method, store)
+        settings = _adopted(world, asked, rank, world_size, timeout)
+        return Request(
+            subject, NO_GROUPS, world, settings, _startup_timeout(world, timeout, startup_timeout)
+        )
+    own, size = endpoint.position(init_method, rank, world_size)
+    if store is not None and init_method != "env://":
+        raise LayoutError(f"both store and init_method={init_method!r} are given; pass only one")
+    source = endpoint.parse(init_method) if store is None else store
+    chosen = devices.choose(asked, own)
+    backend = devices.backend_for(chosen, with_gloo=False)
+    settings = Settings(own, size, chosen, chosen.type != "cpu", backend, True, timeout)
+    request = for_new_world(subject, source, settings, startup_timeout)
+    request.world.device = chosen
+    request.world.init_method = init_method if store is None else None
+    return request
+
+
+def for_new_world(
+    subject: str,
+    source: endpoint.Endpoint | dist.Store,
+    settings: Settings,
+    startup_timeout: timedelta | None,
+) -> Request:
+    if settings.world_size > 1 and isinstance(source, endpoint.TcpEndpoint) and source.port == 0:
+        raise LayoutError(f"the store's address {source} has port 0; give one that all ranks know")
+    chosen = startup_timeout or _environment.startup_timeout()
+    connection = Connection(source, settings.rank, settings.world_size)
+    world = World(connection, chosen or settings.timeout_for(settings.backend), chosen is not None)
+    return Request(subject, NO_GROUPS, world, settings, world.startup_timeout)
+
+
+def for_members(
+    members: tuple[int, ...],
+    label: str | None,
+    backend: str,
+    timeout: timedelta | None,
+    device: torch.device | None,
+    pg_options: object,
+) -> Request:
+    """A request for one group of the default group's ranks, which only its members make."""
+    world, default = current(), dist.group.WORLD
+    assert world is not None
+    assert default is not None
+    layout = _core.Layout([], [(label, members, False)])
+    settings = Settings(
+        default.rank(),
+        default.size(),
+        device or devices.CPU,
+        device is not None,
+        backend,
+        True,
+        timeout,
+        world.connect,
+        world.share_device,
+        pg_options,
+    )
+    subject = f"group {_core.group_title(label, members)}"
+    limit = _startup_timeout(world, timeout, None)
+    return Request(subject, layout, world, settings, limit, "native", members, None, False)
+
+
+NO_GROUPS = _core.Layout([], [])
+
+
+def _startup_timeout(world: World, timeout: timedelta | None, given: timedelta | None) -> timedelta:
+    return (
+        given or (timeout and (_environment.startup_timeout() or timeout)) or world.startup_timeout
+    )
+
+
+def _require_same_store(world: World, init_method: str, store: dist.Store | None) -> None:
+    """A later call meets the ranks of the default group, wherever it says to meet."""
+    if store is None and init_method in (
+        "env://",
+        world.init_method,
+        features.default_init_method(),
+    ):
+        return
+    if not world.connection.leads_to(endpoint.parse(init_method) if store is None else store):
+        name, given = ("init_method", repr(init_method)) if store is None else ("store", store)
+        raise _conflict(name, given, "store", world.connection.where)
+
+
+def _adopted(
+    world: World,
+    asked: torch.device | None,
+    rank: SupportsIndex | None,
+    world_size: SupportsIndex | None,
+    timeout: timedelta | None,
+) -> Settings:
+    group = dist.group.WORLD
+    assert group is not None
+    own, size, backend = group.rank(), group.size(), dist.get_backend()
+    device = world.device or group.bound_device_id
+    for name, given, actual in (("rank", rank, own), ("world_size", world_size, size)):
+        if given is not None and _values.integer(given, name) not in (actual, -1):
+            raise _conflict(name, given, name, actual)
+    if (
+        device
+        and asked
+        and (asked.type != device.type or asked.index not in (None, device.index or 0))
+    ):
+        raise _conflict("device", asked, "device", device)
+    if device or asked:
+        device = device or devices.choose(asked, own)
+        bound = device.type != "cpu"
+    else:
+        # Groups of an unbound world stay unbound, as torch's would.
+        device, bound = devices.CPU, False
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if accelerator and features.backend_map(backend).get(accelerator.type, "gloo") != "gloo":
+            device = devices.current_or_local(accelerator.type, own)
+    return Settings(
+        own, size, device, bound, backend, True, timeout, world.connect, world.share_device
+    )
+
+
+def _conflict(name: str, given: object, kind: str, actual: object) -> LayoutError:
+    return LayoutError(
+        f"{name}={given} conflicts with the default process group, whose {kind} is {actual}; "
+        "leave it out, or destroy that group first"
+    )
+
+
+def check(request: Request) -> None:
+    """Raises for what is wrong with a request on any rank, before any connection."""
+    layout, settings = request.layout, request.settings
+    layout.check(settings.world_size)
+    given = settings.pg_options
+    if isinstance(given, Mapping):
+        groups = _core.Plan(layout, None, True, _core.Occurrences()).groups()
+        known = {"world", *(group.label for group in groups), *(group.ranks for group in groups)}
+        for key in given:
+            if key is None or key not in known:
+                raise LayoutError(
+                    f'pg_options names {key!r}; use "world", or a label or tuple of the layout'
+                )
+    if any(features.backend_map(backend).get("cuda") == "nccl" for backend in settings.backends):
+        for options in given.values() if isinstance(given, Mapping) else [given]:
+            if options is not None and not features.is_nccl_options(options):
+                raise LayoutError(f"pg_options holds {options!r}; pass ProcessGroupNCCL.Options")
+
+
+def connect_mode(asked: str) -> str:
+    """What ``"auto"`` comes to in this process's environment."""
+    mode = _environment.connect() if asked == "auto" else asked
+    return "on_demand" if mode == "auto" and _environment.is_on("TORCH_GLOO_LAZY_INIT") else mode

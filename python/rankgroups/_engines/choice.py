@@ -1,0 +1,66 @@
+"""Which engine builds a call's groups, and loading what it needs."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from rankgroups._engines import nccl
+from rankgroups._engines.base import Settings
+from rankgroups._extension import loader
+from rankgroups._torch import devices, features, private
+from rankgroups.errors import NativeUnavailable
+
+_warned: set[str] = set()
+
+
+def unsupported(backend: str) -> str | None:
+    """Why the native engine does not build this backend, if it does not."""
+    served = features.backend_map(backend)
+    if not all(name == "gloo" or (kind, name) == ("cuda", "nccl") for kind, name in served.items()):
+        return f"rankgroups builds gloo and NCCL, not {backend}"
+    if replaced := next(filter(features.is_replaced, served.values()), None):
+        return f"the program has registered its own {replaced} backend"
+    return None
+
+
+def uses_nccl(backends: Sequence[str]) -> bool:
+    return any("nccl" in features.backend_map(backend).values() for backend in backends)
+
+
+def load(backends: Sequence[str]) -> list[str]:
+    """Loads, and if need be compiles, the C++ for these backends. Returns any fallbacks."""
+    for backend in backends:
+        if reason := unsupported(backend):
+            raise NativeUnavailable(f'{reason}; use engine="torch"')
+    private.require_native_names()
+    loader.load_host()
+    reason = nccl.fallback_reason() if uses_nccl(backends) else None
+    return [reason] if reason else []
+
+
+def choose(asked: str, settings: Settings) -> tuple[str, list[str]]:
+    """The engine's name, and the reasons for any fallback."""
+    if asked == "none":
+        return asked, []
+    backends = settings.backends
+    devices.require(settings.device)
+    if uses_nccl(backends):
+        devices.require(torch.device("cuda"))
+    if asked == "torch":
+        return asked, []
+    if asked == "auto" and (reason := next(filter(None, map(unsupported, backends)), None)):
+        return "torch", [reason]
+    try:
+        return "native", load(backends)
+    except NativeUnavailable as error:
+        if asked == "native":
+            raise
+        _warn_once(f"{error}\nUsing the slower torch engine until then.")
+        return "torch", [str(error)]
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)

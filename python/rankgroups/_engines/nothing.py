@@ -1,0 +1,31 @@
+"""An engine for a roll call: the members check in, and nothing is built."""
+
+from collections.abc import Sequence
+
+from torch.distributed import Store
+
+from rankgroups._engines.base import Built, Step
+from rankgroups._store.calls import OpenStore, open_stock_store
+
+
+class NoEngine:
+    name = "none"
+    chooses_address = keeps_address = reads_store_later = False
+    step = 0
+
+    def __init__(self) -> None:
+        self.open_store: OpenStore = open_stock_store
+        self.terms: list[tuple[str, str]] = []
+        self.steps: Sequence[Step] = ()
+
+    def prepare(self, address: str) -> None:
+        """It has no address."""
+
+    def connect(self, store: Store, where: str, epoch: int, addresses: list[bytes]) -> None:
+        """It has no peer to connect to."""
+
+    def commit(self) -> dict[str, Built]:
+        return {}
+
+    def cancel(self) -> None:
+        """It holds nothing."""

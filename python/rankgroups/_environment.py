@@ -1,0 +1,97 @@
+"""What launchers and operators say through environment variables."""
+
+import os
+from datetime import timedelta
+
+from rankgroups import _values
+from rankgroups.errors import LayoutError
+
+CONNECT_MODES = ("auto", "eager", "on_demand")
+
+# Each launcher's rank, world size and local rank. mpirun also runs inside a SLURM allocation,
+# whose own variables then describe the batch script, so it comes first.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
+)
+_LAUNCH_IDS = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
+
+
+def _launcher_variable(index: int) -> str:
+    """torch's own variable if it is set, else that of the launcher that gave the rank."""
+    torchs = _LAUNCHERS[0][index]
+    launcher = next((names for names in _LAUNCHERS if os.environ.get(names[0])), _LAUNCHERS[0])
+    return (
+        torchs if os.environ.get(torchs) or not os.environ.get(launcher[index]) else launcher[index]
+    )
+
+
+def rank() -> int:
+    return required_integer(_launcher_variable(0), "pass rank=")
+
+
+def world_size() -> int:
+    return required_integer(_launcher_variable(1), "pass world_size=")
+
+
+def local_rank() -> int | None:
+    variable = _launcher_variable(2)
+    text = os.environ.get(variable)
+    return parse_integer(text, variable) if text else None
+
+
+def required(variable: str, cure: str) -> str:
+    if value := os.environ.get(variable):
+        return value
+    raise LayoutError(f"{variable} is not set; start the job with torchrun, set it, or {cure}")
+
+
+def required_integer(variable: str, cure: str) -> int:
+    return parse_integer(required(variable, cure), variable)
+
+
+def parse_integer(text: str, what: str) -> int:
+    try:
+        number = int(text)
+    except ValueError:
+        raise LayoutError(f"{what} is {text!r}; set it to an integer") from None
+    return _values.integer(number, what)
+
+
+def job_id() -> str | None:
+    return _text("RANKGROUPS_JOB_ID") or None
+
+
+def launch_ids() -> list[tuple[str, str]]:
+    return [(name, value) for name in _LAUNCH_IDS if (value := _text(name))]
+
+
+def _text(variable: str) -> str:
+    """Fit to be sent to peers, whatever bytes the variable holds."""
+    return os.environb.get(variable.encode(), b"").decode(errors="backslashreplace")
+
+
+def seconds(variable: str) -> timedelta | None:
+    if not (text := os.environ.get(variable, "").strip()):
+        return None
+    try:
+        return _values.duration(float(text), variable)
+    except ValueError:
+        raise LayoutError(
+            f"{variable} is {text!r}; set it to a number of seconds above 0"
+        ) from None
+
+
+def startup_timeout() -> timedelta | None:
+    return seconds("RANKGROUPS_STARTUP_TIMEOUT")
+
+
+def connect() -> str:
+    text = os.environ.get("RANKGROUPS_CONNECT", "").strip() or "auto"
+    return _values.choice(text, "RANKGROUPS_CONNECT", CONNECT_MODES)
+
+
+def is_on(variable: str) -> bool:
+    """Read as torch's C++ reads its switches."""
+    return os.environ.get(variable, "").lower() in ("1", "y", "yes", "t", "true")

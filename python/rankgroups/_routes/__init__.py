@@ -1,0 +1,15 @@
+"""Turns each routed call of torch's into a request, or leaves it to torch.
+
+Each function takes the call's arguments, what makes the call as torch would, and a ``Record``.
+"""
+
+from rankgroups._engines import choice
+from rankgroups._routes.group import new_group
+from rankgroups._routes.split import split_group
+from rankgroups._routes.world import init_process_group
+
+__all__ = ["init_process_group", "load", "new_group", "split_group"]
+
+
+def load() -> None:
+    choice.load(["gloo"])

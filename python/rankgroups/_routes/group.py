@@ -1,0 +1,112 @@
+"""``new_group``."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from rankgroups import _environment, subgroup
+from rankgroups._call import pipeline, request
+from rankgroups._call import world as worlds
+from rankgroups._engines import choice
+from rankgroups._routes import reasons
+from rankgroups._torch import features, patches, registry
+from rankgroups.errors import LayoutError
+
+_KNOWN = (
+    "ranks",
+    "timeout",
+    "backend",
+    "backend_options",
+    "pg_tag",
+    "use_local_synchronization",
+    "group_desc",
+    "device_id",
+    "sort_ranks",
+)
+
+
+def new_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reasons.Record) -> Any:
+    world = worlds.current()
+    if world is None:
+        return stock()
+    backend, ranks = (
+        str(dist.Backend(arguments["backend"] or dist.get_backend())),
+        arguments["ranks"],
+    )
+    if isinstance(ranks, Iterator):
+        ranks = arguments["ranks"] = list(ranks)
+    asked: request.Request | tuple[int, ...] | None = None
+    if not (reason := _reason(arguments, backend)):
+        options = arguments["backend_options"] if choice.uses_nccl([backend]) else None
+        sort = arguments.get("sort_ranks", True)
+        with contextlib.suppress(LayoutError):
+            asked = subgroup.request_for(
+                ranks, arguments["timeout"], backend, options, None, arguments["device_id"], sort
+            )
+    if asked is None:
+        group = stock()
+        record(None if ranks is None else tuple(ranks), backend, None, reason or reasons.UNUSUAL)
+        return group
+
+    if isinstance(asked, tuple) and arguments["use_local_synchronization"]:
+        record()
+        return stock()
+    # The name that torch would have given it, if every rank made every call.
+    number, world.calls["routed"] = (
+        dist.get_pg_count() + world.calls["routed"],
+        world.calls["routed"] + 1,
+    )
+    if isinstance(asked, tuple):
+        record()
+        return registry.non_member(asked)
+    group = build(asked, arguments["timeout"], arguments["group_desc"], f"{number}//cpu//0/")
+    record(asked.members, backend, group.group_name)
+    return group
+
+
+def build(
+    asked: request.Request,
+    timeout: timedelta | None,
+    description: str | None,
+    unrouted_key: str | None,
+) -> dist.ProcessGroup:
+    """With torch's patience, and its indifference to descriptions."""
+    description = "undefined" if description is None else description
+    asked = replace(
+        asked.with_settings(description=description),
+        startup_timeout=patience(asked.world, timeout, asked.settings.backend),
+        hints=[("group_desc", description)],
+        unrouted_key=unrouted_key,
+    )
+    return pipeline.run(asked).groups[0].first()
+
+
+def patience(world: worlds.World, timeout: timedelta | None, backend: str) -> timedelta:
+    """A subgroup of torch's has the backend's default timeout, however short the world's."""
+    if timeout is not None:
+        return _environment.startup_timeout() or timeout
+    if world.has_own_startup_timeout:
+        return world.startup_timeout
+    return max(world.startup_timeout, features.default_timeout(backend))
+
+
+def _reason(arguments: dict[str, Any], backend: str) -> str | None:
+    if arguments["pg_tag"]:
+        return "torch looks tagged groups up by their tag"
+    if (
+        os.environ.get("TORCH_DIST_INIT_BARRIER") == "1"
+        and not arguments["use_local_synchronization"]
+    ):
+        return "TORCH_DIST_INIT_BARRIER makes it a barrier for all ranks"
+    options = arguments["backend_options"]
+    return (
+        reasons.in_arguments(patches.new_group, arguments, _KNOWN)
+        or reasons.in_world()
+        or reasons.in_backend(backend, options)
+        or reasons.shares_resources(backend, options)
+    )

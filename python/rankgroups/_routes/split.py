@@ -1,0 +1,103 @@
+"""``split_group``. A split of a connected communicator is one collective and needs no store, so it
+stays torch's, and a roll call before it names whoever would have made it hang.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+
+from rankgroups import _core, _values
+from rankgroups._call import pipeline, request
+from rankgroups._engines import choice
+from rankgroups._routes import group as groups
+from rankgroups._routes import reasons
+from rankgroups._torch import features, patches, registry
+
+_KNOWN = ("parent_pg", "split_ranks", "timeout", "pg_options", "group_desc", "backend")
+
+
+def split_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reasons.Record) -> Any:
+    parent = arguments["parent_pg"] or dist.group.WORLD
+    if not isinstance(parent, dist.ProcessGroup) or not registry.is_registered(parent):
+        return stock()
+    backend, everyone = dist.get_backend(parent), dist.get_process_group_ranks(parent)
+    own = _own_part(arguments["split_ranks"], everyone)
+    reason = (
+        reasons.in_arguments(patches.split_group, arguments, _KNOWN)
+        or reasons.in_world()
+        or choice.unsupported(backend)
+    )
+    if own is None or reason:
+        record(own, backend, None, reason or reasons.UNUSUAL)
+        return stock()
+
+    on_nccl = choice.uses_nccl([backend])
+    if on_nccl and _is_better_built_afresh(parent, backend, arguments):
+        made = _build_afresh(parent, own, backend, arguments)
+    else:
+        # NCCL's split blocks for the whole parent, and gloo's for the child alone.
+        _call_the_roll(parent, tuple(everyone) if on_nccl else own, backend, arguments)
+        made = stock()
+    record(own, backend, getattr(made, "group_name", "no group of this rank's"))
+    return made
+
+
+def _own_part(parts: Any, everyone: list[int]) -> tuple[int, ...] | None:
+    """In global ranks: empty if this rank is in no part, and ``None`` if the parts are amiss."""
+    try:
+        indices = (
+            [_values.rank_tuple(part) for part in parts] if isinstance(parts, list | tuple) else []
+        )
+        if not indices or not all(
+            part and len(set(part)) == len(part) and min(part) >= 0 for part in indices
+        ):
+            return None
+        own = everyone.index(dist.get_rank())
+        return tuple(everyone[index] for index in next((p for p in indices if own in p), ()))
+    except (ValueError, IndexError):
+        return None
+
+
+def _call_the_roll(
+    parent: dist.ProcessGroup, members: tuple[int, ...], backend: str, arguments: dict[str, Any]
+) -> None:
+    if len(members) < 2:
+        return
+    asked = request.for_members(members, None, backend, None, None, None)
+    pipeline.run(
+        replace(
+            asked,
+            subject=f"split_group of {asked.subject}",
+            layout=request.NO_GROUPS,
+            engine="none",
+            series=f"split-{parent.group_name}-{_core.group_name(members, 0)}",
+            startup_timeout=groups.patience(asked.world, arguments["timeout"], backend),
+            unrouted_key="",
+        )
+    )
+
+
+def _is_better_built_afresh(
+    parent: dist.ProcessGroup, backend: str, arguments: dict[str, Any]
+) -> bool:
+    """A split would first have to connect a lazy parent, which may never be needed."""
+    options = getattr(features.backend_of(parent, parent.bound_device_id), "options", None)
+    given = arguments["pg_options"]
+    return (
+        bool(getattr(options, "lazy_init", False))
+        and arguments.get("backend") is None
+        and not (reasons.in_backend(backend, given) or reasons.shares_resources(backend, given))
+    )
+
+
+def _build_afresh(
+    parent: dist.ProcessGroup, own: tuple[int, ...], backend: str, arguments: dict[str, Any]
+) -> Any:
+    if not own:
+        return dist.GroupMember.NON_GROUP_MEMBER
+    device, timeout = parent.bound_device_id, arguments["timeout"]
+    options = arguments["pg_options"] or features.backend_of(parent, device).options
+    asked = request.for_members(own, None, backend, timeout, device, options)
+    return groups.build(asked, timeout, arguments["group_desc"] or f"{parent.group_desc}:split", "")

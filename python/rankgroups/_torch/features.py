@@ -1,0 +1,174 @@
+"""What this torch offers, and how it is set up. Features are detected, never versions."""
+
+import copy
+import functools
+import importlib
+import inspect
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeAlias, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup, Store, constants
+
+from rankgroups._torch import private
+from rankgroups._torch.private import bindings, c10d
+
+Backend: TypeAlias = torch._C._distributed_c10d.Backend
+
+
+def default_timeout(backend: str) -> timedelta:
+    for_nccl = constants.default_pg_nccl_timeout if backend == "nccl" else None
+    return for_nccl or constants.default_pg_timeout
+
+
+def backend_of(group: ProcessGroup, device: torch.device | None = None) -> Any:
+    """The backend for this kind of device, or else the first, out of any checking wrapper."""
+    backend: Any = group._get_backend(device or group._device_types[0])
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def backends_of(group: ProcessGroup) -> list[Any]:
+    return [backend_of(group, device) for device in group._device_types]
+
+
+def timeout_in(options: Any) -> timedelta | None:
+    return cast(timedelta | None, getattr(options, "_timeout", None))
+
+
+def timeout_of(group: ProcessGroup) -> timedelta | None:
+    try:
+        return timeout_in(backend_of(group).options)
+    except (AttributeError, IndexError, RuntimeError):
+        return None
+
+
+@functools.cache
+def backend_config(backend: str) -> Any:
+    return c10d.BackendConfig(backend)
+
+
+@functools.cache
+def backend_map(backend: str) -> dict[str, str]:
+    """Which backend serves which kind of device, as in ``{"cpu": "gloo", "cuda": "gloo"}``."""
+    return dict(backend_config(backend).get_device_backend_map())
+
+
+def default_init_method() -> str | None:
+    return cast(str | None, getattr(c10d, "_default_pg_init_method", None))
+
+
+def _rendezvous_handler(scheme: str) -> object:
+    module = importlib.import_module("torch.distributed.rendezvous")
+    return getattr(module, "_rendezvous_handlers", {}).get(scheme)
+
+
+def has_rendezvous_handler(scheme: str) -> bool:
+    return _rendezvous_handler(scheme) is not None
+
+
+def has_replaced_rendezvous(url: str) -> bool:
+    handlers = _rendezvous_handler(url.partition(":")[0].lower()), getattr(c10d, "rendezvous", None)
+    return any(
+        getattr(each, "__module__", None) != "torch.distributed.rendezvous" for each in handlers
+    )
+
+
+def new_group_keeps_order() -> bool:
+    return "sort_ranks" in inspect.signature(dist.new_group).parameters
+
+
+def debug_detail() -> bool:
+    return dist.get_debug_level() == dist.DebugLevel.DETAIL
+
+
+def debug_wrapped(backend: Backend, name: str, store: Store, timeout: timedelta) -> Backend:
+    """The checking wrapper of ``TORCH_DISTRIBUTED_DEBUG=DETAIL``. Blocks for every member."""
+    wrap = private.require(c10d, "_create_process_group_wrapper")
+    return cast(Backend, wrap(backend, name, store, backend.rank(), backend.size(), timeout))
+
+
+def host_barrier(group: ProcessGroup) -> None:
+    """``dist.barrier`` goes to the bound device even in a group that has gloo."""
+    options = bindings.BarrierOptions()
+    options.device = torch.device("cpu")
+    work = cast(Any, group).barrier(opts=options)
+    if work is not None:
+        work.wait()
+
+
+def gloo_can_connect_late() -> bool:
+    """Its TLS, UV and ibverbs transports cannot."""
+    return os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") == "TCP"
+
+
+def uses_torchcomms() -> bool:
+    return bool(getattr(c10d, "_use_torchcomms_enabled", bool)())
+
+
+def delegates_groups() -> bool:
+    """Whether something other than c10d's own backends makes the world's subgroups."""
+    return type(dist.group.WORLD) is not ProcessGroup or uses_torchcomms()
+
+
+def has_context(device: torch.device) -> bool:
+    """Whether the program has chosen or used this GPU, rather than only asked about it."""
+    probe = getattr(torch._C, f"_{device.type}_hasPrimaryContext", None)
+    return probe is not None and bool(probe(device.index))
+
+
+def _creator(library: str) -> Any:
+    """The function that torch makes such backends with, where it keeps a table of them."""
+    backend_map(library)
+    plugin = getattr(dist.Backend, "_plugins", {}).get(library.upper())
+    return plugin and plugin.creator_fn
+
+
+def is_replaced(library: str) -> bool:
+    """Whether the program has registered a backend of its own under one of torch's names."""
+    creator = _creator(library)
+    return creator is not None and getattr(creator, "__module__", None) != c10d.__name__
+
+
+def uses_nccl2() -> bool:
+    return getattr(_creator("nccl"), "__name__", None) == "_create_nccl2_process_group"
+
+
+def nccl_class() -> Any:
+    return bindings.ProcessGroupNCCL2 if uses_nccl2() else bindings.ProcessGroupNCCL
+
+
+def nccl_build_version() -> tuple[int, ...]:
+    return tuple(bindings.ProcessGroupNCCL.get_build_nccl_version())
+
+
+def is_nccl_options(options: object) -> bool:
+    return dist.is_nccl_available() and isinstance(options, bindings.ProcessGroupNCCL.Options)
+
+
+def nccl_options(
+    given: object, name: str, description: str, ranks: Sequence[int], timeout: timedelta
+) -> object:
+    """Options of its own for one backend, which will initialise from scratch and never split."""
+    options: Any = bindings.ProcessGroupNCCL.Options() if given is None else copy.copy(given)
+    options._timeout = timeout
+    options.group_name = name
+    options.global_ranks_in_group = list(ranks)
+    if options.split_from is not None:
+        options.split_from = None
+    if hasattr(options, "group_desc"):
+        options.group_desc = description
+    return options
+
+
+def await_nccl_init(backend: Any) -> None:
+    """For a non-blocking init of the older class. It holds the GIL while it waits."""
+    if not uses_nccl2() and not backend._is_initialized():
+        backend._comm_ptr()
+
+
+def binds_nccl_always() -> bool:
+    """Whether torch gives an NCCL group a device, and connects it, even if nobody chose one."""
+    return uses_nccl2() and hasattr(c10d, "_nccl2_device")

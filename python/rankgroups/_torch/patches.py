@@ -1,0 +1,174 @@
+"""Every change that rankgroups makes to torch. docs/design.md lists them.
+
+It imports no torch at its top, so that it can be used while an import of torch is finishing.
+"""
+
+import contextlib
+import functools
+import gc
+import importlib
+import inspect
+import io
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rankgroups.errors import NativeUnavailable
+
+#: Takes a call's arguments by name, defaults included, and what makes the call as torch would.
+Handler = Callable[[dict[str, Any], Callable[[], Any]], Any]
+
+
+def _c10d() -> types.ModuleType:
+    return importlib.import_module("torch.distributed.distributed_c10d")
+
+
+def _forward(*args: Any, _rankgroups: Callable[..., Any], **kwargs: Any) -> Any:
+    return _rankgroups(*args, **kwargs)
+
+
+def _copy(function: types.FunctionType, scope: dict[str, Any] | None = None) -> types.FunctionType:
+    twin = types.FunctionType(
+        function.__code__, scope or function.__globals__, function.__name__, function.__defaults__
+    )
+    twin.__kwdefaults__, twin.__annotations__ = function.__kwdefaults__, function.__annotations__
+    return twin
+
+
+class Patch:
+    """Hands the calls of one function of ``distributed_c10d`` to a handler.
+
+    It replaces the function's code and not its name. So it also catches callers that imported the
+    function earlier, and lies beneath every wrapper, whether that came before it or comes after.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._target: types.FunctionType | None = None
+        self._original: types.FunctionType | None = None
+
+    def original(self) -> types.FunctionType | None:
+        """The function as torch wrote it, if this torch has it."""
+        if self._original is None and hasattr(_c10d(), self.name):
+            found: Any = inspect.unwrap(getattr(_c10d(), self.name), stop=self._is_torchs)
+            if not self._is_torchs(found):
+                # Its wrapper does not say what it wraps.
+                found = next(filter(self._is_torchs, gc.get_referrers(vars(_c10d()))), None)
+            self._target, self._original = found, found and _copy(found)
+        return self._original
+
+    def _is_torchs(self, function: object) -> bool:
+        return (
+            isinstance(function, types.FunctionType)
+            and function.__globals__ is vars(_c10d())
+            and function.__code__.co_name == self.name
+        )
+
+    def apply(self, handler: Handler) -> None:
+        original, target = self.original(), self._target
+        if original is None or target is None:
+            raise NativeUnavailable(
+                f"this torch has no {self.name}, so its calls cannot be routed; upgrade "
+                "rankgroups, or call init_dist"
+            )
+        signature = inspect.signature(original)
+
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            try:
+                bound = signature.bind(*args, **kwargs)
+            except TypeError:
+                bound = None
+            if bound is None:
+                return original(*args, **kwargs)
+            bound.apply_defaults()
+            return handler(bound.arguments, lambda: original(*bound.args, **bound.kwargs))
+
+        target.__kwdefaults__ = {"_rankgroups": dispatch}
+        target.__code__ = _forward.__code__.replace(co_name=self.name)
+        vars(target)["__wrapped__"] = original
+
+    def remove(self) -> None:
+        if self._target is not None and self._original is not None:
+            self._target.__code__ = self._original.__code__
+            self._target.__kwdefaults__ = self._original.__kwdefaults__
+            vars(self._target).pop("__wrapped__", None)
+
+    def defaults(self) -> dict[str, Any]:
+        original = self.original()
+        parameters = inspect.signature(original).parameters if original else {}
+        return {name: parameter.default for name, parameter in parameters.items()}
+
+
+init_process_group = Patch("init_process_group")
+#: Below ``new_group``, ``new_subgroups`` and the functional collectives' own groups.
+new_group = Patch("_new_group_with_tag")
+split_group = Patch("split_group")
+_hash_ranks = Patch("_hash_ranks_to_str")
+
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def unrouted() -> Iterator[None]:
+    """Within it, this thread's calls are meant for torch, whatever is installed."""
+    before, _thread.unrouted = is_unrouted(), True
+    try:
+        yield
+    finally:
+        _thread.unrouted = before
+
+
+def is_unrouted() -> bool:
+    return getattr(_thread, "unrouted", False)
+
+
+def salt_is_table_size() -> bool:
+    """Up to 2.13 torch salts its hashed names with the number of groups that a rank holds."""
+    original = _hash_ranks.original()
+    return original is not None and "pg_names" in original.__code__.co_names
+
+
+@functools.cache
+def salt_with(groups: Callable[[], list[Any]]) -> None:
+    """Makes such a torch count only these groups. Ranks hold different numbers of the others."""
+    original = _hash_ranks.original()
+
+    def hash_ranks(arguments: dict[str, Any], _: object) -> Any:
+        assert original is not None
+        scope = {**vars(_c10d()), "_world": types.SimpleNamespace(pg_names=groups())}
+        return _copy(original, scope)(**arguments)
+
+    if salt_is_table_size():
+        _hash_ranks.apply(hash_ranks)
+
+
+@functools.cache
+def after_unpickling_a_mesh(callback: Callable[[Any], None]) -> None:
+    mesh_class = importlib.import_module("torch.distributed.device_mesh").DeviceMesh
+    restore = getattr(mesh_class, "__setstate__", lambda mesh, state: mesh.__dict__.update(state))
+
+    def __setstate__(mesh: Any, state: dict[str, Any]) -> None:
+        restore(mesh, state)
+        callback(mesh)
+
+    mesh_class.__setstate__ = __setstate__
+
+
+class _RankPrefix:
+    """Marks each line of an uncaught error with the rank, as ``init_process_group`` has it."""
+
+    def __init__(self) -> None:
+        self.rank, self._inner = 0, sys.excepthook
+
+    def __call__(self, *error: Any) -> None:
+        with contextlib.redirect_stderr(io.StringIO()) as text:
+            self._inner(*error)
+        lines = (line and f"[rank{self.rank}]: {line}" for line in text.getvalue().split("\n"))
+        print("\n".join(lines), end="", file=sys.stderr, flush=True)
+
+
+def prefix_tracebacks(rank: int) -> None:
+    hook = sys.excepthook if isinstance(sys.excepthook, _RankPrefix) else _RankPrefix()
+    hook.rank, sys.excepthook = rank, hook

@@ -1,0 +1,228 @@
+//! Members that have not checked in by the deadline.
+
+use super::{INSPECTED, locate_all, timeout};
+use crate::checkin::counters::Tickets;
+use crate::checkin::keys::{Keys, Slot};
+use crate::checkin::member::Member;
+use crate::checkin::wire::{Decision, Head, Status};
+use crate::checkin::{Epoch, Failure};
+use crate::{Rank, ranks};
+
+/// How far a chain of waiting ranks is followed, and how many peers are asked after one by one.
+const REACH: u32 = 32;
+const ROUTING_CURE: &str = "Set RANKGROUPS_INSTALL=1 for every rank, or for none.";
+
+impl Member {
+    /// The deadline passed before *go*, with so many tickets drawn.
+    pub(super) async fn absence(
+        &self,
+        head: &Head,
+        tickets: Tickets,
+        leader_is_silent: bool,
+    ) -> Result<Failure, Failure> {
+        let (leader, rank) = (self.config.members.lowest(), self.config.rank);
+        let roll = self.roll(head).await?;
+        let mut culprits = roll.absent(&self.config.members);
+        let behind = head.size.saturating_sub(tickets.drawn() + 1) as usize;
+        let mut lines = vec![self.headline(culprits.len().max(behind), "checked in")];
+        lines.extend(self.whereabouts(&culprits).await);
+        if self.has_outwaited(&culprits).await {
+            culprits = vec![rank];
+        }
+        if culprits.is_empty() && behind > 0 {
+            culprits = roll.never_heard_from(&[leader, rank]);
+            if culprits.is_empty() {
+                culprits.extend(roll.last_arrival);
+            }
+            lines.push(format!(
+                "{}: began to check in, and then fell silent or ran out of time.",
+                locate_all(&roll, &culprits)
+            ));
+        }
+        if !self.leads() && (leader_is_silent || culprits.is_empty()) {
+            culprits.push(leader);
+            lines.push(format!(
+                "{}: opened this attempt but no longer answers. It has died, is stopped or cut \
+                 off, or belongs to an earlier job.",
+                locate_all(&roll, &[leader])
+            ));
+        }
+        lines.extend(self.disagreements(head, &roll).await);
+        Ok(timeout(&culprits, lines))
+    }
+
+    /// Whether these ranks came, and left again, while this one was suspended.
+    async fn has_outwaited(&self, absent: &[Rank]) -> bool {
+        let here = self.config.keys.head();
+        match absent.first().filter(|_| self.was_suspended()) {
+            Some(&rank) => self.status(rank).await.is_some_and(|s| s.place.0 == here),
+            None => false,
+        }
+    }
+
+    /// The deadline passed, or this member failed, with no live epoch to join.
+    pub async fn leaderless(&mut self, found: Option<Epoch>) -> Failure {
+        if let Some(reason) = self.abort_reason() {
+            return self.local_failure(&reason, &[]);
+        }
+        let (members, rank) = (self.config.members.clone(), self.config.rank);
+        let leader = members.lowest();
+        self.report_wait(found, leader, &format!("rank {leader}"))
+            .await;
+        let mut culprits = vec![leader];
+        if found.is_none() && members.size() <= REACH {
+            for peer in members
+                .iter()
+                .filter(|&peer| peer != leader && peer != rank)
+            {
+                let place = self.status(peer).await.map(|status| status.place);
+                if place != Some((self.config.keys.head(), found)) {
+                    culprits.push(peer);
+                }
+            }
+        }
+        let culprits = ranks::sorted(&culprits);
+        let mut lines = vec![format!(
+            "rank {leader}, which leads {}, opened no attempt for rank {rank} within {} s.",
+            self.config.subject,
+            self.seconds()
+        )];
+        if let Some(epoch) = found {
+            lines.push(format!(
+                "The store holds one that has no place left for rank {rank}: that is an earlier \
+                 attempt, or a duplicate rank {rank} took the place."
+            ));
+            for slot in [Slot::Go, Slot::Commit] {
+                if let Ok(Some(Decision::Fail(earlier))) = self.decision_if_any(epoch, slot).await {
+                    lines.push(format!(
+                        "It failed: {}",
+                        earlier.message.replace('\n', "\n  ")
+                    ));
+                    if self.was_suspended() {
+                        return timeout(&[rank], lines);
+                    }
+                    break;
+                }
+            }
+            lines.push(format!(
+                "Check that rank {leader} is running, and that no two processes share a rank."
+            ));
+        } else {
+            lines.extend(self.whereabouts(&culprits).await);
+        }
+        timeout(&culprits, lines)
+    }
+
+    /// What is known of ranks that are not here.
+    async fn whereabouts(&self, absent: &[Rank]) -> Vec<String> {
+        let (mut lines, mut unseen, mut gone, mut unrouted) = (vec![], vec![], vec![], vec![]);
+        let (inspected, others) = absent.split_at(absent.len().min(INSPECTED));
+        for &rank in inspected {
+            match self.status(rank).await {
+                Some(status) if status.place.0 == self.config.keys.head() => gone.push(rank),
+                Some(status) => lines.push(self.elsewhere(rank, status).await),
+                None if self.is_unrouted(rank).await => unrouted.push(rank),
+                None => unseen.push(rank),
+            }
+        }
+        unseen.extend(others);
+        if !lines.is_empty() {
+            lines.push("Create groups in one order on all their members, or pass them to init_dist as one layout.".into());
+        }
+        if !gone.is_empty() {
+            lines.push(format!(
+                "{}: made this call, but missed this attempt or gave up before it opened.",
+                ranks::phrase(&gone)
+            ));
+        }
+        if !unrouted.is_empty() {
+            lines.push(format!(
+                "{}: wrote torch's own keys for this call, so it started without routing. {ROUTING_CURE}",
+                ranks::phrase(&unrouted)
+            ));
+        }
+        if let [first, rest @ ..] = &unseen[..] {
+            let (needs, its) = match rest {
+                [] => (self.groups_needing(*first), "its process"),
+                _ => (String::new(), "their processes"),
+            };
+            lines.push(format!("{}: never arrived{needs}.", ranks::phrase(&unseen)));
+            let store = &self.config.store;
+            lines.push(format!(
+                "Check that {its} started, made this call and can reach the store at {store}."
+            ));
+            if self.config.unrouted_key.is_some() {
+                lines.push(format!(
+                    "It may also have started without routing. {ROUTING_CURE}"
+                ));
+            }
+        }
+        lines
+    }
+
+    async fn is_unrouted(&self, rank: Rank) -> bool {
+        match (
+            &self.config.unrouted_key,
+            self.config.members.index_of(rank),
+        ) {
+            (Some(key), Some(index)) if !key.is_empty() => {
+                self.exists(format!("{key}{index}")).await
+            }
+            _ => false,
+        }
+    }
+
+    /// Follows who waits for whom, from a rank that is in another call, perhaps back to this one.
+    async fn elsewhere(&self, rank: Rank, status: Status) -> String {
+        let Status { host, subject, .. } = status;
+        let Some(mut awaits) = status.awaits else {
+            return format!("rank {rank} on {host}: still connecting in {subject}.");
+        };
+        let mut line = format!("rank {rank} on {host}: waiting in {subject} for rank {awaits}");
+        let mut seen = vec![rank];
+        let here = self.config.keys.head();
+        while !seen.contains(&awaits) && seen.len() < REACH as usize {
+            seen.push(awaits);
+            match self.status(awaits).await {
+                Some(next) if next.place.0 == here || awaits == self.config.rank => {
+                    let subject = &self.config.subject;
+                    return format!("{line}, which waits in {subject} for rank {rank}: a cycle.");
+                }
+                Some(Status {
+                    subject,
+                    awaits: Some(next),
+                    ..
+                }) => {
+                    line += &format!(", which waits in {subject} for rank {next}");
+                    awaits = next;
+                }
+                _ => return line + ".",
+            }
+        }
+        line + if seen.contains(&awaits) {
+            ": a cycle."
+        } else {
+            "."
+        }
+    }
+
+    /// What a rank has said of itself since this call began.
+    async fn status(&self, rank: Rank) -> Option<Status> {
+        let status: Status = self.peek(Keys::status(rank)).await.ok()??;
+        (status.written >= self.config.started).then_some(status)
+    }
+
+    fn groups_needing(&self, rank: Rank) -> String {
+        let groups = self
+            .config
+            .layout
+            .iter()
+            .flat_map(|layout| layout.groups_of(rank));
+        let groups = groups.filter(|group| group.ranks.len() > 1).take(INSPECTED);
+        match &groups.map(|group| group.to_string()).collect::<Vec<_>>()[..] {
+            [] => String::new(),
+            [only] => format!("; group {only} needs it"),
+            [first @ .., last] => format!("; groups {} and {last} need it", first.join(", ")),
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Members that are all there, but must not connect.
+
+use super::{failure, locate};
+use crate::checkin::keys::{Keys, Slot};
+use crate::checkin::member::Member;
+use crate::checkin::roll::Roll;
+use crate::checkin::terms::only_in;
+use crate::checkin::wire::{self, Head};
+use crate::checkin::{Failure, FailureKind, Origin};
+use crate::{Rank, ranks};
+
+impl Member {
+    /// The leader's reason not to go, once every ticket is drawn.
+    pub async fn objection(&self, head: &Head) -> Option<Failure> {
+        let roll = match self.roll(head).await {
+            Ok(roll) => roll,
+            Err(damage) => return Some(damage),
+        };
+        let mut records = roll.records.iter();
+        if let Some((record, reason)) = records.find_map(|r| Some((r, r.failure.as_ref()?))) {
+            return Some(self.failure_of(record.rank, &record.identity, reason, &[]));
+        }
+        let lines = self.disagreements(head, &roll).await;
+        if !lines.is_empty() {
+            return Some(failure(FailureKind::Mismatch, lines));
+        }
+        if roll.records.len() != head.size as usize || !roll.absent(&self.config.members).is_empty()
+        {
+            return Some(wire::damaged(&Keys::slot(head.epoch, Slot::Roll)));
+        }
+        if roll.strands_loopback() {
+            return Some(stranded(roll.store_address()));
+        }
+        let mut records = roll.records.iter();
+        if let Some(warning) =
+            records.find_map(|r| self.odd_origin(head, r.rank, r.origin.as_ref()?))
+        {
+            self.log(warning).await;
+        }
+        None
+    }
+
+    /// A warning, if something suggests that `rank` was not meant for the leader's call.
+    pub fn odd_origin(&self, head: &Head, rank: Rank, origin: &Origin) -> Option<String> {
+        let [name, theirs, leaders] = origin.odd_hint(&head.origin)?;
+        let (leader, subject) = (self.config.members.lowest(), &self.config.subject);
+        let advice = match name {
+            "group_desc" => {
+                "If these are different groups, the ranks create them in different orders."
+            }
+            _ => {
+                "If these are different jobs, give each its own store and its own RANKGROUPS_JOB_ID."
+            }
+        };
+        Some(format!(
+            "in {subject}, rank {rank} has {name}={theirs:?} but rank {leader} has {leaders:?}. {advice}"
+        ))
+    }
+
+    fn other_job(&self, head: &Head, roll: &Roll) -> Option<Vec<String>> {
+        let mut jobs = roll
+            .records
+            .iter()
+            .filter_map(|r| Some((r, &r.origin.as_ref()?.job)));
+        let (stranger, job) = jobs.find(|(_, job)| **job != head.origin.job)?;
+        let has = |job: &Option<String>| match job {
+            Some(job) => format!("has RANKGROUPS_JOB_ID={job:?}"),
+            None => "has no RANKGROUPS_JOB_ID".into(),
+        };
+        let leader = self.config.members.lowest();
+        Some(vec![
+            format!("ranks of two jobs have met in {}.", self.config.subject),
+            format!(
+                "{} {}.",
+                locate(leader, &head.leader),
+                has(&head.origin.job)
+            ),
+            format!(
+                "{} {}.",
+                locate(stranger.rank, &stranger.identity),
+                has(job)
+            ),
+            format!(
+                "Give each job a store of its own in place of {}, and all ranks of a job one id.",
+                self.config.store
+            ),
+        ])
+    }
+
+    pub(super) async fn disagreements(&self, head: &Head, roll: &Roll) -> Vec<String> {
+        let subject = &self.config.subject;
+        if let Some(lines) = self.other_job(head, roll) {
+            return lines;
+        }
+        if let Some([a, b]) = roll.duplicate() {
+            let [a_id, b_id] = [&a.identity, &b.identity];
+            return vec![
+                format!("two processes claim rank {} in {subject}.", a.rank),
+                format!(
+                    "pid {} on {}, and pid {} on {}.",
+                    a_id.pid, a_id.host, b_id.pid, b_id.host
+                ),
+                "Give each process its own rank, and end what an earlier job left running.".into(),
+            ];
+        }
+        if let Some([v4, v6]) = roll.mixed_families() {
+            return vec![
+                format!(
+                    "{} uses IPv4 and {} uses IPv6.",
+                    locate(v4.rank, &v4.identity),
+                    locate(v6.rank, &v6.identity)
+                ),
+                "Give every rank the store's address in one family, or set GLOO_SOCKET_IFNAME."
+                    .into(),
+            ];
+        }
+        let dissenters = roll.dissenters();
+        if dissenters.is_empty() {
+            return Vec::new();
+        }
+        let leader = self.config.members.lowest();
+        let who = ranks::phrase(&dissenters);
+        let mut lines = vec![format!(
+            "{who} and rank {leader} disagree on what to build."
+        )];
+        let dissent = self.peek::<(Rank, Vec<String>)>(Keys::slot(head.epoch, Slot::Dissent));
+        if let (Ok(Some((rank, theirs))), true) =
+            (dissent.await, self.config.terms.digest() == head.digest)
+        {
+            let ours = self.config.terms.excerpt();
+            for (rank, own, other) in [(leader, &ours, &theirs), (rank, &theirs, &ours)] {
+                let who = roll
+                    .record(rank)
+                    .map_or_else(|| format!("rank {rank}"), |r| locate(rank, &r.identity));
+                lines.push(format!("{who} has {}", only_in(own, other)));
+            }
+        }
+        lines.push(
+            "Pass the same layout and settings on every member, in the same order of calls.".into(),
+        );
+        lines
+    }
+}
+
+fn stranded(store_address: Option<&str>) -> Failure {
+    let cure = match store_address {
+        Some(address) => {
+            format!("Give them {address} as the store's address, or set GLOO_SOCKET_IFNAME.")
+        }
+        None => "Set GLOO_SOCKET_IFNAME.".into(),
+    };
+    let cause =
+        "ranks that reach the store over loopback listen there, which other hosts cannot reach.";
+    failure(
+        FailureKind::Rebind(store_address.map(String::from)),
+        vec![cause.into(), cure],
+    )
+}

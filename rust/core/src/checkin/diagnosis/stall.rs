@@ -1,0 +1,103 @@
+//! Members that have checked in, but have not connected.
+
+use std::collections::{BTreeMap, HashSet};
+
+use super::{INSPECTED, failure, locate_all, timeout};
+use crate::checkin::member::Member;
+use crate::checkin::roll::Roll;
+use crate::checkin::wire::Head;
+use crate::checkin::{Failure, FailureKind};
+use crate::{Rank, ranks};
+
+impl Member {
+    /// The deadline passed between *go* and *commit*.
+    pub(super) async fn stall(&self, head: &Head, all_had_time: bool) -> Result<Failure, Failure> {
+        let roll = self.roll(head).await?;
+        let (mut silent, connecting) = roll.unconnected();
+        silent.retain(|&rank| rank != self.config.rank);
+        let mut lines = vec![self.headline(silent.len() + connecting.len(), "connected")];
+        if !all_had_time || (silent.is_empty() && connecting.is_empty()) {
+            let last = Vec::from_iter(roll.last_arrival);
+            lines.push(format!(
+                "{}: was the last to arrive. Nothing shows that any rank has failed.",
+                locate_all(&roll, &last)
+            ));
+            lines.push("Raise startup_timeout.".into());
+            return Ok(timeout(&last, lines));
+        }
+        if !silent.is_empty() {
+            lines.push(format!(
+                "{}: checked in, then fell silent.",
+                locate_all(&roll, &silent)
+            ));
+        }
+        let stuck = blocked_steps(&roll, &connecting, &mut lines);
+        let (culprits, advice) = match silent.is_empty() {
+            false => (
+                silent,
+                "Look for a crash, a stopped process or a lost link there.",
+            ),
+            true => (
+                stuck,
+                "Nothing here shows why. Look at their logs, and check that these hosts can reach \
+                 each other on any port.",
+            ),
+        };
+        lines.push(advice.into());
+        Ok(timeout(&culprits, lines))
+    }
+
+    pub fn connect_failure(&self, reason: &str, roll: &Roll) -> Failure {
+        let silent = match roll.unconnected().0 {
+            none if none.is_empty() => None,
+            ranks => Some(format!(
+                "{}: checked in, then fell silent, which may be the cause.",
+                locate_all(roll, &ranks)
+            )),
+        };
+        self.local_failure(reason, silent.as_slice())
+    }
+
+    pub fn death(&self, roll: &Roll, dead: &[Rank]) -> Failure {
+        let lines = vec![
+            format!("{} died in {}.", locate_all(roll, dead), self.config.subject),
+            "It checked in and then fell silent, and its host says that its ports are closed.".into(),
+            "Look at its log and at the kernel's out-of-memory killer, then start every member again.".into(),
+        ];
+        failure(FailureKind::PeerFailed, lines)
+    }
+}
+
+/// Says who is in which step, and returns the ranks whose step waits for no other.
+fn blocked_steps(roll: &Roll, connecting: &[Rank], lines: &mut Vec<String>) -> Vec<Rank> {
+    let positions = roll.positions();
+    let unreached: HashSet<u64> = positions.values().flat_map(|p| p.ahead.clone()).collect();
+    // The steps that hold the others up sort first.
+    let mut steps: BTreeMap<(bool, Option<u64>), Vec<Rank>> = BTreeMap::new();
+    for &rank in connecting {
+        let step = positions.get(&rank).map(|position| position.step);
+        let waits = step.is_some_and(|step| unreached.contains(&step));
+        steps.entry((waits, step)).or_default().push(rank);
+    }
+    for (&(waits, step), inside) in steps.iter().take(INSPECTED) {
+        let mut line = format!("{}: still connecting", locate_all(roll, inside));
+        if let Some(position) = positions.get(&inside[0]) {
+            line += &format!(", in {}", position.title);
+        }
+        if let Some(step) = step.filter(|_| waits) {
+            let behind = positions.iter().filter(|(_, p)| p.ahead.contains(&step));
+            let behind: Vec<Rank> = behind.map(|(&rank, _)| rank).collect();
+            let verb = if behind.len() == 1 { "has" } else { "have" };
+            line += &format!(", which {} {verb} not entered", ranks::phrase(&behind));
+        }
+        lines.push(line + ".");
+    }
+    if steps.len() > INSPECTED {
+        lines.push(format!(
+            "Other ranks are in {} further groups.",
+            steps.len() - INSPECTED
+        ));
+    }
+    let first = steps.into_iter().filter(|((waits, _), _)| !waits);
+    first.flat_map(|(_, inside)| inside).collect()
+}
