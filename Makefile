@@ -11,7 +11,7 @@ SOURCES := pyproject.toml CMakeLists.txt Cargo.toml Cargo.lock \
 	$(shell find csrc python rust -type f -not -path '*/__pycache__/*')
 
 .PHONY: demo test test-rust test-python test-gpu test-torches test-installs test-megatron \
-	test-asan soak lint format
+	test-conformance test-asan soak lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/rankgroups demo --engine native
@@ -26,7 +26,7 @@ test-python: $(VENV)/.installed
 
 # The NCCL tests on real GPUs; one is enough.
 test-gpu: $(VENV)/.installed
-	RANKGROUPS_TEST_GPU=1 $(BIN)/pytest tests/test_nccl.py
+	RANKGROUPS_TEST_GPU=1 $(BIN)/pytest tests/test_nccl.py tests/test_nccl_routing.py
 
 # The Python tests on every minor release of torch, each in a new environment.
 test-torches:
@@ -43,11 +43,17 @@ test-megatron: $(VENV)/.installed
 	$(BIN)/pip install --quiet megatron-core
 	$(BIN)/python scripts/check_megatron.py
 
+# torch's own distributed tests, on stock groups and on ours.
+test-conformance: $(VENV)/.installed
+	$(BIN)/pip install --quiet expecttest
+	$(BIN)/python scripts/check_conformance.py --ranks 4
+	$(BIN)/python scripts/check_conformance.py --ranks 6
+
 # libstdc++ is preloaded too, so that the sanitizer can intercept C++ exceptions.
 test-asan: $(VENV)/.installed
 	RANKGROUPS_CXXFLAGS='-fsanitize=address -g -O1' ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	$(BIN)/pytest $(addprefix tests/test_,failures.py parity.py new_group.py ordinary.py workers.py)
+	$(BIN)/pytest $(addprefix tests/test_,failures.py on_demand.py parity.py new_group.py ordinary.py pauses.py workers.py)
 
 soak: $(VENV)/.installed
 	$(BIN)/python scripts/soak.py

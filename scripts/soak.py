@@ -1,13 +1,20 @@
-"""Starts up over and over, on random layouts with random delays, and checks that nothing is wrong
-and nothing grows.
+"""Starts up over and over, on random layouts, with ranks that are late, paused and killed. Checks
+that no rank crashes or hangs, that all commit or none does, that sums are right, and that nothing
+grows.
 """
 
 import argparse
+import contextlib
 import gc
 import os
 import random
+import signal
 import sys
 import time
+from collections import Counter
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,42 +24,169 @@ from rankgroups._tools import launch
 from rankgroups._tools.sums import check_sum
 
 CPU = torch.device("cpu")
+STARTUP_SECONDS = 3.0
+ROUND_SECONDS = 60
 
 
-def start_up(seed: int, rank: int, world_size: int) -> None:
-    shared, own = random.Random(seed), random.Random(f"{seed} {rank}")
-    sizes = [shared.randint(1, world_size) for _ in range(shared.randint(0, 4))]
-    layout = [shared.sample(range(world_size), size) for size in sizes]
-    connect = shared.choice(["eager", "on_demand"])
-    late_group = shared.sample(range(world_size), 2)
-    # Now and then a rank is late enough for its peers to take the slow path.
-    time.sleep(1.1 if own.random() < 0.002 else own.random() * 0.02)
-    with rg.init_dist(layout, connect=connect, mixed=shared.random() < 0.3, timeout=60) as groups:
-        for group in groups:
+class Rank:
+    """What a rank does when it is told to. Each method returns its outcome."""
+
+    def __init__(self, rank: int, world_size: int, port: int) -> None:
+        self.rank, self.size, self.groups = rank, world_size, None
+        os.environ.update(launch.environment(rank, world_size, port))
+
+    def start_up(self, seed: int, timeout: float) -> object:
+        shared, own = random.Random(seed), random.Random(f"{seed} {self.rank}")
+        sizes = [shared.randint(1, self.size) for _ in range(shared.randint(0, 4))]
+        layout = [shared.sample(range(self.size), size) for size in sizes]
+        connect, mixed = shared.choice(["eager", "on_demand"]), shared.random() < 0.3
+        time.sleep(own.random() * 0.02)
+        try:
+            self.groups = rg.init_dist(
+                layout, connect=connect, mixed=mixed, timeout=30, startup_timeout=timeout
+            )
+        except rg.Error as error:
+            return error.with_traceback(None)
+        return "committed"
+
+    def use(self, seed: int) -> str:
+        assert self.groups is not None
+        for group in self.groups:
             check_sum(group.device_group, group.group_members, CPU)
             check_sum(group.cpu_group, group.group_members, CPU)
-        if rank in late_group:
-            check_sum(rg.new_group(late_group), late_group, CPU)
-        check_sum(None, range(world_size), CPU)
-        time.sleep(own.random() * 0.005)
+        if self.rank in (pair := random.Random(seed).sample(range(self.size), 2)):
+            check_sum(rg.new_group(pair), pair, CPU)
+        # This one reaches peers that are not neighbours.
+        dist.all_to_all_single(
+            everyone := torch.zeros(self.size), torch.full([self.size], float(self.rank))
+        )
+        if everyone.tolist() != list(range(self.size)):
+            raise RuntimeError(f"the all-to-all gave {everyone}")
+        check_sum(None, range(self.size), CPU)
+        return "right"
+
+    def end(self) -> str:
+        if self.groups is not None:
+            self.groups.destroy()
+        self.groups = None
+        return "ended"
+
+    def footprint(self) -> dict[str, int]:
+        gc.collect()
+        time.sleep(0.2)
+        return {kind: len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")}
 
 
-def footprint() -> dict[str, int]:
-    gc.collect()
-    time.sleep(0.2)
-    return {kind: len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")}
+class Job:
+    def __init__(self, world_size: int, port: int) -> None:
+        self.size, self.port = world_size, port
+        self.ranks: dict[int, tuple[BaseProcess, Connection]] = {}
+
+    def start(self, rank: int) -> None:
+        def serve(pipe: Connection) -> None:
+            torch.set_num_threads(1)
+            own = Rank(rank, self.size, self.port)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            while True:
+                method, *arguments = pipe.recv()
+                pipe.send(getattr(own, method)(*arguments))
+
+        self.ranks[rank] = launch.fork(serve)
+
+    def end(self, rank: int) -> None:
+        launch.end([self.ranks.pop(rank)])
+
+    def signal(self, rank: int, number: int) -> None:
+        os.kill(self.ranks[rank][0].pid or 0, number)
+
+    def tell(self, *order: object) -> None:
+        for _, pipe in self.ranks.values():
+            pipe.send(order)
+
+    def outcomes(self) -> dict[int, Any]:
+        found, deadline = {}, time.monotonic() + ROUND_SECONDS
+        for rank, (process, pipe) in self.ranks.items():
+            if not pipe.poll(max(deadline - time.monotonic(), 0)):
+                raise RuntimeError(f"rank {rank} hangs")
+            try:
+                found[rank] = pipe.recv()
+            except EOFError:
+                process.join()
+                raise RuntimeError(f"rank {rank} ended with status {process.exitcode}") from None
+        return found
+
+    def ask(self, *order: object) -> dict[int, Any]:
+        self.tell(*order)
+        return self.outcomes()
 
 
-def soak(rank: int, options: argparse.Namespace, port: int) -> tuple[object, object]:
-    store, before = dist.TCPStore("127.0.0.1", port), None
-    for number in range(options.count):
-        start_up(options.seed + number, rank, options.ranks)
-        before = before or footprint()
-        if (keys := store.num_keys()) > 8 * options.ranks + 30:
-            raise RuntimeError(f"{keys} keys are more than two jobs can account for")
-        if rank == 0 and (number + 1) % 100 == 0:
-            print(f"{number + 1} start-ups, {keys} keys in the store", flush=True)
-    return before, footprint()
+def play_round(job: Job, seed: int, share: float) -> str:
+    """One start-up, in which that share of the time a rank is struck. Returns how it ended."""
+    rng = random.Random(f"fault {seed}")
+    fault = (
+        rng.choice(["short pause"] * 6 + ["long pause", "kill"]) if rng.random() < share else None
+    )
+    victim = rng.randrange(job.size)
+    job.tell("start_up", seed, STARTUP_SECONDS if fault in ("long pause", "kill") else 30)
+    time.sleep(rng.uniform(0.005, 0.04) if fault else 0)
+    if fault == "kill":
+        job.end(victim)
+    elif fault:
+        job.signal(victim, signal.SIGSTOP)
+        time.sleep(
+            rng.uniform(0, 0.3)
+            if fault == "short pause"
+            else STARTUP_SECONDS + rng.uniform(-1.5, 2.5)
+        )
+        job.signal(victim, signal.SIGCONT)
+    outcomes = job.outcomes()
+    errors = [outcome for outcome in outcomes.values() if outcome != "committed"]
+    if errors and (len(errors) < len(outcomes) or fault in (None, "short pause")):
+        raise RuntimeError(f"after {fault} of rank {victim}, the outcomes are {outcomes}")
+    for error in errors:
+        named = victim in getattr(error, "missing_ranks", ()) or f"rank {victim}" in str(error)
+        if not named or "lost the store" in str(error):
+            raise RuntimeError(f"after {fault} of rank {victim}, a rank says: {error}")
+    if not errors and fault != "kill":
+        job.ask("use", seed)
+    job.ask("end")
+    # As the errors ask: a rank that may hold a stuck thread is started again.
+    stuck = [rank for rank, outcome in outcomes.items() if not getattr(outcome, "retryable", True)]
+    for rank in stuck:
+        job.end(rank)
+    for rank in {*range(job.size)} - {*job.ranks}:
+        job.start(rank)
+    return f"{fault or 'no fault'}, {'failed' if errors else 'committed'}"
+
+
+def soak(job: Job, options: argparse.Namespace) -> None:
+    endings: Counter[str] = Counter()
+    play_round(job, options.seed - 1, 0)
+    before, most_keys = job.ask("footprint")[0], 0
+    for number in range(1, options.count + 1):
+        try:
+            endings[play_round(job, options.seed + number, options.faults)] += 1
+        except RuntimeError as error:
+            sys.exit(f"seed {options.seed + number}: {error}")
+        # Each call that a fault cuts short may strand an address of each rank.
+        allowed = (
+            job.size * (8 + sum(n for ending, n in endings.items() if "failed" in ending)) + 30
+        )
+        keys = (
+            launch.run_forked(lambda: dist.TCPStore("127.0.0.1", job.port).num_keys(), 30)
+            if number % 10 == 0
+            else 0
+        )
+        if (most_keys := max(most_keys, keys)) > allowed:
+            sys.exit(f"{keys} keys are more than two jobs and the failures can account for")
+        if number % 100 == 0:
+            print(f"{number} start-ups, {keys} keys in the store", flush=True)
+    play_round(job, options.seed - 1, 0)
+    for rank, after in job.ask("footprint").items():
+        if after != before:
+            sys.exit(f"rank {rank} grew from {before} to {after}")
+    print(*(f"{count:5} {ending}" for ending, count in sorted(endings.items())), sep="\n")
+    print("no crash, hang, split or wrong sum; no leaked thread or descriptor")
 
 
 def main() -> None:
@@ -60,15 +194,16 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--ranks", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--faults", type=float, default=0.4, help="the share of rounds with one")
     options = parser.parse_args()
+    os.environ.update(RES_OPTIONS="attempts:0", TORCH_CPP_LOG_LEVEL="ERROR")
     rg.load_native()
-    with launch.local_store() as port:
-        deadline = 60 + 3 * options.count
-        results = launch.run_ranks(options.ranks, lambda r: soak(r, options, port), port, deadline)
-    for rank, (before, after) in enumerate(results):
-        if before != after:
-            sys.exit(f"rank {rank} grew from {before} to {after}")
-    print(f"{options.count} start-ups: no hang, no wrong sum, no leaked key, thread or descriptor")
+    with launch.local_store() as port, contextlib.ExitStack() as stack:
+        job = Job(options.ranks, port)
+        stack.callback(lambda: launch.end(list(job.ranks.values())))
+        for rank in range(options.ranks):
+            job.start(rank)
+        soak(job, options)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import logging
 import os
 import random
 import time
@@ -39,6 +40,14 @@ def raised(function, *args, **kwargs):
     except rg.Error as error:
         return error.with_traceback(None)
     raise AssertionError("it did not raise")
+
+
+def logged():
+    """The list to which what rankgroups logs from now on is added."""
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("rankgroups").addHandler(handler)
+    return lines
 
 
 def footprint():

@@ -7,7 +7,11 @@ os.environ["RES_OPTIONS"] = "attempts:0"
 
 pytest.register_assert_rewrite("harness", "checks")
 
+import gpu  # noqa: E402
 import harness  # noqa: E402
+import torch  # noqa: E402
+
+from rankgroups._extension import loader  # noqa: E402
 
 
 def pytest_sessionstart():
@@ -26,3 +30,17 @@ def job():
 @pytest.fixture(params=["native", "torch"])
 def engine(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    if not (torch.version.cuda or (gpu.REAL and torch.version.hip)):
+        pytest.skip("torch has no GPU support")
+    # Compiles if need be. It raises, so no test passes on the fallback by accident.
+    loader.load_nccl()
+    return None if gpu.REAL else gpu.build_stand_in(tmp_path_factory.mktemp("standin"))
+
+
+@pytest.fixture
+def gpu_job(tmp_path, stand_in):
+    return gpu.GpuJob(tmp_path, stand_in)

@@ -38,6 +38,8 @@ class GpuJob:
             self._env["LD_PRELOAD"] = str(stand_in)
 
     def run(self, world_size, function, **env):
+        for earlier in self._folder.glob("calls.*"):
+            earlier.unlink()
         path = self._folder / "job.pickle"
         path.write_bytes(cloudpickle.dumps((world_size, function)))
         result = harness.command(__file__, path, timeout=280, **{**self._env, **env})
@@ -47,7 +49,9 @@ class GpuJob:
 
 
 def calls(kind):
-    """This rank's calls of one kind so far, each as a dict: "init", "split" or "destroy"."""
+    """This rank's calls of one kind so far, each as a dict: "init", "split" or "destroy"; and
+    over the stand-in "ready", "abort" or "hang".
+    """
     path = Path(os.environ["STANDIN_DIR"], f"calls.{os.environ['RANK']}")
     lines = path.read_text().splitlines() if path.exists() else []
     if REAL:
@@ -64,6 +68,10 @@ def _from_nccls_log(line):
         kind = "destroy" if "Destroy" in line else "split" if "ncclCommSplit" in line else "init"
         return kind, dict(zip(("id", "rank", "size", "device"), match.groups(), strict=True))
     return None, None
+
+
+def sizes():
+    return [int(call["size"]) for call in calls("init")]
 
 
 def device():

@@ -40,9 +40,14 @@ def serve_store():
     )
 
 
+def side_store():
+    """A rank's own connection to the test's store, whatever the job's store is."""
+    return dist.TCPStore("127.0.0.1", int(os.environ["JOB_STORE_PORT"]))
+
+
 def gather_ranks(count=None):
     """Waits, once, for all ranks to have started, so that a short deadline is fair to each."""
-    store = dist.TCPStore("127.0.0.1", int(os.environ["JOB_STORE_PORT"]))
+    store = side_store()
     if store.add("gathered", 1) == (count or int(os.environ["WORLD_SIZE"])):
         store.set("all gathered", "")
     store.wait(["all gathered"])

@@ -1,6 +1,5 @@
 """What each rank is told when a start-up goes wrong, and what is left afterwards."""
 
-import logging
 import os
 import signal
 import socket
@@ -10,7 +9,7 @@ import harness
 import pytest
 import torch
 import torch.distributed as dist
-from checks import all_are, baseline, check_groups, check_sum, footprint, raised
+from checks import all_are, baseline, check_groups, check_sum, footprint, logged, raised
 
 import rankgroups as rg
 from rankgroups import _core
@@ -23,10 +22,7 @@ NEVER = 1000
 @pytest.mark.parametrize("rank_0_serves", [False, True])
 def test_an_absent_rank_is_named_on_every_rank(job, engine, rank_0_serves):
     def main(rank):
-        lines = []
-        handler = logging.Handler()
-        handler.emit = lambda record: lines.append(record.getMessage())
-        logging.getLogger("rankgroups").addHandler(handler)
+        lines = logged()
         before = baseline()
         harness.gather_ranks(3)
         error = raised(rg.init_dist, MESH, startup_timeout=3, engine=engine)
@@ -251,9 +247,9 @@ def test_a_peer_that_dies_before_first_use_gives_a_bounded_error(job, dead):
         groups = rg.init_dist([(0, 1)], timeout=1, startup_timeout=30, connect="on_demand")
         if rank != dead:
             time.sleep(0.3)
-            with pytest.raises(RuntimeError):
+            with pytest.raises(RuntimeError, match=r"closed by peer|reset by peer"):
                 dist.recv(torch.zeros(1), dead)
-            with pytest.raises(RuntimeError):
+            with pytest.raises(RuntimeError, match=r"closed by peer|reset by peer"):
                 groups[0, 1].all_reduce(torch.zeros(1))
 
     job.run(2, main, deadline=30)
@@ -267,10 +263,11 @@ def test_an_on_demand_group_that_outlives_the_store_says_so(job):
         harness.gather_ranks()
         if rank == 0:
             os._exit(0)
-        if rank == 1:
+        # The higher rank needs the address to dial, and the lower one to see if its peer lives.
+        if rank in (1, 4):
             harness.await_the_stores_end()
-            with pytest.raises(RuntimeError, match=r"first use of rank 4.*store at 127.0.0.1"):
-                dist.send(torch.zeros(1), 4)
+            with pytest.raises(RuntimeError, match=rf"use of rank {5 - rank}.*store at 127.0.0.1"):
+                dist.send(torch.zeros(1), 5 - rank)
 
     job.let_rank_0_serve()
     harness.results([job.start(main, rank, 8) for rank in range(8)][1:])

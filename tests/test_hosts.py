@@ -30,7 +30,11 @@ if str(rank) in os.environ.get("PAUSE", ""):
     NativeEngine.connect = paused
 try:
     layout = [range(first, int(os.environ["WORLD_SIZE"]), 2) for first in (0, 1)]
-    (group,) = rg.init_dist(layout, startup_timeout=float(os.environ.get("LIMIT", 30)))
+    os.environ["RANKGROUPS_STARTUP_TIMEOUT"] = os.environ.get("LIMIT", "30")
+    if "ROUTED" in os.environ:
+        rg.install()
+        torch.distributed.init_process_group("gloo")
+    (group,) = rg.init_dist(layout)
     everyone = torch.tensor([10**rank])
     torch.distributed.all_reduce(everyone)
     outcome = f"{group.all_reduce(torch.tensor([10**rank])).item()} {everyone.item()}"
@@ -174,7 +178,64 @@ def test_a_store_on_loopback_cannot_be_reached_from_another_host(hosts):
     ranks = [hosts.rank(0, 0, 2, "127.0.0.1", LIMIT="2"), hosts.rank(1, 1, 2, NAMES[0], LIMIT="2")]
     near, far = hosts.outcomes(ranks, 2)
     assert "rank 1: never arrived" in near
+    assert "listens on loopback" in near
     assert "found no store at node-a:29500" in far
+
+
+def test_a_routed_rank_0_at_localhost_can_be_reached_as_torchs_can(hosts):
+    masters = ["localhost", NAMES[0]]
+    ranks = [hosts.rank(r // 2, r, 4, masters[r // 2], ROUTED="1") for r in range(4)]
+    assert hosts.outcomes(ranks, 4) == SUMS
+
+
+def test_a_name_that_is_published_late_is_waited_for(hosts):
+    ranks = [hosts.rank(rank // 2, rank, 4, "master.svc") for rank in range(4)]
+    hosts.files("ready-*", 4)
+    time.sleep(1)
+    for name in NAMES:
+        with (hosts.folder / f"hosts-{name}").open("a") as file:
+            file.write(f"{ADDRESSES[4][0]} master.svc\n")
+    assert hosts.outcomes(ranks, 4) == SUMS
+
+
+FORWARDER = """
+import pathlib, socket, sys, threading
+def forward(source, target):
+    while data := source.recv(65536):
+        target.sendall(data)
+server = socket.create_server((sys.argv[2], 29500))
+pathlib.Path(sys.argv[1], "forwarding").touch()
+while True:
+    near = server.accept()[0]
+    try:
+        far = socket.create_connection((sys.argv[3], 29500))
+    except OSError:
+        near.close()
+        continue
+    for ends in (near, far), (far, near):
+        threading.Thread(target=forward, args=ends, daemon=True).start()
+"""
+
+
+def test_rank_0_may_be_known_by_an_address_that_only_forwards_to_it(hosts):
+    """As a cloud's public address or a service's is."""
+    service = hosts.spawn(1, "-c", FORWARDER, hosts.folder, ADDRESSES[4][1], ADDRESSES[4][0])
+    hosts.files("forwarding", 1)
+    ranks = [hosts.rank(rank // 2, rank, 4, ADDRESSES[4][1]) for rank in range(4)]
+    assert hosts.outcomes([*ranks, service], 4) == SUMS
+
+
+def test_a_tunnel_may_bring_the_store_to_each_hosts_loopback(hosts):
+    for host, name in enumerate(NAMES):
+        (hosts.folder / f"hosts-{name}").write_text(
+            f"127.0.0.1 localhost\n{ADDRESSES[4][host]} {name}\n"
+        )
+    tunnel = hosts.spawn(1, "-c", FORWARDER, hosts.folder, "127.0.0.1", ADDRESSES[4][0])
+    hosts.files("forwarding", 1)
+    ranks = [
+        hosts.rank(rank // 2, rank, 4, ["0.0.0.0", "127.0.0.1"][rank // 2]) for rank in range(4)
+    ]
+    assert hosts.outcomes([*ranks, tunnel], 4) == SUMS
 
 
 NAME_SERVER = """

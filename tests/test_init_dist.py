@@ -258,12 +258,21 @@ def test_eager_groups_share_one_io_thread(job, share_device, loops):
 )
 def test_gloos_own_settings_are_honoured(job, env, connect):
     def main(rank):
+        before, _ = footprint()
         groups = rg.init_dist(rg.Mesh(sp=2, tp=2), connect=connect)
+        threads = footprint()[0] - before
         # Successive collectives take turns on the interfaces.
         check_groups(groups)
         check_groups(groups)
+        options = groups["tp"].device_group._get_backend(torch.device("cpu")).options
+        assert {group.connection for group in groups.report.groups} == {connect}
+        return threads, len(options._devices), options._threads
 
-    job.run(4, main, **env)
+    # Five groups have a worker each. Each device has a thread: per interface, one for eager
+    # groups to share, or one each where gloo tells peers apart by rank.
+    interfaces = len(env.get("GLOO_SOCKET_IFNAME", "lo").split(","))
+    devices = (5 if "GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER" in env else 1) + 5 * (connect != "eager")
+    assert job.run(4, main, **env) == [(5 + devices * interfaces, interfaces, 2 * interfaces)] * 4
 
 
 def test_the_report_says_what_was_built(job):

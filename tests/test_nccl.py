@@ -7,29 +7,19 @@ import pytest
 import torch
 import torch.distributed as dist
 from checks import check_sum, raised, random_layout
+from gpu import sizes
 
 import rankgroups as rg
 from rankgroups._extension import loader
 from rankgroups._torch import features
 
-pytestmark = pytest.mark.skipif(
-    not (torch.version.cuda or (gpu.REAL and torch.version.hip)), reason="torch has no GPU support"
-)
-
 CUBE = rg.Mesh(dp=2, pp=2, tp=2)
 SQUARE = rg.Mesh(sp=2, tp=2)
 
 
-@pytest.fixture(scope="module")
-def stand_in(tmp_path_factory):
-    # Compiles if need be. It raises, so no test passes on the fallback by accident.
-    loader.load_nccl()
-    return None if gpu.REAL else gpu.build_stand_in(tmp_path_factory.mktemp("standin"))
-
-
 @pytest.fixture
-def job(tmp_path, stand_in):
-    return gpu.GpuJob(tmp_path, stand_in)
+def job(gpu_job):
+    return gpu_job
 
 
 def check_groups(groups):
@@ -37,10 +27,6 @@ def check_groups(groups):
         check_sum(group.device_group, group.group_members, gpu.device())
         check_sum(group.cpu_group, group.group_members)
     check_sum(None, range(dist.get_world_size()), gpu.device())
-
-
-def sizes():
-    return [int(call["size"]) for call in gpu.calls("init")]
 
 
 def forbid_torchs_class():

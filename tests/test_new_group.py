@@ -79,6 +79,17 @@ def test_a_cycle_is_spelled_out_and_works_as_one_layout(job):
     assert [error.missing_ranks for error in errors] == [[1], [2], [0]]
 
 
+def test_a_chain_of_waits_that_is_no_cycle_leads_to_its_end(job):
+    def main(rank):
+        rg.init_dist([])
+        if rank < 2:
+            return raised(rg.new_group, [rank, rank + 1], timeout=2 + rank)
+
+    error = job.run(3, main)[0]
+    all_are([error], rg.StartupTimeout, "group (1, 2) for rank 2", "Look at rank 2")
+    assert "one order" not in str(error)
+
+
 def test_sort_ranks(job):
     def main(rank):
         rg.init_dist([])

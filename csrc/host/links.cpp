@@ -12,6 +12,18 @@ thread_local bool first_use_is_ours = false;
 
 std::string gloo_key(Links::Key key) { return c10::str(key.first, "/", key.second); }
 
+// gloo exports no accessor, so the place is found in a socket made for the purpose. It holds -1
+// once the socket has been handed over.
+int descriptor_of(const tcp::Socket& socket) {
+  static const auto index = [] {
+    constexpr int kMarker = -20261;
+    alignas(std::max_align_t) static char storage[sizeof(tcp::Socket)];
+    const auto* words = reinterpret_cast<const int*>(new (storage) tcp::Socket(kMarker));
+    return std::find(words, words + sizeof storage / sizeof(int), kMarker) - words;
+  }();
+  return reinterpret_cast<const int*>(&socket)[index];
+}
+
 }  // namespace
 
 void Links::attach(std::vector<ContextPtr> contexts) {
@@ -120,8 +132,11 @@ tcp::Device::Callback Links::on_arrival(Key key) {
   return std::bind_front(&Links::arrive, shared_from_this(), key);
 }
 
-// On gloo's I/O thread. A socket that is not handed over closes, which tells the peer.
+// On gloo's I/O thread.
 void Links::arrive(Key key, std::shared_ptr<tcp::Socket> socket, const tcp::Error& error) {
+  // gloo keeps a socket that it is not given open, but the peer must learn that this side has
+  // failed.
+  const auto hang_up = c10::make_scope_exit([&] { shutdown(descriptor_of(*socket), SHUT_RDWR); });
   std::lock_guard arrival(arrival_mutex_);
   if (std::lock_guard lock(mutex_);
       contexts_.empty() || failed_ || links_.at(key).state != State::kPending) {
@@ -130,8 +145,12 @@ void Links::arrive(Key key, std::shared_ptr<tcp::Socket> socket, const tcp::Erro
   auto state = State::kConnected;
   try {
     auto& target = pair(key);
+    // What a peer asked for before it gave up is still there to be read, and must not be answered.
+    if (has_hung_up(descriptor_of(*socket))) {
+      target.signalExceptionExternal(closed_by(key));
+    }
     target.throwIfException();
-    target.connectCallback(std::move(socket), error);
+    target.connectCallback(socket, error);
     target.throwIfException();
   } catch (const std::exception&) {
     state = State::kFailed;
@@ -218,6 +237,11 @@ tcp::Pair& Links::pair(Key key) {
 
 tcp::Device& Links::device(Key key) {
   return *reinterpret_cast<tcp::Device*>(contexts_[key.first]->getDevice().get());
+}
+
+std::string Links::closed_by(Key key) const {
+  return c10::str("Connection closed by peer: ", name(key),
+                  " has exited or cannot be reached, or its group has failed or been destroyed");
 }
 
 std::string Links::name(Key key) const { return c10::str("rank ", spec_->ranks[key.second]); }

@@ -94,6 +94,7 @@ class Links : public std::enable_shared_from_this<Links> {
   gloo::transport::tcp::Device::Callback on_arrival(Key key);
   void arrive(Key key, std::shared_ptr<gloo::transport::tcp::Socket> socket,
               const gloo::transport::tcp::Error& error);
+  std::string closed_by(Key key) const;
   void drop_contexts();
 
   // These need `mutex_`.

@@ -87,9 +87,7 @@ bool Links::tend(Key key, size_t& probes) {
   auto reason = link.error;
   lock.unlock();
   if (gone || abandoned) {
-    reason = abandoned ? "the group has been destroyed"
-                       : c10::str("Connection closed by peer: ", name(key),
-                                  " has exited or has destroyed this group");
+    reason = abandoned ? "the group has been destroyed" : closed_by(key);
   }
   if (!reason.empty()) {
     fail(key, reason);

@@ -1,6 +1,7 @@
 #include "listener.h"
 
 #include <netinet/in.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -34,6 +35,11 @@ Bytes never_dialled(Bytes own) {
     std::memset(address + offsetof(sockaddr_in6, sin6_addr), 0xff, sizeof(in6_addr));
   }
   return own;
+}
+
+bool has_hung_up(int socket) {
+  pollfd events{socket, POLLRDHUP, 0};
+  return poll(&events, 1, 0) > 0 && (events.revents & POLLRDHUP);
 }
 
 Probe::Probe(const sockaddr_storage& listener)

@@ -14,6 +14,9 @@ sockaddr_storage listener_in(const Bytes& published);
 // it will only ever wait for a peer that has this value.
 Bytes never_dialled(Bytes own);
 
+// Whether the other end has closed this connection, or it could not be made.
+bool has_hung_up(int socket);
+
 // An idle connection to a listener, which ends when the listener's process or group does.
 class Probe {
  public:

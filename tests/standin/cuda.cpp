@@ -2,9 +2,11 @@
 // stream is always idle, and kernels do nothing: fill tensors on the CPU and copy them over.
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <string_view>
 
 namespace {
 
@@ -12,6 +14,13 @@ constexpr int kDevices = 8;
 constexpr size_t kMemory = size_t{16} << 30;
 
 thread_local int current_device = 0;
+// A bit for each device that has a context.
+std::atomic<unsigned> contexts = 0;
+
+int visible_devices() {
+  const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");
+  return listed ? 1 + std::ranges::count(std::string_view(listed), ',') : kDevices;
+}
 
 template <class Result>
 cudaError_t answer(Result* out, Result value) {
@@ -61,16 +70,23 @@ GIVES_A_HANDLE(cudaStreamCreateWithPriority)
 IS_NOT_CAPTURING(cudaStreamGetCaptureInfo)
 IS_NOT_CAPTURING(cudaStreamIsCapturing)
 
-STAND_IN(cuDevicePrimaryCtxGetState, int, unsigned* flags, int* active) {
+STAND_IN(cuDevicePrimaryCtxGetState, int device, unsigned* flags, int* active) {
   *flags = 0;
-  return answer(active, 1);
+  return answer(active, static_cast<int>(contexts >> device & 1));
 }
 
 cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDART_VERSION); }
-cudaError_t cudaGetDeviceCount(int* count) { return answer(count, kDevices); }
+cudaError_t cudaGetDeviceCount(int* count) { return answer(count, visible_devices()); }
 cudaError_t cudaGetDevice(int* device) { return answer(device, current_device); }
-cudaError_t cudaSetDevice(int device) { return answer(&current_device, device); }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) { return answer(value, 0); }
+
+cudaError_t cudaSetDevice(int device) {
+  if (device < 0 || device >= visible_devices()) {
+    return cudaErrorInvalidDevice;
+  }
+  contexts |= 1u << device;
+  return answer(&current_device, device);
+}
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   *least = 0;

@@ -1,17 +1,24 @@
-// A stand-in for NCCL, for LD_PRELOAD. Like NCCL it blocks in an init, a split or an all-reduce
-// until every rank of the communicator has joined. Ranks meet through files in $STANDIN_DIR, and
-// each logs its calls there, in calls.$RANK.
+// A stand-in for NCCL, for LD_PRELOAD. Like NCCL it blocks in an init, a split, an all-reduce or a
+// destroy until every rank of the communicator has joined; and a non-blocking init returns at once
+// with a communicator that is not usable yet. Ranks meet through files in $STANDIN_DIR, and each
+// logs its calls there, in calls.$RANK.
+//
+// STANDIN_STALL="CALL NUMBER SECONDS" holds this process up in that call of ncclGetUniqueId ("id"),
+// or in that init before ("init") or after ("joined") it has met its peers. Calls count from 1.
 #include <nccl.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
+#include <map>
 #include <optional>
 #include <random>
+#include <sstream>
 #include <string>
 #include <thread>
 #include <vector>
@@ -23,6 +30,7 @@ struct ncclComm {
   int size, rank;
   // How many meetings it has had, which names the next.
   int meetings = 0;
+  std::atomic<ncclResult_t> state = ncclSuccess;
 };
 
 namespace {
@@ -33,6 +41,17 @@ std::string path_of(const std::string& name) { return std::getenv("STANDIN_DIR")
 
 void record(const std::string& call) {
   std::ofstream(path_of("calls.") + std::getenv("RANK"), std::ios::app) << call << '\n';
+}
+
+void stall(const std::string& call) {
+  static std::map<std::string, int> counts{{"id", 0}, {"init", 0}, {"joined", 0}};
+  const char* asked = std::getenv("STANDIN_STALL");
+  std::string name;
+  int number = 0, seconds = 0;
+  std::istringstream(asked ? asked : "") >> name >> number >> seconds;
+  if (++counts.at(call) == number && name == call) {
+    std::this_thread::sleep_for(std::chrono::seconds(seconds));
+  }
 }
 
 // Every rank's contribution, or nothing where NCCL would hang.
@@ -57,17 +76,34 @@ std::optional<std::vector<std::string>> meet(ncclComm& comm, const std::string& 
   return all;
 }
 
-ncclResult_t open(ncclComm_t* out, const std::string& id, int size, int rank) {
-  *out = new ncclComm{id, size, rank};
-  const auto sizes = meet(**out, to_string(size));
+ncclResult_t join(ncclComm& comm) {
+  stall("init");
+  const auto sizes = meet(comm, to_string(comm.size));
   if (!sizes) {
     return ncclRemoteError;
   }
-  return std::ranges::count(*sizes, to_string(size)) == size ? ncclSuccess : ncclInvalidUsage;
+  stall("joined");
+  record("ready id=" + comm.id);
+  return std::ranges::count(*sizes, to_string(comm.size)) == comm.size ? ncclSuccess
+                                                                       : ncclInvalidUsage;
+}
+
+ncclResult_t open(ncclComm_t* out, const std::string& id, int size, int rank,
+                  bool blocking = true) {
+  auto* comm = *out = new ncclComm{id, size, rank};
+  if (blocking) {
+    return join(*comm);
+  }
+  comm->state = ncclInProgress;
+  std::thread([comm] { comm->state = join(*comm); }).detach();
+  return ncclInProgress;
 }
 
 template <class Number>
 ncclResult_t sum(ncclComm& comm, const void* input, void* output, size_t count) {
+  if (comm.state != ncclSuccess) {
+    return ncclInvalidArgument;
+  }
   const auto all = meet(comm, {static_cast<const char*>(input), count * sizeof(Number)});
   if (!all) {
     return ncclRemoteError;
@@ -91,6 +127,7 @@ ncclResult_t answer(Result* out, Result value) {
 }  // namespace
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  stall("id");
   *id = {};
   (to_string(getpid()) + "-" + to_string(std::random_device()())).copy(id->internal, 64);
   return ncclSuccess;
@@ -103,7 +140,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int size, ncclUniqueId id, 
   record(std::string("init id=") + id.internal + " size=" + to_string(size) +
          " rank=" + to_string(rank) + " device=" + to_string(device) +
          " max_ctas=" + to_string(config->maxCTAs));
-  return open(out, id.internal, size, rank);
+  return open(out, id.internal, size, rank, config->blocking != 0);
 }
 
 ncclResult_t ncclCommInitRankScalable(ncclComm_t* out, int size, int rank, int, ncclUniqueId* ids,
@@ -144,7 +181,9 @@ ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDa
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   record("destroy id=" + comm->id);
-  return ncclSuccess;
+  // Apart from the other meetings: a peer that is in a collective does not release it.
+  ncclComm last{comm->id + "-end", comm->size, comm->rank};
+  return meet(last, "") ? ncclSuccess : ncclRemoteError;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
@@ -154,8 +193,8 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
 
 ncclResult_t ncclCommCount(ncclComm_t comm, int* size) { return answer(size, comm->size); }
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) { return answer(rank, comm->rank); }
-ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* out) {
-  return answer(out, ncclSuccess);
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* out) {
+  return answer(out, comm->state.load());
 }
 ncclResult_t ncclCommRegister(ncclComm_t, void* buffer, size_t, void** out) {
   return answer(out, buffer);

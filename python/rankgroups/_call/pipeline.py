@@ -122,7 +122,7 @@ def _call(asked: Request, groups: list[_core.PlannedGroup]) -> attempt.Call:
         recurring=not world.exists,
         job=world.job,
         hints=hints,
-        unrouted_key=asked.unrouted_key,
+        unrouted_key=None if world.is_routed else asked.unrouted_key,
     )
 
 

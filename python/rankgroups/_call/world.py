@@ -40,6 +40,8 @@ class World:
     job: str | None = field(default_factory=_environment.job_id)
     #: That of the call that made the world, if rankgroups did.
     epoch: int | None = None
+    #: Whether a routed call made it, which shows that every rank is routed.
+    is_routed: bool = False
     #: Why routed calls are left to torch, if the ranks found that out on making the world.
     native_unavailable: str | None = None
     occurrences: _core.Occurrences = field(default_factory=_core.Occurrences)

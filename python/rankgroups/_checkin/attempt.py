@@ -157,7 +157,7 @@ class CheckIn:
                 if was_on_loopback and not self._connection.rebind(address):
                     raise PeerFailed(message)
             case Verdict.Timeout(message, missing_ranks):
-                raise StartupTimeout(message, missing_ranks)
+                raise StartupTimeout(message + self._connection.narrowness(), missing_ranks)
             case Verdict.Mismatch(message):
                 raise PlanMismatch(message)
             case Verdict.PeerFailed(message):

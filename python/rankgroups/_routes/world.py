@@ -43,6 +43,7 @@ def init_process_group(
         reason = str(left)
     else:
         report = pipeline.run(asked).report
+        asked.world.is_routed = True
         if report.engine == "torch":
             asked.world.native_unavailable = "the C++ module is not available"
         record(None, asked.settings.backend, WORLD_NAME)

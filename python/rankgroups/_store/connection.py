@@ -169,6 +169,20 @@ class Connection:
                     beacon = address, listener.getsockname()[1]
             yield beacon
 
+    def narrowness(self) -> str:
+        """What to add to an error about absent ranks, if they cannot have reached this store."""
+        endpoint = self._endpoint
+        if not isinstance(endpoint, TcpEndpoint) or self._rank or not self.rank_0_serves:
+            return ""
+        if not (
+            dial.is_spelt_out(endpoint) and network.is_loopback(network.resolve(endpoint.host)[0])
+        ):
+            return ""
+        return (
+            f"\n  Rank 0 was given {endpoint.host}, so it listens on loopback, which other hosts "
+            "cannot reach. Give it the name that they use."
+        )
+
     def lost(self, cause: str) -> PeerFailed:
         host = " on rank 0's host" if self.rank_0_serves else ""
         return PeerFailed(

@@ -82,6 +82,13 @@ def _by_deadline(function: Callable[[], Result], clock: Clock) -> Result:
     return results[0]
 
 
+def is_spelt_out(endpoint: TcpEndpoint) -> bool:
+    """Whether rank 0 is to listen at that address alone, if it is its own."""
+    return not endpoint.like_torch and (
+        network.is_numeric(endpoint.host) or endpoint.host == "localhost"
+    )
+
+
 def _serve(endpoint: TcpEndpoint, opener: OpenStore, clock: Clock) -> Opened | None:
     """``None`` if torchrun's agent turns out to serve there, under another name."""
     limit = timedelta(seconds=clock.remaining() + 1)
@@ -90,8 +97,7 @@ def _serve(endpoint: TcpEndpoint, opener: OpenStore, clock: Clock) -> Opened | N
     with contextlib.suppress(OSError):
         if network.is_local(found := network.resolve(endpoint.host)[0]):
             address, is_own = found, True
-    spelt_out = network.is_numeric(endpoint.host) or endpoint.host == "localhost"
-    narrow = is_own and spelt_out and not endpoint.like_torch
+    narrow = is_own and is_spelt_out(endpoint)
     if not narrow or address != "127.0.0.1":
         _end_reverse_lookups(opener)
     try:

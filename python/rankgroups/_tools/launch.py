@@ -38,7 +38,7 @@ class RanksHung(RankFailed):
     """Local ranks were still running at the deadline."""
 
 
-def _fork(function: Callable[[Connection], None]) -> tuple[BaseProcess, Connection]:
+def fork(function: Callable[[Connection], None]) -> tuple[BaseProcess, Connection]:
     """A child process, and a pipe to it."""
     ours, theirs = FORK.Pipe()
 
@@ -55,7 +55,7 @@ def _fork(function: Callable[[Connection], None]) -> tuple[BaseProcess, Connecti
     return process, ours
 
 
-def _end(children: list[tuple[BaseProcess, Connection]]) -> None:
+def end(children: list[tuple[BaseProcess, Connection]]) -> None:
     for process, _ in children:
         process.kill()
     for process, pipe in children:
@@ -67,11 +67,11 @@ def _end(children: list[tuple[BaseProcess, Connection]]) -> None:
 @contextlib.contextmanager
 def service(function: Callable[[Connection], None]) -> Iterator[Connection]:
     """Runs ``function`` in a child for the length of the block, and gives a pipe to it."""
-    child = _fork(function)
+    child = fork(function)
     try:
         yield child[1]
     finally:
-        _end([child])
+        end([child])
 
 
 @contextlib.contextmanager
@@ -125,6 +125,20 @@ def _raise_descriptor_limit() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+def environment(rank: int, world_size: int, port: int) -> dict[str, str]:
+    """torchrun's, with the store at ``port``."""
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(world_size),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "RES_OPTIONS": _NO_DNS,
+        "GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", "lo"),
+    }
+
+
 def run_ranks(
     world_size: int, function: Callable[[int], Result], port: int, timeout: float
 ) -> list[Result]:
@@ -132,16 +146,7 @@ def run_ranks(
 
     def start(rank: int) -> Callable[[], Result]:
         def main() -> Result:
-            os.environ.update(
-                RANK=str(rank),
-                LOCAL_RANK=str(rank),
-                WORLD_SIZE=str(world_size),
-                MASTER_ADDR="127.0.0.1",
-                MASTER_PORT=str(port),
-                TORCHELASTIC_USE_AGENT_STORE="True",
-                RES_OPTIONS=_NO_DNS,
-            )
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            os.environ.update(environment(rank, world_size, port))
             return function(rank)
 
         return main
@@ -167,10 +172,10 @@ def _run_all(functions: list[Callable[[], Result]], timeout: float) -> list[Resu
     _raise_descriptor_limit()
     children: list[tuple[BaseProcess, Connection]] = []
     try:
-        children.extend(_fork(answering(function)) for function in functions)
+        children.extend(fork(answering(function)) for function in functions)
         return _collect(children, timeout)
     finally:
-        _end(children)
+        end(children)
 
 
 def _collect(children: list[tuple[BaseProcess, Connection]], timeout: float) -> list[Any]:

@@ -9,6 +9,7 @@ import gc
 import importlib
 import inspect
 import io
+import itertools
 import sys
 import threading
 import types
@@ -37,6 +38,18 @@ def _copy(function: types.FunctionType, scope: dict[str, Any] | None = None) -> 
     return twin
 
 
+def _within(wrapper: Any) -> Iterator[object]:
+    """A function and what it holds, nearest first. Not every wrapper says what it wraps."""
+    yield inspect.unwrap(wrapper)
+    queue, seen = [wrapper], {id(wrapper)}
+    for held in itertools.islice(queue, 200_000):
+        yield held
+        for inner in () if isinstance(held, types.ModuleType) else gc.get_referents(held):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                queue.append(inner)
+
+
 class Patch:
     """Hands the calls of one function of ``distributed_c10d`` to a handler.
 
@@ -52,10 +65,7 @@ class Patch:
     def original(self) -> types.FunctionType | None:
         """The function as torch wrote it, if this torch has it."""
         if self._original is None and hasattr(_c10d(), self.name):
-            found: Any = inspect.unwrap(getattr(_c10d(), self.name), stop=self._is_torchs)
-            if not self._is_torchs(found):
-                # Its wrapper does not say what it wraps.
-                found = next(filter(self._is_torchs, gc.get_referrers(vars(_c10d()))), None)
+            found: Any = next(filter(self._is_torchs, _within(getattr(_c10d(), self.name))), None)
             self._target, self._original = found, found and _copy(found)
         return self._original
 

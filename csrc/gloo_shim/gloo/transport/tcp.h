@@ -11,7 +11,15 @@
 namespace gloo::transport::tcp {
 
 class Error;
-class Socket;
+
+class Socket {
+ public:
+  explicit Socket(int descriptor);
+
+ private:
+  // More than the real class takes.
+  [[maybe_unused]] int words_[64];
+};
 
 class Address {
  public:

@@ -116,18 +116,25 @@ impl Member {
     /// What is known of ranks that are not here.
     async fn whereabouts(&self, absent: &[Rank]) -> Vec<String> {
         let (mut lines, mut unseen, mut gone, mut unrouted) = (vec![], vec![], vec![], vec![]);
+        let mut chain_ends = Vec::new();
         let (inspected, others) = absent.split_at(absent.len().min(INSPECTED));
         for &rank in inspected {
             match self.status(rank).await {
                 Some(status) if status.place.0 == self.config.keys.head() => gone.push(rank),
-                Some(status) => lines.push(self.elsewhere(rank, status).await),
+                Some(status) => {
+                    let (line, end) = self.elsewhere(rank, status).await;
+                    lines.push(line);
+                    chain_ends.push(end);
+                }
                 None if self.is_unrouted(rank).await => unrouted.push(rank),
                 None => unseen.push(rank),
             }
         }
         unseen.extend(others);
-        if !lines.is_empty() {
+        if chain_ends.contains(&None) {
             lines.push("Create groups in one order on all their members, or pass them to init_dist as one layout.".into());
+        } else if let Some(Some(end)) = chain_ends.first() {
+            lines.push(format!("Look at rank {end}, where that chain ends."));
         }
         if !gone.is_empty() {
             lines.push(format!(
@@ -172,11 +179,15 @@ impl Member {
         }
     }
 
-    /// Follows who waits for whom, from a rank that is in another call, perhaps back to this one.
-    async fn elsewhere(&self, rank: Rank, status: Status) -> String {
+    /// Follows who waits for whom, from a rank that is in another call. Also returns the rank at
+    /// which the chain ends, unless it is a cycle.
+    async fn elsewhere(&self, rank: Rank, status: Status) -> (String, Option<Rank>) {
         let Status { host, subject, .. } = status;
         let Some(mut awaits) = status.awaits else {
-            return format!("rank {rank} on {host}: still connecting in {subject}.");
+            return (
+                format!("rank {rank} on {host}: still connecting in {subject}."),
+                Some(rank),
+            );
         };
         let mut line = format!("rank {rank} on {host}: waiting in {subject} for rank {awaits}");
         let mut seen = vec![rank];
@@ -186,7 +197,10 @@ impl Member {
             match self.status(awaits).await {
                 Some(next) if next.place.0 == here || awaits == self.config.rank => {
                     let subject = &self.config.subject;
-                    return format!("{line}, which waits in {subject} for rank {rank}: a cycle.");
+                    return (
+                        format!("{line}, which waits in {subject} for rank {rank}: a cycle."),
+                        None,
+                    );
                 }
                 Some(Status {
                     subject,
@@ -196,13 +210,12 @@ impl Member {
                     line += &format!(", which waits in {subject} for rank {next}");
                     awaits = next;
                 }
-                _ => return line + ".",
+                _ => return (line + ".", Some(awaits)),
             }
         }
-        line + if seen.contains(&awaits) {
-            ": a cycle."
-        } else {
-            "."
+        match seen.contains(&awaits) {
+            true => (line + ": a cycle.", None),
+            false => (line + ".", Some(awaits)),
         }
     }
 

@@ -1,0 +1,313 @@
+"""Large gloo groups are as safe as eager ones. Among six ranks, 0 and 3 are not neighbours."""
+
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import harness
+import pytest
+import torch
+import torch.distributed as dist
+from checks import check_sum, footprint, raised
+
+import rankgroups as rg
+from rankgroups import _core
+from rankgroups._call.world import current
+
+SIZE = 6
+#: The higher rank of a pair dials, so each takes each part once.
+EITHER_SIDE = pytest.mark.parametrize(("near", "far"), [(0, 3), (3, 0)])
+
+
+def seconds(count):
+    return timedelta(seconds=count)
+
+
+def start(timeout=60):
+    rg.init_dist([], connect="on_demand", timeout=60)
+    return with_timeout(rg.new_group(), timeout)
+
+
+def with_timeout(group, timeout):
+    group.set_timeout(seconds(timeout))
+    return group
+
+
+def signal_to(name):
+    harness.side_store().set(name, "")
+
+
+def wait_for(name):
+    harness.side_store().wait([name])
+
+
+def gather(group, root, **options):
+    boxes = [torch.zeros(1) for _ in range(group.size())] if dist.get_rank() == root else None
+    work = dist.gather(torch.ones(1), boxes, root, group, **options)
+    return work or sum(boxes or [])
+
+
+FIRST_USES = {
+    "recv": lambda group, peer: dist.recv(torch.zeros(1), peer, group),
+    "send": lambda group, peer: dist.send(torch.zeros(1), peer, group),
+    "gather": lambda group, peer: gather(group, peer),
+    "scatter": lambda group, peer: dist.scatter(torch.zeros(1), None, peer, group),
+}
+
+
+@EITHER_SIDE
+@pytest.mark.parametrize("use", FIRST_USES)
+def test_a_first_use_times_out_names_the_peer_and_fails_the_group(job, near, far, use):
+    def main(rank):
+        group = start(0.5 if rank == near else 60)
+        if rank == near:
+            with pytest.raises(
+                RuntimeError, match=rf"Timed out waiting \d+ms.*(rank {far} to connect|operation)"
+            ) as caught:
+                FIRST_USES[use](group, far)
+            # The side that dials is connected at once, and then times out as an eager group does.
+            assert (f"rank {far}" in str(caught.value)) == (near < far)
+            with pytest.raises(RuntimeError, match=r"pair closure|Timed out"):
+                dist.send(torch.ones(1), (near + 1) % SIZE, group)
+            signal_to("failed")
+        if rank == far:
+            # It comes late, which must neither abort the other nor pass for a success.
+            wait_for("failed")
+            with pytest.raises(RuntimeError, match=r"closed|reset|Broken pipe"):
+                dist.send(torch.ones(1), near, group)
+        check_sum(None, range(SIZE))
+
+    job.run(SIZE, main, deadline=40)
+
+
+@EITHER_SIDE
+def test_a_peer_that_comes_after_another_timeout_aborts_nobody(job, near, far):
+    def main(rank):
+        group = start(0.5 if rank == near else 60)
+        if rank == near:
+            pending = dist.irecv(torch.zeros(1), far, group)
+            with pytest.raises(RuntimeError, match="Timed out"):
+                dist.all_reduce(torch.ones(1), group=group)
+            signal_to("failed")
+            with pytest.raises(RuntimeError, match="pair closure"):
+                pending.wait(seconds(60))
+        if rank == far:
+            wait_for("failed")
+            with pytest.raises(RuntimeError, match=r"closed|reset|Broken pipe"):
+                dist.send(torch.ones(1), near, group)
+        check_sum(None, range(SIZE))
+
+    job.run(SIZE, main, deadline=40)
+
+
+@pytest.mark.parametrize("way", ["wait", "set_timeout", "options"])
+def test_a_longer_wait_than_the_groups_holds(job, way):
+    def main(rank):
+        rg.init_dist([], connect="on_demand", timeout=0.2, startup_timeout=60)
+        group = dist.group.WORLD
+        if way == "set_timeout":
+            with_timeout(group, 60)
+        time.sleep(1.5 * (rank == 3))
+        if way == "wait" and rank in (0, 3):
+            (dist.isend if rank else dist.irecv)(torch.ones(1), 3 - rank).wait(seconds(60))
+        elif way != "wait":
+            options = torch._C._distributed_c10d.GatherOptions()
+            if way == "options":
+                options.timeout = seconds(60)
+            boxes = [[torch.zeros(1) for _ in range(SIZE)]] if rank == 0 else []
+            group.gather(boxes, [torch.ones(1)], options).wait()
+            assert rank or sum(boxes[0]) == SIZE
+        harness.gather_ranks()
+
+    job.run(SIZE, main)
+
+
+@EITHER_SIDE
+@pytest.mark.parametrize("use", FIRST_USES)
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_a_dead_peer_ends_a_first_use_at_once(job, near, far, use, when):
+    def main(rank):
+        rg.init_dist([], connect="on_demand", timeout=1000)
+        harness.gather_ranks()
+        time.sleep(0.4 * (rank == (near if when == "before" else far)))
+        if rank == far:
+            os._exit(0)
+        if rank == near:
+            with pytest.raises(RuntimeError, match=r"closed|refused|reset"):
+                FIRST_USES[use](dist.group.WORLD, far)
+            signal_to("done")
+        wait_for("done")
+
+    ranks = [job.start(main, rank, SIZE) for rank in range(SIZE)]
+    harness.results([ranks[near]], deadline=30)
+
+
+def test_every_survivor_of_twenty_notices_a_death_before_the_first_collective(job):
+    def main(rank):
+        groups = rg.init_dist([range(20)], mixed=True, timeout=1000)
+        assert groups.report.groups[1].connection == "on_demand"
+        harness.gather_ranks()
+        if rank == 7:
+            os._exit(0)
+        with pytest.raises(RuntimeError, match=r"closed|reset|Broken pipe"):
+            groups[range(20)].all_reduce(torch.ones(1))
+        groups.destroy()
+
+    ranks = [job.start(main, rank, 20) for rank in range(20)]
+    harness.results(ranks[:7] + ranks[8:])
+
+
+def test_barriers_keep_their_own_timeouts_and_name_the_absent(job):
+    def main(rank):
+        group, other = start(), rg.new_group()
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="Rank 3 failed to pass monitoredBarrier"):
+                dist.monitored_barrier(group, seconds(2))
+            options = torch._C._distributed_c10d.BarrierOptions()
+            options.timeout = seconds(0.1)
+            with pytest.raises(RuntimeError, match="Timed out waiting 100ms"):
+                other.barrier(opts=options).wait()
+        elif rank != 3:
+            with pytest.raises(RuntimeError, match="successfully reached monitoredBarrier"):
+                dist.monitored_barrier(group)
+        dist.barrier()
+
+    job.run(SIZE, main, deadline=40)
+
+
+def test_pending_receives_share_one_thread_and_keep_their_order(job):
+    def main(rank):
+        rg.init_dist([])
+        if rank == 0:
+            before, _ = footprint()
+            boxes = [(peer, torch.zeros(1)) for _ in range(3) for peer in range(1, 20)]
+            works = [dist.irecv(box, peer) for peer, box in boxes]
+            assert footprint()[0] == before + 1
+            signal_to("posted")
+            for work in works:
+                work.wait()
+            assert [box.item() for _, box in boxes] == [
+                100 * n + p for n in range(3) for p in range(1, 20)
+            ]
+            assert footprint()[0] == before
+        else:
+            wait_for("posted")
+            for work in [dist.isend(torch.tensor([100.0 * n + rank]), 0) for n in range(3)]:
+                work.wait()
+        dist.barrier()
+
+    job.run(20, main)
+
+
+@EITHER_SIDE
+@pytest.mark.parametrize("limit", [2, 64], ids=["read late", "read at the start"])
+def test_any_source_comes_before_any_connection_and_overtakes_nothing(job, near, far, limit):
+    def main(rank):
+        _core.PREFETCH_LIMIT = limit
+        alone, after = start(), rg.new_group()
+        if rank == near:
+            assert dist.recv(box := torch.zeros(1), None, alone) == far
+            first, second = torch.zeros(1), torch.zeros(1)
+            works = [dist.irecv(first, far, after), dist.irecv(second, None, after)]
+            signal_to("posted")
+            for work in works:
+                work.wait()
+            assert (box.item(), first.item(), second.item()) == (7, 1, 2)
+        if rank == far:
+            dist.send(torch.tensor([7.0]), near, alone)
+            wait_for("posted")
+            for work in [dist.isend(torch.tensor([n]), near, after) for n in (1.0, 2.0)]:
+                work.wait()
+        dist.barrier()
+
+    job.run(SIZE, main)
+
+
+def test_a_first_exchange_shows_in_the_profiler_and_has_a_future_result(job):
+    def observe(group, rank):
+        with torch.profiler.profile() as profile:
+            work = (dist.isend if rank else dist.irecv)(torch.ones(1), 3 - rank, group)
+            work.wait()
+        try:
+            result = work.get_future_result().wait()
+        except RuntimeError as error:
+            result = type(error)
+        return sorted(e.name for e in profile.events() if e.name.startswith("gloo")), result
+
+    def main(rank):
+        ours, theirs = start(), dist.new_group()
+        if rank in (0, 3):
+            assert (seen := observe(ours, rank)) == observe(theirs, rank)
+            assert seen[0] == ["gloo:send" if rank else "gloo:recv"]
+        dist.barrier()
+
+    job.run(SIZE, main)
+
+
+@pytest.mark.parametrize("use", ["recv", "gather"])
+def test_a_first_use_yields_to_ctrl_c(job, use):
+    def main(rank):
+        group = start()
+        if rank == 0:
+            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+            with pytest.raises(KeyboardInterrupt):
+                FIRST_USES[use](group, 3)
+            signal_to("interrupted")
+        wait_for("interrupted")
+
+    job.run(SIZE, main, deadline=30)
+
+
+def test_work_that_is_under_way_outlives_its_group(job):
+    def main(rank):
+        group = start()
+        time.sleep(0.5 * (rank == 3))
+        box = torch.full([1], float(rank))
+        work = (
+            (dist.isend if rank else dist.irecv)(box, 3 - rank, group) if rank in (0, 3) else None
+        )
+        dist.destroy_process_group(group)
+        del group
+        if work is not None:
+            work.wait()
+            assert box.item() == 3
+        dist.barrier()
+
+    job.run(SIZE, main)
+
+
+def test_a_transport_that_cannot_connect_late_is_asked_for_an_eager_device(job):
+    def main(rank):
+        # With no certificate, or no TLS in this build, torch then refuses for that reason instead.
+        return str(raised(rg.init_dist, [], connect="on_demand")), _engine_mode()
+
+    def _engine_mode():
+        from rankgroups._engines.base import Settings
+        from rankgroups._engines.native import NativeEngine
+
+        settings = Settings(0, 20, torch.device("cpu"), False, "gloo", True, None, "on_demand")
+        return NativeEngine(settings, [settings.world()], seconds(1)).keeps_address
+
+    for message, on_demand in job.run(2, main, GLOO_DEVICE_TRANSPORT="TCP_TLS"):
+        assert "lazy" not in message.lower()
+        assert not on_demand
+
+
+def test_a_group_of_more_than_64_reads_further_addresses_at_first_use(job):
+    def main(rank):
+        rg.init_dist([])
+        store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        check_sum(None, range(66))
+        total = gather(dist.group.WORLD, 11)
+        assert rank != 11 or total == 66
+        dist.barrier()
+        if rank == 65:
+            # 65 and 20 are not neighbours, so only the store knows where 20 listens.
+            assert store.delete_key(_core.later_prefix(current().epoch) + "20")
+            with pytest.raises(RuntimeError, match="rank 20 has destroyed the group"):
+                dist.send(torch.ones(1), 20)
+        dist.barrier()
+
+    job.run(66, main, deadline=200)
