@@ -11,7 +11,7 @@ SOURCES := pyproject.toml CMakeLists.txt Cargo.toml Cargo.lock \
 	$(shell find csrc python rust -type f -not -path '*/__pycache__/*')
 
 .PHONY: demo test test-rust test-python test-gpu test-torches test-installs test-megatron \
-	test-conformance test-asan soak lint format
+	test-frameworks test-conformance test-asan soak lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/rankgroups demo --engine native
@@ -38,10 +38,25 @@ test-installs: $(VENV)/.torch
 	$(BIN)/pip install --quiet uv
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python scripts/check_installs.py
 
-# megatron-core needs Python 3.12.
-test-megatron: $(VENV)/.installed
-	$(BIN)/pip install --quiet megatron-core
-	$(BIN)/python scripts/check_megatron.py
+# Real frameworks with and without routing; FRAMEWORKS='ray vllm' picks some. It needs Python 3.12,
+# Open MPI's mpirun, unshare and ip.
+FRAMEWORK_VENVS = $(if $(FRAMEWORKS),$(if $(filter vllm,$(FRAMEWORKS)),vllm),vllm)
+test-frameworks: $(patsubst %,.venv-%/.routed,frameworks $(FRAMEWORK_VENVS))
+	.venv-frameworks/bin/python scripts/frameworks/check.py $(FRAMEWORKS)
+
+test-megatron:
+	$(MAKE) test-frameworks FRAMEWORKS='megatron megatron-nccl megatron-nccl-bound'
+
+.PRECIOUS: .venv-%/.packages
+.venv-%/.packages: scripts/frameworks/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet uv
+	$(@D)/bin/uv pip install --quiet --python $(@D) --requirement $<
+	touch $@
+
+.venv-%/.routed: .venv-%/.packages $(SOURCES)
+	$(@D)/bin/pip install --quiet '.$(if $(filter frameworks,$*),[cuda])'
+	touch $@
 
 # torch's own distributed tests, on stock groups and on ours.
 test-conformance: $(VENV)/.installed
