@@ -57,7 +57,9 @@ void Links::dial_neighbours() {
     peers.push_back((spec_->index + distance) % size);
     peers.push_back((spec_->index + size - distance) % size);
   }
-  neighbours_ = start(peers);
+  auto pending = start(peers);
+  std::lock_guard lock(mutex_);
+  neighbours_ = std::move(pending);
 }
 
 void Links::await_neighbours() {
@@ -158,6 +160,11 @@ void Links::arrive(Key key, std::shared_ptr<tcp::Socket> socket, const tcp::Erro
   {
     std::lock_guard lock(mutex_);
     links_.at(key).state = state;
+    // While the neighbours come, only the last one is worth waking a thread for.
+    const auto is_pending = [&](Key other) { return links_.at(other).state == State::kPending; };
+    if (!watching_ && state == State::kConnected && std::ranges::any_of(neighbours_, is_pending)) {
+      return;
+    }
     news_ = true;
   }
   if (posts_on_arrival_) {

@@ -1,9 +1,7 @@
 """How long one call may run and has run, and the time that it spends in each phase."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Iterator
 
 #: A clock that is being watched is read at least this often, so a longer gap is a suspension.
 TICK_SECONDS = 0.5
@@ -34,14 +32,9 @@ class Clock:
     def remaining(self) -> float:
         return max(self.timeout - self.now(), 0.0)
 
-    @contextlib.contextmanager
-    def watched(self) -> Iterator[None]:
+    def watch(self, watched: bool) -> None:
         self.now()
-        self._watched = True
-        try:
-            yield
-        finally:
-            self._watched = False
+        self._watched = watched
 
     def lap(self, phase: str) -> None:
         """Charges the time since the last lap to ``phase``."""

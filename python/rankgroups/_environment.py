@@ -21,10 +21,10 @@ _LAUNCH_IDS = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
 def _launcher_variable(index: int) -> str:
     """torch's own variable if it is set, else that of the launcher that gave the rank."""
     torchs = _LAUNCHERS[0][index]
+    if os.environ.get(torchs):
+        return torchs
     launcher = next((names for names in _LAUNCHERS if os.environ.get(names[0])), _LAUNCHERS[0])
-    return (
-        torchs if os.environ.get(torchs) or not os.environ.get(launcher[index]) else launcher[index]
-    )
+    return launcher[index] if os.environ.get(launcher[index]) else torchs
 
 
 def rank() -> int:
@@ -69,7 +69,7 @@ def launch_ids() -> list[tuple[str, str]]:
 
 def _text(variable: str) -> str:
     """Fit to be sent to peers, whatever bytes the variable holds."""
-    return os.environb.get(variable.encode(), b"").decode(errors="backslashreplace")
+    return os.environ.get(variable, "").encode(errors="backslashreplace").decode()
 
 
 def seconds(variable: str) -> timedelta | None:

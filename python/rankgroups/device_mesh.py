@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,18 +40,16 @@ def init_device_mesh(
     # An adopted world keeps its own device and backend, as it does under torch.
     adopted = dist.is_initialized()
     asked = request.for_all_ranks("init_device_mesh", device=None if adopted else device_type)
-    asked = asked.with_settings(
-        overrides={
-            label: Override(backend, features.timeout_in(options))
-            for label, (backend, options) in overrides.items()
-        },
-        pg_options={
-            label: options
-            for label, (_, options) in overrides.items()
-            if features.is_nccl_options(options)
-        },
-    )
     settings = asked.settings
+    settings.overrides = {
+        label: Override(backend, features.timeout_in(options))
+        for label, (backend, options) in overrides.items()
+    }
+    settings.pg_options = {
+        label: options
+        for label, (_, options) in overrides.items()
+        if features.is_nccl_options(options)
+    }
     if any(map(choice.unsupported, settings.backends)) or (adopted and features.delegates_groups()):
         given = None if backend_override is None else dict(backend_override)
         dims = None if mesh_dim_names is None else tuple(mesh_dim_names)
@@ -64,8 +61,8 @@ def init_device_mesh(
     mesh = Mesh(None, **axes)
     if math.prod(shape) < settings.world_size:
         mesh = Mesh(range(math.prod(shape)), **axes)
-    made = pipeline.run(replace(asked, layout=core_of(Layout(mesh)))).groups
-    by_label = {group.planned.label: group for group in made}
+    asked.layout = core_of(Layout(mesh))
+    by_label = {group.planned.label: group for group in pipeline.run(asked).groups}
     ranks = torch.arange(math.prod(shape), dtype=torch.int, device="cpu").view(shape)
     handles = [by_label[label].first() for label in labels if label in by_label]
     return meshes.device_mesh(device_type, ranks, mesh_dim_names, handles)

@@ -1,7 +1,6 @@
 """``init_dist``: the world and this rank's groups, in one call."""
 
 import importlib
-from dataclasses import replace
 from typing import SupportsIndex
 
 import torch.distributed as dist
@@ -75,14 +74,9 @@ def init_dist(
         timeout=_values.duration(timeout, "timeout"),
         startup_timeout=_values.duration(startup_timeout, "startup_timeout"),
     )
-    chosen = asked.settings.device
+    asked.layout, asked.engine, settings = core, engine, asked.settings
     # XPU has no twins: its device groups double as its cpu groups.
-    single = bool(mixed) or chosen.type == "xpu"
-    asked = replace(asked, layout=core, engine=engine).with_settings(
-        backend=devices.backend_for(chosen, with_gloo=single),
-        single=single,
-        connect=connect,
-        share_device=share_device,
-        pg_options=pg_options,
-    )
+    settings.single = bool(mixed) or settings.device.type == "xpu"
+    settings.backend = devices.backend_for(settings.device, with_gloo=settings.single)
+    settings.connect, settings.share_device, settings.pg_options = connect, share_device, pg_options
     return from_result(pipeline.run(asked))

@@ -5,7 +5,7 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -21,7 +21,7 @@ from rankgroups._engines import choice
 from rankgroups._engines.base import Built, Communicator, Engine, Settings
 from rankgroups._engines.nothing import NoEngine
 from rankgroups._engines.stock import StockEngine
-from rankgroups._torch import devices, features
+from rankgroups._torch import devices
 from rankgroups.errors import Error
 from rankgroups.report import Report
 
@@ -29,7 +29,7 @@ from rankgroups.report import Report
 atexit.register(exit.let_workers_settle)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Made:
     """One of this rank's planned groups."""
 
@@ -41,7 +41,7 @@ class Made:
         return (self.handles() if callable(self.handles) else self.handles)[0]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Result:
     groups: list[Made]
     report: Report
@@ -54,13 +54,15 @@ class Result:
 def run(asked: Request) -> Result:
     """Builds a request's groups on every member, or on none."""
     request.check(asked)
-    asked = asked.with_settings(connect=request.connect_mode(asked.settings.connect))
-    world, makes_world = asked.world, not asked.world.exists
-    try:
+    asked.settings.connect = request.connect_mode(asked.settings.connect)
+    world = asked.world
+    if world.exists:
         with world.turn(asked.series or frozenset(asked.members or ())):
-            return _run(asked, makes_world)
+            return _run(asked, makes_world=False)
+    try:
+        return _run(asked, makes_world=True)
     finally:
-        if makes_world and not world.exists:
+        if not world.exists:
             world.connection.close()
 
 
@@ -158,7 +160,7 @@ def _terms(settings: Settings, engine: Engine) -> list[tuple[str, str]]:
         ("bound to a device", str(settings.bound)),
         ("mixed", str(settings.single)),
         ("connect", settings.connect),
-        ("TORCH_DISTRIBUTED_DEBUG is DETAIL", str(features.debug_detail())),
+        ("TORCH_DISTRIBUTED_DEBUG is DETAIL", str(settings.checks_collectives)),
         *engine.terms,
     ]
 
@@ -167,8 +169,8 @@ def _check_in_and_commit(
     asked: Request, call: attempt.Call, plan: _core.Plan, engine: Engine, clock: Clock
 ) -> dict[str, Built]:
     world, settings = asked.world, asked.settings
-    terms, leases = _terms(settings, engine), world.review_leases()
-    call = replace(call, settings=terms, leases=leases, steps=engine.steps)
+    call.settings, call.steps = _terms(settings, engine), engine.steps
+    call.leases = world.review_leases()
     check_in, built = attempt.CheckIn(call, world.connection, engine, clock), {}
     try:
         check_in.run(settings.timeout_for(settings.backend))

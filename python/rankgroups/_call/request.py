@@ -1,9 +1,9 @@
 """What one call is to build, and what it takes over from the world."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, SupportsIndex
+from typing import SupportsIndex
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,10 @@ from rankgroups._torch import devices, features
 from rankgroups.errors import LayoutError
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
+    """A door starts from one of the functions below, and fills in the rest."""
+
     #: For messages.
     subject: str
     layout: _core.Layout
@@ -39,9 +41,6 @@ class Request:
     hints: Sequence[tuple[str, str]] = ()
     #: For a routed call: followed by a group rank, what a member writes if it is not routed.
     unrouted_key: str | None = None
-
-    def with_settings(self, **changes: Any) -> "Request":
-        return replace(self, settings=replace(self.settings, **changes))
 
 
 def for_all_ranks(
@@ -192,7 +191,8 @@ def check(request: Request) -> None:
     """Raises for what is wrong with a request on any rank, before any connection."""
     layout, settings = request.layout, request.settings
     layout.check(settings.world_size)
-    given = settings.pg_options
+    if (given := settings.pg_options) is None:
+        return
     if isinstance(given, Mapping):
         groups = _core.Plan(layout, None, True, _core.Occurrences()).groups()
         known = {"world", *(group.label for group in groups), *(group.ranks for group in groups)}

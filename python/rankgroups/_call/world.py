@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import weakref
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -46,14 +46,11 @@ class World:
     native_unavailable: str | None = None
     occurrences: _core.Occurrences = field(default_factory=_core.Occurrences)
     #: How many calls of each series have committed.
-    calls: Counter[str] = field(default_factory=Counter)
+    calls: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     _group: Callable[[], ProcessGroup | None] = lambda: None
     _parting: "weakref.finalize[..., ProcessGroup] | None" = None
     _holder: int = field(default_factory=new_epoch)
     _leases: dict[int, weakref.WeakSet[ProcessGroup]] = field(default_factory=dict)
-    _turns: "weakref.WeakValueDictionary[Hashable, threading.Lock]" = field(
-        default_factory=weakref.WeakValueDictionary
-    )
 
     @property
     def exists(self) -> bool:
@@ -63,7 +60,7 @@ class World:
     def turn(self, members: Hashable) -> threading.Lock:
         """What threads hold in turn to make calls with the same members."""
         with _lock:
-            return self._turns.setdefault(members, threading.Lock())
+            return _turns.setdefault((self._holder, members), threading.Lock())
 
     def review_leases(self) -> Leases:
         """Reports each expired lease once."""
@@ -120,6 +117,7 @@ class World:
 
 # Keyed weakly, so that torch's own destroy_process_group releases the store too.
 _worlds: weakref.WeakKeyDictionary[ProcessGroup, World] = weakref.WeakKeyDictionary()
+_turns: "weakref.WeakValueDictionary[Hashable, threading.Lock]" = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 

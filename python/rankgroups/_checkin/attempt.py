@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 
 from torch.distributed import Store
@@ -11,7 +11,7 @@ from rankgroups import _core
 from rankgroups._checkin.driver import Builder, Driver, summary
 from rankgroups._clock import Clock
 from rankgroups._core import Verdict
-from rankgroups._engines.base import Engine
+from rankgroups._engines.base import Engine, Step
 from rankgroups._store import calls
 from rankgroups._store.connection import Connection
 from rankgroups.errors import Error, PeerFailed, PlanMismatch, StartupTimeout
@@ -30,7 +30,7 @@ _failed_epochs: dict[tuple[int | None, str], int | None] = {}
 Leases = tuple[int, Sequence[int], Sequence[int]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     """What the members of a call have in common."""
 
@@ -52,7 +52,7 @@ class Call:
     #: These and the layout must be equal on all members.
     settings: Sequence[tuple[str, str]] = ()
     leases: Leases = (0, (), ())
-    steps: Sequence[tuple[str, str]] = ()
+    steps: Sequence[Step] = ()
 
     @property
     def place(self) -> tuple[int | None, str]:
@@ -79,8 +79,12 @@ class CheckIn:
                 self._connection.open(self._engine.open_store, store_timeout, self._clock)
                 self._connection.require_methods()
                 self._clock.lap("store")
-                with self._connection.beacon() as beacon:
-                    self._attempt(beacon)
+                beacon = self._connection.beacon()
+                try:
+                    self._attempt(None if beacon is None else beacon.getsockname()[:2])
+                finally:
+                    if beacon is not None:
+                        beacon.close()
         except BaseException as error:
             if self.epoch is None:
                 self._engine.cancel()
@@ -91,7 +95,7 @@ class CheckIn:
     def _attempt(self, beacon: tuple[str, int] | None) -> None:
         """Returns without an epoch if another attempt is called for."""
         call, connection, engine, clock = self._call, self._connection, self._engine, self._clock
-        here = replace(connection.location(engine.chooses_address), beacon=beacon)
+        here = connection.location(engine.chooses_address, beacon)
         try:
             exchange = engine.prepare(here.address)
         except RuntimeError as error:

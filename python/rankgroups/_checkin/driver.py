@@ -35,7 +35,7 @@ class Machine(Protocol):
     def abort(self, reason: str) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class Builder:
     #: Takes a store that is not otherwise in use, and the peers' addresses.
     connect: Callable[[Store, list[bytes]], None]
@@ -88,15 +88,16 @@ class Driver:
     def run(self) -> None:
         """Returns when the machine has finished, or the store has been silent for too long."""
         try:
-            with self._clock.watched():
-                self._hand_over(None)
-                self._watch(self._machine.store_is_lost_at)
+            self._clock.watch(True)
+            self._hand_over(None)
+            self._watch(self._machine.store_is_lost_at)
         except BaseException as interruption:
             self._abort(summary(interruption))
             limit = self._clock.now() + _INTERRUPT_SECONDS
             self._watch(lambda: limit)
             raise
         finally:
+            self._clock.watch(False)
             self._stop()
 
     @property

@@ -1,7 +1,5 @@
 """What an engine is asked to build, and the steps in which it does so."""
 
-import json
-import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -20,11 +18,12 @@ WORLD_NAME = "0"
 #: For NCCL: one options object for every group, or one per label or tuple.
 PgOptions = object | Mapping[str | tuple[int, ...], object]
 
-#: Something that blocks until all its members have entered it: a name that they share, and a title.
-Step = tuple[str, str]
+#: Something that blocks until all its members have entered it: a name that they share, what it
+#: is, and the label and members of the group that it is for, if any.
+Step = tuple[str, str, tuple[str | None, int | Sequence[int]] | None]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Communicator:
     """One process group to build."""
 
@@ -39,15 +38,19 @@ class Communicator:
     options: object = None
 
     @property
-    def libraries(self) -> set[str]:
-        return set(features.backend_map(self.backend).values())
+    def libraries(self) -> frozenset[str]:
+        return features.libraries(self.backend)
+
+    @property
+    def members(self) -> int | Sequence[int]:
+        """The world's size, or a group's ranks."""
+        return len(self.ranks) if self.name == WORLD_NAME else self.ranks
 
     @property
     def step(self) -> Step:
-        label = "" if self.description == "undefined" else f"{json.dumps(self.description)} "
-        subject = f"group {label}{reprlib.repr(tuple(self.ranks[:7]))}"
-        what = "NCCL init" if "nccl" in self.libraries else "set-up"
-        return self.name, f"the {what} of {'the world' if self.name == WORLD_NAME else subject}"
+        what = "the NCCL init" if "nccl" in self.libraries else "the set-up"
+        label = None if self.description == "undefined" else self.description
+        return self.name, what, (label, self.members)
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,10 @@ class Override:
     timeout: timedelta | None = None
 
 
-@dataclass(frozen=True)
+_AS_USUAL = Override()
+
+
+@dataclass
 class Settings:
     """How one call's groups are to be built."""
 
@@ -77,6 +83,8 @@ class Settings:
     overrides: Mapping[str | None, Override] = field(default_factory=dict)
     #: Of groups without a label.
     description: str = "undefined"
+    #: ``TORCH_DISTRIBUTED_DEBUG=DETAIL``
+    checks_collectives: bool = field(default_factory=features.debug_detail)
 
     @property
     def backends(self) -> list[str]:
@@ -98,7 +106,7 @@ class Settings:
         description, on_host = label or self.description, self.timeout_for("gloo")
         if group.host_only:
             return [Communicator(group.name, description, ranks, "gloo", on_host)]
-        override = self.overrides.get(label) or Override()
+        override = self.overrides.get(label, _AS_USUAL)
         backend = override.backend or self.backend
         timeout, options = (
             override.timeout or self.timeout_for(backend),
@@ -123,7 +131,7 @@ class Settings:
         )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Built:
     group: ProcessGroup
     report: GroupReport

@@ -16,16 +16,17 @@ _warned: set[str] = set()
 
 def unsupported(backend: str) -> str | None:
     """Why the native engine does not build this backend, if it does not."""
-    served = features.backend_map(backend)
-    if not all(name == "gloo" or (kind, name) == ("cuda", "nccl") for kind, name in served.items()):
-        return f"rankgroups builds gloo and NCCL, not {backend}"
-    if replaced := next(filter(features.is_replaced, served.values()), None):
-        return f"the program has registered its own {replaced} backend"
+    for kind, name in features.backend_map(backend).items():
+        if name != "gloo" and (kind, name) != ("cuda", "nccl"):
+            return f"rankgroups builds gloo and NCCL, not {backend}"
+    for name in features.libraries(backend):
+        if features.is_replaced(name):
+            return f"the program has registered its own {name} backend"
     return None
 
 
 def uses_nccl(backends: Sequence[str]) -> bool:
-    return any("nccl" in features.backend_map(backend).values() for backend in backends)
+    return any("nccl" in features.libraries(backend) for backend in backends)
 
 
 def load(backends: Sequence[str]) -> list[str]:
@@ -49,13 +50,13 @@ def choose(asked: str, settings: Settings) -> tuple[str, list[str]]:
         devices.require(torch.device("cuda"))
     if asked == "torch":
         return asked, []
-    if asked == "auto" and (reason := next(filter(None, map(unsupported, backends)), None)):
-        return "torch", [reason]
     try:
         return "native", load(backends)
     except NativeUnavailable as error:
         if asked == "native":
             raise
+        if reason := next(filter(None, map(unsupported, backends)), None):
+            return "torch", [reason]
         _warn_once(f"{error}\nUsing the slower torch engine until then.")
         return "torch", [str(error)]
 

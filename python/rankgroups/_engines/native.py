@@ -1,6 +1,7 @@
 """Builds groups through c10d's C++ API. Import it only after ``load_host``."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Sequence
 from datetime import timedelta
@@ -11,13 +12,20 @@ from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _host
 from rankgroups._engines import nccl
-from rankgroups._engines.base import WORLD_NAME, Built, Communicator, Settings, Step
+from rankgroups._engines.base import Built, Communicator, Settings, Step
 from rankgroups._store import network
 from rankgroups._store.calls import OpenStore
 from rankgroups._torch import features
 from rankgroups.report import GroupReport
 
 _TYPES = {"gloo": ProcessGroup.BackendType.GLOO, "nccl": ProcessGroup.BackendType.NCCL}
+
+
+@functools.cache
+def _served(backend: str) -> list[tuple[torch.device, ProcessGroup.BackendType, str]]:
+    """NCCL goes last, which makes it the default backend."""
+    served = sorted(features.backend_map(backend).items(), key=lambda pair: pair[1])
+    return [(torch.device(kind), _TYPES[name], name) for kind, name in served]
 
 
 class NativeEngine:
@@ -32,7 +40,7 @@ class NativeEngine:
         self._settings, self._communicators, self._patience = settings, communicators, patience
         self._interfaces = network.gloo_interfaces()
         self._gloo = [c for c in communicators if "gloo" in c.libraries]
-        members = [len(c.ranks) if c.name == WORLD_NAME else c.ranks for c in self._gloo]
+        members = [c.members for c in self._gloo]
         connect = settings.connect if features.gloo_can_connect_late() else "eager"
         self._exchange = _core.Exchange(settings.rank, members, connect, _core.PREFETCH_LIMIT)
         names = [c.name for c in self._gloo]
@@ -49,7 +57,7 @@ class NativeEngine:
             ("gloo transport", os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP")),
         ]
         self.steps: Sequence[Step] = [
-            ("gloo", "gloo's handshakes"),
+            ("gloo", "gloo's handshakes", None),
             *(c.step for c in communicators),
         ]
         self.step = 0
@@ -92,14 +100,15 @@ class NativeEngine:
             device, own = nccl.device_for(spec, self._settings), dist.PrefixStore("cuda/", store)
             backends["nccl"] = nccl.create(spec, own, self._settings, device, self._patience)
         bare = backends.get("nccl")
-        if features.debug_detail():
+        if self._settings.checks_collectives:
             for library, backend in backends.items():
                 own = dist.PrefixStore(f"{library}/", store)
                 backends[library] = features.debug_wrapped(backend, spec.name, own, spec.timeout)
-        # NCCL goes last, which makes it the default backend.
-        served = sorted(features.backend_map(spec.backend).items(), key=lambda pair: pair[1])
-        bindings = [(torch.device(kind), _TYPES[name], backends[name]) for kind, name in served]
-        if device is not None and device.type not in dict(served):
+        bindings = [
+            (kind, kind_of_backend, backends[name])
+            for kind, kind_of_backend, name in _served(spec.backend)
+        ]
+        if device is not None and device.type not in features.backend_map(spec.backend):
             device = None
         group = _host.assemble(store, spec.name, spec.description, bindings, device)
         if bare is not None:
@@ -113,8 +122,8 @@ class NativeEngine:
         }
         assert self._batch is not None
         assert self._store is not None
-        with contextlib.suppress(dist.DistError):
-            for key in self._batch.stray_keys():
+        for key in self._batch.stray_keys():
+            with contextlib.suppress(dist.DistError):
                 self._store.delete_key(key)
         self.cancel()
         return built

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -76,13 +75,10 @@ def build(
     unrouted_key: str | None,
 ) -> dist.ProcessGroup:
     """With torch's patience, and its indifference to descriptions."""
-    description = "undefined" if description is None else description
-    asked = replace(
-        asked.with_settings(description=description),
-        startup_timeout=patience(asked.world, timeout, asked.settings.backend),
-        hints=[("group_desc", description)],
-        unrouted_key=unrouted_key,
-    )
+    if description is not None:
+        asked.settings.description = description
+    asked.hints, asked.unrouted_key = [("group_desc", asked.settings.description)], unrouted_key
+    asked.startup_timeout = patience(asked.world, timeout, asked.settings.backend)
     return pipeline.run(asked).groups[0].first()
 
 

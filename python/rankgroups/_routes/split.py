@@ -3,7 +3,6 @@ stays torch's, and a roll call before it names whoever would have made it hang.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -46,13 +45,11 @@ def split_group(arguments: dict[str, Any], stock: Callable[[], Any], record: rea
 
 def _own_part(parts: Any, everyone: list[int]) -> tuple[int, ...] | None:
     """In global ranks: empty if this rank is in no part, and ``None`` if the parts are amiss."""
+    if not isinstance(parts, list | tuple) or not parts:
+        return None
     try:
-        indices = (
-            [_values.rank_tuple(part) for part in parts] if isinstance(parts, list | tuple) else []
-        )
-        if not indices or not all(
-            part and len(set(part)) == len(part) and min(part) >= 0 for part in indices
-        ):
+        indices = list(map(_values.rank_tuple, parts))
+        if any(not part or len(set(part)) < len(part) or min(part) < 0 for part in indices):
             return None
         own = everyone.index(dist.get_rank())
         return tuple(everyone[index] for index in next((p for p in indices if own in p), ()))
@@ -66,17 +63,11 @@ def _call_the_roll(
     if len(members) < 2:
         return
     asked = request.for_members(members, None, backend, None, None, None)
-    pipeline.run(
-        replace(
-            asked,
-            subject=f"split_group of {asked.subject}",
-            layout=request.NO_GROUPS,
-            engine="none",
-            series=f"split-{parent.group_name}-{_core.group_name(members, 0)}",
-            startup_timeout=groups.patience(asked.world, arguments["timeout"], backend),
-            unrouted_key="",
-        )
-    )
+    asked.subject, asked.layout = f"split_group of {asked.subject}", request.NO_GROUPS
+    asked.engine, asked.unrouted_key = "none", ""
+    asked.series = f"split-{parent.group_name}-{_core.group_name(members, 0)}"
+    asked.startup_timeout = groups.patience(asked.world, arguments["timeout"], backend)
+    pipeline.run(asked)
 
 
 def _is_better_built_afresh(

@@ -53,19 +53,14 @@ def init_process_group(
 
 
 def _request(arguments: dict[str, Any]) -> request.Request:
-    options, store, init_method = (
-        arguments["pg_options"],
-        arguments["store"],
-        arguments["init_method"],
-    )
+    options, store = arguments["pg_options"], arguments["store"]
+    init_method = arguments["init_method"]
     try:
         device = _device(arguments["device_id"])
         default = device and dist.Backend.default_device_backend_map.get(device.type)
         backend = dist.Backend(arguments["backend"] or default or "undefined")
-        reason = reasons.in_arguments(
-            patches.init_process_group, arguments, _KNOWN
-        ) or reasons.in_backend(backend, options)
-        if reason:
+        reason = reasons.in_arguments(patches.init_process_group, arguments, _KNOWN)
+        if reason := reason or reasons.in_backend(backend, options):
             raise _LeftToTorch(reason)
         if choice.uses_nccl([backend]):
             devices.require(torch.device("cuda"))
@@ -79,12 +74,13 @@ def _request(arguments: dict[str, Any]) -> request.Request:
         rank, size, device or devices.CPU, device is not None, backend, True, arguments["timeout"]
     )
     if choice.uses_nccl([backend]):
-        settings = replace(settings, pg_options=options)
+        settings.pg_options = options
     asked = request.for_new_world("init_process_group", source, settings, None)
     asked.world.init_method = None if store is not None else init_method or "env://"
     if not network.gloo_interfaces():
         asked.world.connection.gloo_address = network.torchs_address()
-    return replace(asked, selects_device=False, unrouted_key=f"{WORLD_NAME}//cpu//0/")
+    asked.selects_device, asked.unrouted_key = False, f"{WORLD_NAME}//cpu//0/"
+    return asked
 
 
 def _device(device_id: object) -> torch.device | None:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import socket
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -23,7 +22,7 @@ from rankgroups._store.endpoint import (
 from rankgroups.errors import Error, LayoutError, PeerFailed, StartupTimeout
 
 
-@dataclass(frozen=True)
+@dataclass
 class Location:
     """What peers are told about this process."""
 
@@ -36,7 +35,7 @@ class Location:
     store_address: str | None
     store: str
     hosts_store: bool
-    beacon: tuple[str, int] | None = None
+    beacon: tuple[str, int] | None
 
 
 class Connection:
@@ -144,7 +143,7 @@ class Connection:
                 self._source = network.source_for(address) if address else ""
         return not (self._source and network.is_loopback(self._source))
 
-    def location(self, chooses_address: bool) -> Location:
+    def location(self, chooses_address: bool, beacon: tuple[str, int] | None = None) -> Location:
         address = (self.gloo_address or self._local_address()) if chooses_address else ""
         remote = self._address is not None and not network.is_loopback(self._address)
         agent = isinstance(self._endpoint, TcpEndpoint) and self._endpoint.agent
@@ -156,18 +155,15 @@ class Connection:
             store_address=self._address if remote else None,
             store=self.where,
             hosts_store=self._rank == 0 and not agent,
+            beacon=beacon,
         )
 
-    @contextlib.contextmanager
-    def beacon(self) -> Iterator[tuple[str, int] | None]:
-        """A port that stays open for the block, so that peers can tell if this process dies."""
-        with contextlib.ExitStack() as stack:
-            address, beacon = self._local_address(), None
-            if address:
-                with contextlib.suppress(OSError):
-                    listener = stack.enter_context(network.listen(address, 0))
-                    beacon = address, listener.getsockname()[1]
-            yield beacon
+    def beacon(self) -> socket.socket | None:
+        """A port to keep open during a call, so that peers can tell if this process dies."""
+        try:
+            return network.open_port(address) if (address := self._local_address()) else None
+        except OSError:
+            return None
 
     def narrowness(self) -> str:
         """What to add to an error about absent ranks, if they cannot have reached this store."""

@@ -42,16 +42,16 @@ class Unresolved(Unreachable):
 
 
 def dial(endpoint: TcpEndpoint, rank: int, opener: OpenStore, clock: Clock) -> Opened:
-    given_up = threading.Event()
+    serves, given_up = rank == 0 and not endpoint.agent, False
 
     def work() -> Opened:
-        served = _serve(endpoint, opener, clock) if rank == 0 and not endpoint.agent else None
-        return served or _connect(endpoint, rank, opener, clock, given_up)
+        served = _serve(endpoint, opener, clock) if serves else None
+        return served or _connect(endpoint, rank, opener, clock, lambda: given_up)
 
     try:
         return _by_deadline(work, clock)
     finally:
-        given_up.set()
+        given_up = True
 
 
 def through_handler(endpoint: HandlerEndpoint, rank: int, world_size: int, clock: Clock) -> Store:
@@ -73,10 +73,13 @@ def _by_deadline(function: Callable[[], Result], clock: Clock) -> Result:
             errors.append(error)
 
     thread = threading.Thread(target=work, name="rankgroups-store", daemon=True)
-    with clock.watched():
+    clock.watch(True)
+    try:
         thread.start()
         while thread.is_alive() and clock.now() < clock.timeout + 1:
             thread.join(TICK_SECONDS)
+    finally:
+        clock.watch(False)
     if not results:
         raise errors.pop() if errors else NoAnswer
     return results[0]
@@ -120,7 +123,7 @@ def _serve(endpoint: TcpEndpoint, opener: OpenStore, clock: Clock) -> Opened | N
 
 
 def _connect(
-    endpoint: TcpEndpoint, rank: int, opener: OpenStore, clock: Clock, given_up: threading.Event
+    endpoint: TcpEndpoint, rank: int, opener: OpenStore, clock: Clock, given_up: Callable[[], bool]
 ) -> Opened:
     """Probes first: torch sleeps for about a second after each refused connection."""
     addresses: list[str] = []
@@ -146,7 +149,7 @@ def _connect(
             kind = Unresolved if isinstance(error, socket.gaierror) else Unreachable
             failure = kind(str(error).partition("\n")[0])
         waited = clock.now()
-        if given_up.is_set() or not clock.remaining():
+        if given_up() or not clock.remaining():
             raise failure
         if waited >= next_log:
             next_log = waited + min(waited, 60)

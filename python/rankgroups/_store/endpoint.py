@@ -66,18 +66,18 @@ def position(init_method: str, rank: object, world_size: object) -> tuple[int, i
 
 
 def parse(init_method: str) -> Endpoint:
+    use_libuv = _query(init_method).get("use_libuv", os.environ.get("USE_LIBUV", "1")) == "1"
+    if init_method[:4].lower() == "env:":
+        cure = 'pass init_method="tcp://host:port"'
+        address = _environment.required("MASTER_ADDR", cure).strip("[]")
+        return _tcp(
+            address, _environment.required_integer("MASTER_PORT", cure), "MASTER_PORT", use_libuv
+        )
     try:
         url = urlsplit(init_method)
         host, port = (url.hostname, url.port) if url.scheme == "tcp" else (None, None)
     except ValueError as error:
         raise LayoutError(f"init_method {init_method!r} is malformed: {error}; {_FORMS}") from None
-    use_libuv = _query(init_method).get("use_libuv", os.environ.get("USE_LIBUV", "1")) == "1"
-    if url.scheme == "env":
-        cure = 'pass init_method="tcp://host:port"'
-        host = _environment.required("MASTER_ADDR", cure).strip("[]")
-        return _tcp(
-            host, _environment.required_integer("MASTER_PORT", cure), "MASTER_PORT", use_libuv
-        )
     if host and port is not None:
         return _tcp(host, port, f"the port in {init_method!r}", use_libuv)
     if url.scheme == "file" and url.path:

@@ -18,7 +18,7 @@ def gloo_interfaces() -> list[str]:
 
 
 def is_numeric(host: str) -> bool:
-    return any(_parses(family, host) for family in (socket.AF_INET, socket.AF_INET6))
+    return _parses(_family(host), host)
 
 
 def _parses(family: socket.AddressFamily, host: str) -> bool:
@@ -80,6 +80,18 @@ def listen(address: str | None, port: int) -> socket.socket:
     return socket.create_server(("", port), family=family, backlog=backlog, dualstack_ipv6=both)
 
 
+def open_port(address: str) -> socket.socket:
+    """Any free port at this numeric address, for connections that are never accepted."""
+    listener = socket.socket(_family(address))
+    try:
+        listener.bind(_target(address, 0))
+        listener.listen()
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
 def probe(address: str, port: int, timeout: float) -> None:
     """Raises ``OSError`` unless something listens there."""
     with socket.socket(_family(address)) as connection:
@@ -126,6 +138,8 @@ def torchs_address() -> str | None:
 
 def source_for(address: str) -> str:
     """This host's address on the route to ``address``. Sends nothing."""
+    if address in ("127.0.0.1", "::1"):
+        return address
     with socket.socket(_family(address), socket.SOCK_DGRAM) as route:
         route.connect(_target(address, 9))
         return str(route.getsockname()[0])

@@ -56,6 +56,11 @@ def backend_map(backend: str) -> dict[str, str]:
     return dict(backend_config(backend).get_device_backend_map())
 
 
+@functools.cache
+def libraries(backend: str) -> frozenset[str]:
+    return frozenset(backend_map(backend).values())
+
+
 def default_init_method() -> str | None:
     return cast(str | None, getattr(c10d, "_default_pg_init_method", None))
 

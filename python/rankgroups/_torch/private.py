@@ -1,5 +1,6 @@
 """Looks torch's private names up when they are needed, so that a dropped one costs little."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -25,6 +26,7 @@ def require(owner: Any, name: str) -> Any:
         ) from None
 
 
+@functools.cache
 def require_native_names() -> None:
     for table in (*_TABLES, "group_count"):
         require(require(c10d, "_world"), table)

@@ -1,5 +1,6 @@
 """torch's tables of process groups."""
 
+import functools
 import os
 import sys
 import weakref
@@ -53,13 +54,19 @@ def register_world(
     patches.prefix_tracebacks(group.rank())
 
 
+@functools.cache
+def _described(backend: str) -> tuple[str, Any, str]:
+    config = features.backend_config(backend)
+    return dist.Backend(backend), config, str(config)
+
+
 def _enter(group: ProcessGroup, store: Store, backend: str, ranks: Sequence[int]) -> None:
     world, name = c10d._world, group.group_name
-    config, tag = features.backend_config(backend), f"ptd:{name}"
-    world.pg_map[group] = (dist.Backend(backend), store)
+    (spelt, config, config_text), tag = _described(backend), f"ptd:{name}"
+    world.pg_map[group] = (spelt, store)
     world.pg_names[group] = name
     world.pg_group_ranks[group] = _indices(ranks)
-    world.pg_backend_config[group] = str(config)
+    world.pg_backend_config[group] = config_text
     world.pg_to_tag[group] = tag
     for key in ("", tag):
         world.tags_to_pg.setdefault(key, []).append(group)

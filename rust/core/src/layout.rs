@@ -17,17 +17,22 @@ pub struct Entry {
 }
 
 impl Entry {
-    fn labelled(&self, tuple: String) -> String {
-        match &self.label {
-            Some(label) => format!("{label:?} {tuple}"),
-            None => tuple,
-        }
+    /// `"tp" (0, 1)`, for messages.
+    pub fn title(label: Option<&str>, ranks: &[Rank]) -> String {
+        labelled(label, ranks::short_tuple(ranks))
+    }
+}
+
+fn labelled(label: Option<&str>, tuple: String) -> String {
+    match label {
+        Some(label) => format!("{label:?} {tuple}"),
+        None => tuple,
     }
 }
 
 impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.labelled(ranks::short_tuple(&self.ranks)))
+        f.write_str(&Self::title(self.label.as_deref(), &self.ranks))
     }
 }
 
@@ -108,7 +113,7 @@ impl Layout {
         let tuples = merged(self.tuples.iter().cloned())
             .into_iter()
             .map(|entry| {
-                let text = entry.labelled(ranks::full_tuple(&entry.ranks));
+                let text = labelled(entry.label.as_deref(), ranks::full_tuple(&entry.ranks));
                 mark(format!("group {text}"), entry.host_only)
             });
         let mut lines: Vec<String> = meshes.collect();

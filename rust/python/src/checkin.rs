@@ -23,6 +23,8 @@ pub fn later_prefix(epoch: Epoch) -> String {
     Keys::shelf(epoch, Shelf::Later)
 }
 
+type Labelled = (Option<String>, Group);
+
 /// Read from the attributes of `rankgroups._checkin.attempt.Call`.
 #[derive(FromPyObject)]
 struct Call<'py> {
@@ -36,7 +38,7 @@ struct Call<'py> {
     job: Option<String>,
     hints: Vec<(String, String)>,
     recurring: bool,
-    steps: Vec<(String, String)>,
+    steps: Vec<(String, String, Option<Labelled>)>,
     unrouted_key: Option<String>,
     leases: (u64, Vec<Epoch>, Vec<Epoch>),
 }
@@ -125,11 +127,11 @@ impl CheckIn {
                 live,
                 expired,
             },
-            steps: Vec::from_iter(
-                call.steps
-                    .into_iter()
-                    .map(|(name, title)| Step { name, title }),
-            ),
+            steps: Vec::from_iter(call.steps.into_iter().map(|(name, what, group)| Step {
+                name,
+                what,
+                group: group.map(|(label, members)| (label, members.into())),
+            })),
             unrouted_key: call.unrouted_key,
         })))
     }

@@ -34,13 +34,8 @@ pub fn group_name(ranks: Vec<i64>, occurrence: u64) -> PyResult<String> {
 }
 
 #[pyfunction]
-pub fn group_title(label: Option<String>, ranks: Vec<Rank>) -> String {
-    core::Entry {
-        label,
-        ranks,
-        host_only: false,
-    }
-    .to_string()
+pub fn group_title(label: Option<&str>, ranks: Vec<Rank>) -> String {
+    core::Entry::title(label, &ranks)
 }
 
 #[pyclass(module = "rankgroups._core")]

@@ -150,7 +150,7 @@ fn position(steps: &[Step], index: usize) -> Option<Position> {
     let (current, ahead) = steps.get(index..)?.split_first()?;
     Some(Position {
         step: digest(current),
-        title: current.title.clone(),
+        title: current.title(),
         ahead: ahead.iter().take(STEPS_AHEAD).map(digest).collect(),
     })
 }

@@ -38,7 +38,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::exchange::Shelf;
-use crate::{Layout, Members, Rank};
+use crate::{Entry, Layout, Members, Rank};
 
 pub use keys::Keys;
 pub use leases::Leases;
@@ -71,8 +71,26 @@ pub struct Beacon {
 pub struct Step {
     /// The same on all of those members, and unlike any other step's.
     pub name: String,
-    /// As in `still in {title}`.
-    pub title: String,
+    /// As in `the NCCL init`.
+    pub what: String,
+    /// The label and the members of the group that it is for.
+    pub group: Option<(Option<String>, Members)>,
+}
+
+impl Step {
+    fn title(&self) -> String {
+        match &self.group {
+            None => self.what.clone(),
+            Some((_, Members::World(_))) => format!("{} of the world", self.what),
+            Some((label, Members::Listed(ranks))) => {
+                format!(
+                    "{} of group {}",
+                    self.what,
+                    Entry::title(label.as_deref(), ranks)
+                )
+            }
+        }
+    }
 }
 
 /// How a process reaches the store.

@@ -207,7 +207,8 @@ fn a_rank_that_comes_at_the_deadline_gets_no_other_blamed() {
 fn a_stalled_step_is_named_with_whoever_has_not_entered_the_next() {
     let step = |name: &str| Step {
         name: name.into(),
-        title: format!("the init of {name}"),
+        what: format!("the init of {name}"),
+        group: None,
     };
     let traces = run(steady(), |rank| {
         let config = Config {
