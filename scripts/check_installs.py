@@ -17,6 +17,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 OLDEST = "torch==2.9.1"
 COMPILING = "rankgroups is compiling"
+UNMODIFIED = """
+import torch.distributed as dist
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+print("named", dist.new_group().group_name)
+"""
 
 
 class Trial:
@@ -73,6 +78,13 @@ class Trial:
         output = self.run(self.venv / "bin/rankgroups", "demo", "--engine", "native", **env)
         require("right sum" in output and output.count(COMPILING) == compiles, output)
 
+    def routes(self) -> None:
+        """RANKGROUPS_INSTALL works in a process that imports nothing of ours."""
+        output = self.run(
+            self.python, "-c", UNMODIFIED, RANKGROUPS_INSTALL="1", GLOO_SOCKET_IFNAME="lo"
+        )
+        require("named rg_" in output, output)
+
 
 def require(condition: bool, message: str) -> None:
     if not condition:
@@ -93,6 +105,14 @@ def git(trial: Trial) -> None:
     trial.create(OLDEST)
     trial.pip_install(f"git+file://{trial.source}")
     trial.demo(compiles=False)
+    trial.routes()
+
+
+def editable(trial: Trial) -> None:
+    trial.create("torch")
+    trial.pip_install(f"--editable={trial.source}")
+    trial.demo(compiles=False)
+    trial.routes()
 
 
 def sdist(trial: Trial) -> None:
@@ -124,6 +144,7 @@ def wheel(trial: Trial) -> None:
     )
     require(output.count(COMPILING) == 1, output)
     trial.demo(compiles=False)
+    trial.routes()
 
 
 def empty(trial: Trial) -> None:
@@ -144,7 +165,7 @@ def cpu(trial: Trial) -> None:
 
 
 SCENARIOS: dict[str, Callable[[Trial], None]] = {
-    scenario.__name__: scenario for scenario in (folder, git, sdist, wheel, empty, cpu)
+    scenario.__name__: scenario for scenario in (folder, git, editable, sdist, wheel, empty, cpu)
 }
 
 

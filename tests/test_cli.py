@@ -100,6 +100,16 @@ def test_doctor_gives_each_problem_its_cure(capsys, monkeypatch):
     assert re.search("no-such-nic'; unset it.*ulimit -n", capsys.readouterr().out, re.S)
 
 
+def test_the_readmes_first_example_needs_no_edit():
+    assert (
+        "RANKGROUPS_INSTALL=1 torchrun --nproc-per-node 4 examples/unmodified.py"
+        in (harness.ROOT / "README.md").read_text()
+    )
+    result = harness.torchrun(4, harness.ROOT / "examples/unmodified.py", RANKGROUPS_INSTALL="1")
+    assert result.returncode == 0, result.stderr
+    assert f"rank 3: the sum in {rg.group_name((2, 3))} is 5" in result.stdout
+
+
 def test_the_readmes_example_runs_under_torchrun():
     path = harness.ROOT / "examples/mesh.py"
     assert path.read_text().partition("\n\n")[2] in (harness.ROOT / "README.md").read_text()
