@@ -1,6 +1,7 @@
 // The module for gloo, the store and ProcessGroup. It needs nothing from a GPU build of torch.
 #include "alias.h"
 #include "batch.h"
+#include "id_store.h"
 #include "on_demand.h"
 #include "process_group.h"
 #include "size_guard.h"
@@ -17,6 +18,18 @@ PYBIND11_MODULE(_host, module) {
 
   module.def("open_store", &open_store, NoGil());
   module.def("assemble", &assemble, NoGil());
+  module.def("id_store", [](const StorePtr& home, int index, Millis patience, StorePtr ids) {
+    return id_store(home, index, patience, [ids](const std::string&) { return ids; });
+  });
+  // `meet` is not owned, and must be a module's function: torch may drop a backend on any thread,
+  // even after the interpreter has gone.
+  module.def("lazy_id_store",
+             [](const StorePtr& home, int index, Millis patience, py::handle meet, uint64_t token) {
+               return id_store(home, index, patience, [meet, token](const std::string& pair) {
+                 py::gil_scoped_acquire gil;
+                 return meet(token, pair).cast<StorePtr>();
+               });
+             });
 
   py::class_<GlooSpec>(module, "GlooSpec", py::module_local())
       .def(py::init<std::string, std::vector<uint64_t>, int, bool, Millis>());

@@ -3,7 +3,8 @@
 namespace rankgroups {
 
 GroupPtr assemble(const StorePtr& store, const std::string& name, const std::string& description,
-                  const std::vector<Binding>& bindings, std::optional<at::Device> device) {
+                  const std::vector<Binding>& bindings, std::optional<at::Device> device,
+                  bool connect) {
   const auto& [_, default_type, default_backend] = bindings.at(bindings.size() - 1);
   auto group = c10::make_intrusive<c10d::ProcessGroup>(store, default_backend->getRank(),
                                                        default_backend->getSize());
@@ -15,7 +16,7 @@ GroupPtr assemble(const StorePtr& store, const std::string& name, const std::str
   }
   group->setGroupName(name);
   group->setGroupDesc(description);
-  if (device) {
+  if (device && connect) {
     group->getBackend(device->type())->eagerConnectSingleDevice(*device);
   }
   return group;

@@ -3,7 +3,7 @@
 import os
 from datetime import timedelta
 
-from rankgroups import _values
+from rankgroups import _core, _values
 from rankgroups.errors import LayoutError
 
 CONNECT_MODES = ("auto", "eager", "on_demand")
@@ -90,6 +90,27 @@ def startup_timeout() -> timedelta | None:
 def connect() -> str:
     text = os.environ.get("RANKGROUPS_CONNECT", "").strip() or "auto"
     return _values.choice(text, "RANKGROUPS_CONNECT", CONNECT_MODES)
+
+
+def ranks_per_store() -> int:
+    variable = "RANKGROUPS_RANKS_PER_STORE"
+    if not (text := os.environ.get(variable, "").strip()):
+        return _core.RANKS_PER_STORE
+    if (count := parse_integer(text, variable)) < 0:
+        raise LayoutError(f"{variable} is {text!r}; set it to a number of ranks, or to 0 for none")
+    return min(count, _core.MAX_WORLD_SIZE)
+
+
+def lazy() -> bool | frozenset[str]:
+    text = _text("RANKGROUPS_LAZY").strip()
+    if text.lower() in ("", "0", "1", "false", "true"):
+        return text.lower() in ("1", "true")
+    labels = frozenset(label.strip() for label in text.split(","))
+    if any(not label or label.isdecimal() for label in labels):
+        raise LayoutError(
+            f"RANKGROUPS_LAZY is {text!r}; set it to 0, to 1, or to a list such as world,mesh_dp"
+        )
+    return labels
 
 
 def is_on(variable: str) -> bool:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 import torch
@@ -30,8 +30,13 @@ def assemble(
     description: str,
     bindings: Sequence[tuple[torch.device, ProcessGroup.BackendType, Backend]],
     device: torch.device | None,
+    connect: bool,
     /,
 ) -> ProcessGroup: ...
+def id_store(home: Store, index: int, patience: timedelta, ids: Store, /) -> Store: ...
+def lazy_id_store(
+    home: Store, index: int, patience: timedelta, meet: Callable[[int, str], Store], token: int, /
+) -> Store: ...
 def open_store(
     host: str,
     port: int,

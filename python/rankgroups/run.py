@@ -15,7 +15,7 @@ from rankgroups.errors import LayoutError
 
 # Some launchers put this before the arguments of whatever they run.
 _LOCAL_RANK = re.compile(r"--local[-_]rank=-?\d+")
-_SETTINGS = {"startup_timeout": "RANKGROUPS_STARTUP_TIMEOUT", "connect": "RANKGROUPS_CONNECT"}
+_SETTINGS = ("startup_timeout", "connect", "lazy", "ranks_per_store")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,6 +29,14 @@ def _parser() -> argparse.ArgumentParser:
         "--startup-timeout", metavar="SECONDS", help="how long a call waits for its members"
     )
     parser.add_argument("--connect", choices=_environment.CONNECT_MODES, help="when gloo connects")
+    parser.add_argument(
+        "--lazy",
+        metavar="GROUPS",
+        help="NCCL groups to initialise at first use: 1 for all, or world",
+    )
+    parser.add_argument(
+        "--ranks-per-store", metavar="RANKS", help="one further store per so many; 0 for none"
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="the script is a module")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     return parser
@@ -47,11 +55,11 @@ def main() -> None:
     if not options.is_module and not os.path.exists(target):
         parser.error(f"there is no file {target!r}; check the path, or pass -m for a module")
 
-    for name, variable in _SETTINGS.items():
-        if getattr(options, name) is not None:
-            os.environ[variable] = getattr(options, name)
     try:
-        _environment.startup_timeout(), _environment.connect()
+        for name in _SETTINGS:
+            if getattr(options, name) is not None:
+                os.environ[f"RANKGROUPS_{name.upper()}"] = getattr(options, name)
+            getattr(_environment, name)()
     except LayoutError as error:
         parser.error(str(error))
     if options.report:

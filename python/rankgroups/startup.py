@@ -1,6 +1,7 @@
 """``init_dist``: the world and this rank's groups, in one call."""
 
 import importlib
+from collections.abc import Collection
 from typing import SupportsIndex
 
 import torch.distributed as dist
@@ -42,6 +43,7 @@ def init_dist(
     connect: str = "auto",
     share_device: bool = True,
     pg_options: PgOptions = None,
+    lazy: bool | Collection[str] | None = None,
 ) -> Groups:
     """Initialises torch's default group, or adopts it, and builds this rank's groups.
 
@@ -60,6 +62,8 @@ def init_dist(
         share_device: Whether eager gloo groups share one listener and I/O thread.
         pg_options: NCCL options for all groups, or a mapping to them from a label, a tuple or
             ``"world"``.
+        lazy: NCCL communicators to initialise at first use: ``True`` for all, or those of these
+            labels and ``"world"``. By default ``RANKGROUPS_LAZY``, or else none.
     """
     core = core_of(as_layout(layout))
     _values.choice(engine, "engine", ("auto", "native", "torch"))
@@ -79,4 +83,6 @@ def init_dist(
     settings.single = bool(mixed) or settings.device.type == "xpu"
     settings.backend = devices.backend_for(settings.device, with_gloo=settings.single)
     settings.connect, settings.share_device, settings.pg_options = connect, share_device, pg_options
+    if lazy is not None:
+        settings.lazy = request.lazy_labels(lazy, core)
     return from_result(pipeline.run(asked))

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from rankgroups import _core, _values
-from rankgroups._call import pipeline, request
+from rankgroups._call import pipeline, request, world
 from rankgroups._engines import choice
 from rankgroups._torch import devices, features, registry
 from rankgroups.errors import LayoutError
@@ -62,7 +62,7 @@ def request_for(
         )
     limit = _values.duration(timeout, "timeout")
     members = _members(ranks, default.size(), sort_ranks)
-    device = _device(devices.parse(device_id), default.bound_device_id)
+    device = _device(devices.parse(device_id), worlds_device())
     if members:
         _core.Layout([], [(label, members, False)]).check(default.size())
     if default.rank() not in members:
@@ -73,6 +73,14 @@ def request_for(
             f"rankgroups does not build {name!r} groups; use torch.distributed.new_group"
         )
     return request.for_members(members, label, name, limit, device, pg_options)
+
+
+def worlds_device() -> torch.device | None:
+    """The accelerator that the world was made for, even if a lazy world is not bound to it."""
+    state, default = world.current(), dist.group.WORLD
+    assert state is not None
+    assert default is not None
+    return default.bound_device_id or (None if state.device == devices.CPU else state.device)
 
 
 def _members(ranks: Ranks | None, world_size: int, sort: bool) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import torch.distributed as dist
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _environment
 from rankgroups._call import exit, request
@@ -17,8 +17,8 @@ from rankgroups._call.request import Request
 from rankgroups._call.world import World
 from rankgroups._checkin import attempt
 from rankgroups._clock import Clock
-from rankgroups._engines import choice
-from rankgroups._engines.base import Built, Communicator, Engine, Settings
+from rankgroups._engines import choice, nccl
+from rankgroups._engines.base import WORLD_NAME, Built, Communicator, Engine, Settings, Venue
 from rankgroups._engines.nothing import NoEngine
 from rankgroups._engines.stock import StockEngine
 from rankgroups._torch import devices
@@ -49,6 +49,8 @@ class Result:
     world: ProcessGroup | None
     #: Groups that only keep torch's counters level, and must live as long as the others.
     stand_ins: list[ProcessGroup]
+    #: The store that the members met in.
+    store: Store
 
 
 def run(asked: Request) -> Result:
@@ -64,6 +66,7 @@ def run(asked: Request) -> Result:
     finally:
         if not world.exists:
             world.connection.close()
+            world.further.close()
 
 
 def _run(asked: Request, makes_world: bool) -> Result:
@@ -81,18 +84,31 @@ def _run(asked: Request, makes_world: bool) -> Result:
         clock.phases["load"] = time.monotonic() - began
         planned = [(group, settings.communicators(group)) for group in groups]
         engine = _engine(name, asked, planned)
+        call.ranks_per_store = (
+            _environment.ranks_per_store() if makes_world and name == "native" else 0
+        )
         clock.lap("plan")
     except Exception as error:
         if not is_alone:
-            attempt.announce_failure(call, world.connection, error, seconds)
+            attempt.CheckIn(
+                call, world.connection, world.further, NoEngine(), Clock(seconds)
+            ).announce(error)
         raise
 
     if makes_world:
         world.connect, world.share_device = settings.connect, settings.share_device
+        world.lazy = settings.lazy
+    met_in = world.connection
     if is_alone:
         built = world.commit(plan, asked.series, engine=NoEngine(), epoch=0)
+    elif world.epoch is not None and _meets_at_first_use(asked, planned):
+        _connect_alone(engine, world, world.epoch)
+        built = world.commit(plan, asked.series, engine, world.epoch)
     else:
-        built = _check_in_and_commit(asked, call, plan, engine, clock)
+        check_in = attempt.CheckIn(call, world.connection, world.further, engine, clock)
+        built = _check_in_and_commit(asked, call, plan, engine, check_in)
+        met_in = check_in.met_in
+    clock.lap("register")
     made = [
         Made(group, [built[spec.name].group for spec in specs])
         if group.name in built
@@ -106,6 +122,7 @@ def _run(asked: Request, makes_world: bool) -> Result:
         Report(engine.name, *place, reports, clock.phases, tuple(fallbacks)),
         dist.group.WORLD if makes_world else None,
         engine.stand_ins if isinstance(engine, StockEngine) else [],
+        met_in.store,
     )
 
 
@@ -122,6 +139,8 @@ def _call(asked: Request, groups: list[_core.PlannedGroup]) -> attempt.Call:
         asked.settings.rank,
         asked.layout,
         recurring=not world.exists,
+        quick=world.epoch is not None,
+        commits=asked.all_or_nothing,
         job=world.job,
         hints=hints,
         unrouted_key=None if world.is_routed else asked.unrouted_key,
@@ -147,7 +166,7 @@ def _native_engine(
 ) -> Engine:
     from rankgroups._engines.native import NativeEngine
 
-    return NativeEngine(settings, specs, patience)
+    return NativeEngine(settings, specs, patience, functools.partial(_call_the_roll, patience))
 
 
 def _terms(settings: Settings, engine: Engine) -> list[tuple[str, str]]:
@@ -160,18 +179,19 @@ def _terms(settings: Settings, engine: Engine) -> list[tuple[str, str]]:
         ("bound to a device", str(settings.bound)),
         ("mixed", str(settings.single)),
         ("connect", settings.connect),
+        ("lazy", str(settings.lazy if isinstance(settings.lazy, bool) else sorted(settings.lazy))),
         ("TORCH_DISTRIBUTED_DEBUG is DETAIL", str(settings.checks_collectives)),
         *engine.terms,
     ]
 
 
 def _check_in_and_commit(
-    asked: Request, call: attempt.Call, plan: _core.Plan, engine: Engine, clock: Clock
+    asked: Request, call: attempt.Call, plan: _core.Plan, engine: Engine, check_in: attempt.CheckIn
 ) -> dict[str, Built]:
     world, settings = asked.world, asked.settings
-    call.settings, call.steps = _terms(settings, engine), engine.steps
+    call.settings, call.steps = [*_terms(settings, engine), *asked.terms], engine.steps
     call.leases = world.review_leases()
-    check_in, built = attempt.CheckIn(call, world.connection, engine, clock), {}
+    built = {}
     try:
         check_in.run(settings.timeout_for(settings.backend))
     except Error as error:
@@ -181,8 +201,7 @@ def _check_in_and_commit(
     finally:
         # Peers count on a commit, so it is honoured even on the way out with Ctrl-C.
         if check_in.epoch is not None:
-            built = world.commit(plan, asked.series, engine, check_in.epoch)
-            clock.lap("register")
+            built = world.commit(plan, asked.series, engine, check_in.epoch, check_in.takes_lease)
     return built
 
 
@@ -192,10 +211,38 @@ def _build_one_rank(
     """Such a group has nobody to check in with."""
     if (world := made_in()) is None or not world.exists:
         raise Error("this group's world has been destroyed; call init_dist again")
-    engine, connection = _native_engine(settings, specs, timedelta()), world.connection
+    engine = _native_engine(settings, specs, timedelta())
+    _connect_alone(engine, world, attempt.new_epoch())
+    return [made.group for made in world.register(engine).values()]
+
+
+def _connect_alone(engine: Engine, world: World, epoch: int) -> None:
+    """For groups whose construction needs no peer."""
+    connection, store = world.connection, world.connection.store
     try:
         engine.prepare(connection.location(engine.chooses_address).address)
-        engine.connect(connection.store, connection.where, attempt.new_epoch(), [])
-        return [made.group for made in world.register(engine).values()]
-    finally:
+        engine.connect(Venue(store, connection.where, epoch, store, lambda _: store), [])
+    except BaseException:
         engine.cancel()
+        raise
+
+
+def _meets_at_first_use(
+    asked: Request, planned: list[tuple[_core.PlannedGroup, list[Communicator]]]
+) -> bool:
+    """As under torch, a routed call for a lazy NCCL group waits for nobody."""
+    if asked.all_or_nothing or asked.settings.checks_collectives or not planned:
+        return False
+    specs = (spec for _, specs in planned for spec in specs)
+    return all(s.libraries == {"nccl"} and nccl.is_lazy(s, asked.settings) for s in specs)
+
+
+def _call_the_roll(patience: timedelta, spec: Communicator, members: tuple[int, ...]) -> Store:
+    """Before a lazy communicator's init. Its members may come as late as to any collective."""
+    subject = "the world" if spec.name == WORLD_NAME else f"group {spec.title}"
+    series = f"first-use-{spec.name}-{_core.group_name(members, 0)}"
+    asked = request.for_roll_call(f"the first use of {subject}", members, spec.backend, series)
+    asked.startup_timeout = max(spec.timeout, patience)
+    if list(members) != sorted(members):
+        asked.terms = [("the order of ranks", str(members))]
+    return run(asked).store

@@ -1,9 +1,9 @@
 """What one call is to build, and what it takes over from the world."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import SupportsIndex
+from typing import SupportsIndex, cast
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from rankgroups._call.world import World, current
 from rankgroups._engines.base import Settings
 from rankgroups._store import endpoint
 from rankgroups._store.connection import Connection
+from rankgroups._store.further import FurtherStores
 from rankgroups._torch import devices, features
 from rankgroups.errors import LayoutError
 
@@ -37,10 +38,14 @@ class Request:
     series: str | None = "world"
     #: Whether the settings' device becomes the current one.
     selects_device: bool = True
+    #: Names and values that members must agree on, besides the settings.
+    terms: Sequence[tuple[str, str]] = ()
     #: Names and values that members compare, and log if they differ.
     hints: Sequence[tuple[str, str]] = ()
     #: For a routed call: followed by a group rank, what a member writes if it is not routed.
     unrouted_key: str | None = None
+    #: Whether the call commits on all members or on none, which torch's own calls do not.
+    all_or_nothing: bool = True
 
 
 def for_all_ranks(
@@ -90,7 +95,10 @@ def for_new_world(
         raise LayoutError(f"the store's address {source} has port 0; give one that all ranks know")
     chosen = startup_timeout or _environment.startup_timeout()
     connection = Connection(source, settings.rank, settings.world_size)
-    world = World(connection, chosen or settings.timeout_for(settings.backend), chosen is not None)
+    further = FurtherStores(settings.rank, settings.world_size)
+    limit = chosen or settings.timeout_for(settings.backend)
+    world = World(connection, further, limit, chosen is not None)
+    settings.lazy = world.lazy
     return Request(subject, NO_GROUPS, world, settings, world.startup_timeout)
 
 
@@ -118,10 +126,19 @@ def for_members(
         world.connect,
         world.share_device,
         pg_options,
+        world.lazy,
     )
     subject = f"group {_core.group_title(label, members)}"
     limit = _startup_timeout(world, timeout, None)
     return Request(subject, layout, world, settings, limit, "native", members, None, False)
+
+
+def for_roll_call(subject: str, members: tuple[int, ...], backend: str, series: str) -> Request:
+    """A request for nothing, before something that would block for ever without one member."""
+    asked = for_members(members, None, backend, None, None, None)
+    asked.subject, asked.layout, asked.engine = subject, NO_GROUPS, "none"
+    asked.series, asked.all_or_nothing = series, False
+    return asked
 
 
 NO_GROUPS = _core.Layout([], [])
@@ -176,7 +193,16 @@ def _adopted(
         if accelerator and features.backend_map(backend).get(accelerator.type, "gloo") != "gloo":
             device = devices.current_or_local(accelerator.type, own)
     return Settings(
-        own, size, device, bound, backend, True, timeout, world.connect, world.share_device
+        own,
+        size,
+        device,
+        bound,
+        backend,
+        True,
+        timeout,
+        world.connect,
+        world.share_device,
+        lazy=world.lazy,
     )
 
 
@@ -205,6 +231,17 @@ def check(request: Request) -> None:
         for options in given.values() if isinstance(given, Mapping) else [given]:
             if options is not None and not features.is_nccl_options(options):
                 raise LayoutError(f"pg_options holds {options!r}; pass ProcessGroupNCCL.Options")
+
+
+def lazy_labels(lazy: object, layout: _core.Layout) -> bool | frozenset[str]:
+    if isinstance(lazy, bool):
+        return lazy
+    labels = list(cast(Iterable[object], lazy)) if _values.is_collection(lazy) else [None]
+    if not all(isinstance(label, str) for label in labels):
+        raise LayoutError(f'lazy is {lazy!r}; pass True, or a list of labels such as ["world"]')
+    if unknown := set(labels) - {"world", *layout.labels()}:
+        raise LayoutError(f'lazy names {unknown.pop()!r}; use "world", or a label of the layout')
+    return frozenset(map(str, labels))
 
 
 def connect_mode(asked: str) -> str:

@@ -19,6 +19,7 @@ from rankgroups._checkin.attempt import Leases, new_epoch
 from rankgroups._engines.base import WORLD_NAME, Built, Engine
 from rankgroups._store.calls import peek
 from rankgroups._store.connection import Connection
+from rankgroups._store.further import FurtherStores
 from rankgroups._torch import features, meshes, patches, registry
 
 _LINGER_SECONDS = 3.0
@@ -27,15 +28,17 @@ _LINGER_SECONDS = 3.0
 @dataclass(eq=False)
 class World:
     connection: Connection
+    further: FurtherStores
     #: For calls that set none.
     startup_timeout: timedelta
     #: Whether the user chose that, rather than a timeout for collectives or none at all.
     has_own_startup_timeout: bool = False
-    #: Known only if ``init_dist`` made the world.
+    #: Known only if rankgroups made the world for one device.
     device: torch.device | None = None
     #: What later calls take over from the one that made the world.
     connect: str = "auto"
     share_device: bool = True
+    lazy: bool | frozenset[str] = field(default_factory=_environment.lazy)
     init_method: str | None = None
     job: str | None = field(default_factory=_environment.job_id)
     #: That of the call that made the world, if rankgroups did.
@@ -71,7 +74,12 @@ class World:
         return self._holder, list(self._leases), expired
 
     def commit(
-        self, plan: _core.Plan, series: str | None, engine: Engine, epoch: int
+        self,
+        plan: _core.Plan,
+        series: str | None,
+        engine: Engine,
+        epoch: int,
+        takes_lease: bool = False,
     ) -> dict[str, Built]:
         """Uses up a call's names, and makes its groups known to torch."""
         self.occurrences.commit(plan)
@@ -83,7 +91,7 @@ class World:
             self.attach(built[WORLD_NAME].group)
             if engine.reads_store_later and self.connection.rank_0_serves:
                 self._arrange_parting(built[WORLD_NAME].group)
-        elif engine.keeps_address:
+        elif takes_lease:
             # Peers may read this rank's address for as long as these groups live.
             self._leases[epoch] = weakref.WeakSet(made.group for made in built.values())
         return built
@@ -131,7 +139,8 @@ def current() -> World | None:
             connection = Connection(registry.store_of(group), group.rank(), group.size())
             chosen = _environment.startup_timeout()
             timeout = chosen or features.timeout_of(group) or features.default_timeout("gloo")
-            World(connection, timeout, chosen is not None).attach(group)
+            further = FurtherStores(group.rank(), group.size())
+            World(connection, further, timeout, chosen is not None).attach(group)
         return _worlds[group]
 
 

@@ -11,9 +11,9 @@ from rankgroups import _core
 from rankgroups._checkin.driver import Builder, Driver, summary
 from rankgroups._clock import Clock
 from rankgroups._core import Verdict
-from rankgroups._engines.base import Engine, Step
-from rankgroups._store import calls
-from rankgroups._store.connection import Connection
+from rankgroups._engines.base import Engine, Step, Venue
+from rankgroups._store.connection import Connection, Location
+from rankgroups._store.further import FurtherStores, Server
 from rankgroups.errors import Error, PeerFailed, PlanMismatch, StartupTimeout
 
 # How long a rank that has already failed tries to tell its peers.
@@ -44,6 +44,9 @@ class Call:
     layout: _core.Layout
     #: Whether later jobs meet under the same key.
     recurring: bool
+    #: Whether the next attempt is the quick check-in, and whether that ends in a commit.
+    quick: bool = False
+    commits: bool = True
     job: str | None = None
     #: Names and values. A difference between members is logged.
     hints: Sequence[tuple[str, str]] = ()
@@ -53,6 +56,8 @@ class Call:
     settings: Sequence[tuple[str, str]] = ()
     leases: Leases = (0, (), ())
     steps: Sequence[Step] = ()
+    #: For the call that makes a world: one rank in so many serves a further store.
+    ranks_per_store: int = 0
 
     @property
     def place(self) -> tuple[int | None, str]:
@@ -65,18 +70,30 @@ def new_epoch() -> int:
 
 
 class CheckIn:
-    def __init__(self, call: Call, connection: Connection, engine: Engine, clock: Clock) -> None:
-        self._call, self._connection, self._engine, self._clock = call, connection, engine, clock
+    def __init__(
+        self,
+        call: Call,
+        connection: Connection,
+        further: FurtherStores,
+        engine: Engine,
+        clock: Clock,
+    ) -> None:
+        self._call, self._connection, self._further = call, connection, further
+        self._engine, self._clock = engine, clock
         # Whether gloo, NCCL or the store may be holding on to a thread.
         self._tainted = False
         #: Set once the members have committed, even if an interruption follows.
         self.epoch: int | None = None
+        #: Whether an address of this rank then stays in the job's own store.
+        self.takes_lease = False
+        #: The store of the latest attempt.
+        self.met_in = connection
 
     def run(self, store_timeout: timedelta) -> None:
         """Returns if the call has committed. Otherwise the engine has been cancelled."""
         try:
             while self.epoch is None:
-                self._connection.open(self._engine.open_store, store_timeout, self._clock)
+                self._open(store_timeout)
                 self._connection.require_methods()
                 self._clock.lap("store")
                 beacon = self._connection.beacon()
@@ -92,10 +109,90 @@ class CheckIn:
                 error.retryable = not self._tainted
             raise
 
+    def announce(self, error: Exception) -> None:
+        """Tells the peers, if they can be reached soon, that this rank will not be joining them."""
+        seconds, self._clock = (
+            self._clock.remaining(),
+            Clock(min(self._clock.remaining(), _NOTICE_SECONDS)),
+        )
+        try:
+            self._open(timedelta(seconds=seconds + 1))
+        except Error:
+            return
+        while True:
+            machine = self._machine(self._location(False, None), None)
+            machine.abort(summary(error))
+            self._drive(machine, Builder(lambda *_: None, lambda: 0))
+            if not self._call.quick:
+                return
+            self._call.quick, self.met_in = False, self._connection
+
+    def _open(self, store_timeout: timedelta) -> None:
+        call = self._call
+        self._connection.open(self._engine.open_store, store_timeout, self._clock)
+        call.quick &= _failed_epochs.get(call.place) is None
+        further = self._further.find(call.key, self._clock) if call.quick else None
+        self.met_in = further or self._connection
+
+    def _location(self, chooses_address: bool, beacon: tuple[str, int] | None) -> Location:
+        here = self._connection.location(chooses_address, beacon)
+        if self.met_in is not self._connection:
+            here.store, here.is_further = self.met_in.where, True
+        return here
+
+    def _machine(
+        self, here: Location, exchange: tuple[_core.Exchange, bytes, bytes] | None
+    ) -> _core.CheckIn:
+        call, times = self._call, (self._clock.started, self._clock.timeout)
+        avoid = _failed_epochs.pop(call.place, None)
+        return _core.CheckIn(call, here, new_epoch(), avoid, times, exchange)
+
+    def _drive(self, machine: _core.CheckIn, builder: Builder) -> Exception | None:
+        """Returns what stopped the machine short, if anything did."""
+        met_in, clock = self.met_in, self._clock
+        claimed = met_in.claim(clock.timeout + _STORE_MARGIN_SECONDS)
+        driver = Driver(machine, met_in.store, met_in.where, builder, clock, not claimed)
+        try:
+            driver.run()
+        finally:
+            self._tainted |= driver.abandoned and met_in is self._connection
+            if claimed:
+                met_in.release(is_free=driver.left_the_store_free)
+            if isinstance(machine.verdict(), Verdict.Commit):
+                self.epoch, self.takes_lease = machine.epoch(), machine.takes_lease
+                clock.lap("commit")
+            elif machine.epoch() is not None:
+                _failed_epochs[self._call.place] = machine.epoch()
+        return driver.error
+
     def _attempt(self, beacon: tuple[str, int] | None) -> None:
         """Returns without an epoch if another attempt is called for."""
-        call, connection, engine, clock = self._call, self._connection, self._engine, self._clock
-        here = connection.location(engine.chooses_address, beacon)
+        call, engine, clock = self._call, self._engine, self._clock
+        here = self._location(engine.chooses_address, beacon)
+        exchange = self._prepare(here)
+        clock.lap("prepare")
+        machine = self._machine(here, exchange)
+
+        def connect(store: Store, addresses: list[bytes]) -> None:
+            self._tainted = True
+            clock.lap("check-in")
+            engine.connect(self._venue(machine, store), addresses)
+            clock.lap("connect")
+
+        error = self._drive(machine, Builder(connect, lambda: engine.step))
+        if self.epoch is not None:
+            return
+        call.quick, joined = False, machine.epoch() is not None
+        if (verdict := machine.verdict()) is not None:
+            self._raise_unless_mended(verdict, here.on_loopback)
+        elif here.is_further:
+            self._leave_further_store(error, joined)
+        else:
+            self._reopen_or_raise(error, joined)
+        engine.cancel()
+
+    def _prepare(self, here: Location) -> tuple[_core.Exchange, bytes, bytes] | None:
+        call, engine = self._call, self._engine
         try:
             exchange = engine.prepare(here.address)
         except RuntimeError as error:
@@ -103,43 +200,37 @@ class CheckIn:
                 f"rank {call.rank} cannot set up gloo on {here.host}: {error}\n"
                 "  Run `rankgroups doctor` there to check the interface and the descriptor limit."
             )
-            announce_failure(call, connection, failure, clock.remaining())
+            self.announce(failure)
             raise failure from error
-        clock.lap("prepare")
-        avoid = _failed_epochs.pop(call.place, None)
-        machine = _core.CheckIn(
-            call, here, new_epoch(), avoid, (clock.started, clock.timeout), exchange
-        )
+        if call.ranks_per_store:
+            address = here.address or self._connection.local_address()
+            here.serves = self._further.offer(call.ranks_per_store, address, engine.open_store)
+        return exchange
 
-        def connect(store: Store, addresses: list[bytes]) -> None:
-            epoch = machine.epoch()
-            assert epoch is not None
-            self._tainted = True
-            clock.lap("check-in")
-            engine.connect(store, connection.where, epoch, addresses)
-            clock.lap("connect")
+    def _venue(self, machine: _core.CheckIn, store: Store) -> Venue:
+        epoch, further, is_world = machine.epoch(), self._further, self._call.recurring
+        assert epoch is not None
+        if is_world:
+            further.servers = [Server(*server) for server in machine.servers()]
 
-        claimed = connection.claim(clock.timeout + _STORE_MARGIN_SECONDS)
-        builder = Builder(connect, lambda: engine.step)
-        driver = Driver(machine, connection.store, connection.where, builder, clock, not claimed)
-        try:
-            driver.run()
-        finally:
-            verdict = machine.verdict()
-            self._tainted |= driver.abandoned
-            if claimed:
-                connection.release(is_free=driver.left_the_store_free)
-            if isinstance(verdict, Verdict.Commit):
-                self.epoch = machine.epoch()
-                clock.lap("commit")
-            else:
-                _failed_epochs[call.place] = machine.epoch()
-        if verdict is None:
-            self._reopen_or_raise(driver.error, joined=machine.epoch() is not None)
-        else:
-            self._raise_unless_mended(verdict, here.on_loopback)
-        if self.epoch is None:
-            engine.cancel()
+        def ids(name: str) -> Store:
+            # Only in the call that makes the world is every server known to be alive.
+            found = further.require(name) if is_world else None
+            return store if found is None else found.store
+
+        home = store if self.met_in is self._connection else self._connection.store
+        return Venue(store, self.met_in.where, epoch, home, ids)
+
+    def _leave_further_store(self, error: Exception | None, joined: bool) -> None:
+        if error is not None and not isinstance(error, RuntimeError | OSError):
+            raise error
+        self._further.give_up(self._call.key)
+        if joined:
+            raise PeerFailed(
+                f"rank {self._call.rank} lost the further store at {self.met_in.where} in "
+                f"{self._call.subject}.\n  That rank has exited, is stopped or is cut off. Keep it "
+                "running while groups are made, or set RANKGROUPS_RANKS_PER_STORE=0."
+            ) from error
 
     def _reopen_or_raise(self, error: Exception | None, joined: bool) -> None:
         connection = self._connection
@@ -155,36 +246,17 @@ class CheckIn:
 
     def _raise_unless_mended(self, verdict: Verdict, was_on_loopback: bool) -> None:
         match verdict:
-            case Verdict.Commit():
+            case Verdict.NotQuick():
                 return
             case Verdict.Rebind(message, address):
                 if was_on_loopback and not self._connection.rebind(address):
                     raise PeerFailed(message)
             case Verdict.Timeout(message, missing_ranks):
-                raise StartupTimeout(message + self._connection.narrowness(), missing_ranks)
+                message += self._connection.narrowness() + self._further.losses()
+                raise StartupTimeout(message, missing_ranks)
             case Verdict.Mismatch(message):
                 raise PlanMismatch(message)
             case Verdict.PeerFailed(message):
                 raise PeerFailed(message)
             case _:
                 raise TypeError(f"the check-in ended in the unknown verdict {verdict!r}")
-
-
-def announce_failure(call: Call, connection: Connection, error: Exception, seconds: float) -> None:
-    """Tells the peers, if they can be reached soon, that this rank will not be joining them."""
-    clock = Clock(min(seconds, _NOTICE_SECONDS))
-    try:
-        connection.open(calls.open_stock_store, timedelta(seconds=seconds + 1), clock)
-    except Error:
-        return
-    here, avoid = connection.location(False), _failed_epochs.get(call.place)
-    machine = _core.CheckIn(call, here, new_epoch(), avoid, (clock.started, clock.timeout), None)
-    machine.abort(summary(error))
-    claimed, nothing = connection.claim(0), Builder(lambda *_: None, lambda: 0)
-    driver = Driver(machine, connection.store, connection.where, nothing, clock, not claimed)
-    try:
-        driver.run()
-    finally:
-        if claimed:
-            connection.release(is_free=driver.left_the_store_free)
-    _failed_epochs[call.place] = machine.epoch()

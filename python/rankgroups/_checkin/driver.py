@@ -177,7 +177,7 @@ class Driver:
             case Request.Exists(key):
                 return Reply.Found(self._store().check([key]))
             case Request.Probe(beacons):
-                return Reply.Refused(network.refusals(beacons, _PROBE_SECONDS))
+                return Reply.Probed(network.listening(beacons, _PROBE_SECONDS))
             case Request.Sleep(until):
                 with self._changed:
                     self._changed.wait(until - self._clock.now())
@@ -218,14 +218,16 @@ class Driver:
             self._changed.notify_all()
         return None
 
-    def _perform(self, request: Request, store: Store) -> Reply | Exception:
+    def _perform(
+        self, request: Request.Wait | Request.Fetch | Request.Connect, store: Store
+    ) -> Reply | Exception:
         try:
             if isinstance(request, Request.Wait):
                 store.wait([request.key], _ENDLESS)
             elif isinstance(request, Request.Fetch):
                 self._addresses = store.multi_get(request.keys)
             else:
-                self._builder.connect(store, self._addresses)
+                self._builder.connect(store, request.addresses + self._addresses)
         except Exception as error:
             connecting = isinstance(request, Request.Connect)
             return Reply.Failed(summary(error)) if connecting else error.with_traceback(None)

@@ -1,6 +1,6 @@
 """What an engine is asked to build, and the steps in which it does so."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Protocol
@@ -36,6 +36,8 @@ class Communicator:
     #: The device that it is bound to, and connects on at once.
     device: torch.device | None = None
     options: object = None
+    #: Whether its NCCL communicator is asked to wait for its first use.
+    lazy: bool = False
 
     @property
     def libraries(self) -> frozenset[str]:
@@ -49,8 +51,15 @@ class Communicator:
     @property
     def step(self) -> Step:
         what = "the NCCL init" if "nccl" in self.libraries else "the set-up"
-        label = None if self.description == "undefined" else self.description
-        return self.name, what, (label, self.members)
+        return self.name, what, (self._label, self.members)
+
+    @property
+    def title(self) -> str:
+        return _core.group_title(self._label, self.ranks)
+
+    @property
+    def _label(self) -> str | None:
+        return None if self.description == "undefined" else self.description
 
 
 @dataclass(frozen=True)
@@ -80,6 +89,8 @@ class Settings:
     connect: str = "auto"
     share_device: bool = True
     pg_options: PgOptions = None
+    #: For all NCCL communicators, or for those with these descriptions and "world".
+    lazy: bool | frozenset[str] = False
     overrides: Mapping[str | None, Override] = field(default_factory=dict)
     #: Of groups without a label.
     description: str = "undefined"
@@ -95,10 +106,8 @@ class Settings:
 
     def world(self) -> Communicator:
         ranks, timeout = range(self.world_size), self.timeout_for(self.backend)
-        options = self._options("world")
-        return Communicator(
-            WORLD_NAME, "default_pg", ranks, self.backend, timeout, self._binding, options
-        )
+        how = self._binding, self._options("world"), self._is_lazy("world")
+        return Communicator(WORLD_NAME, "default_pg", ranks, self.backend, timeout, *how)
 
     def communicators(self, group: _core.PlannedGroup) -> list[Communicator]:
         """The device group, then its twin if it has one."""
@@ -108,13 +117,9 @@ class Settings:
             return [Communicator(group.name, description, ranks, "gloo", on_host)]
         override = self.overrides.get(label, _AS_USUAL)
         backend = override.backend or self.backend
-        timeout, options = (
-            override.timeout or self.timeout_for(backend),
-            self._options(label, ranks),
-        )
-        first = Communicator(
-            group.name, description, ranks, backend, timeout, self._binding, options
-        )
+        timeout = override.timeout or self.timeout_for(backend)
+        how = self._binding, self._options(label, ranks), self._is_lazy(description)
+        first = Communicator(group.name, description, ranks, backend, timeout, *how)
         if group.twin is None:
             return [first]
         return [first, Communicator(group.twin, f"{description}:cpu", ranks, "gloo", on_host)]
@@ -123,12 +128,33 @@ class Settings:
     def _binding(self) -> torch.device | None:
         return self.device if self.bound else None
 
+    def _is_lazy(self, label: str) -> bool:
+        return self.lazy if isinstance(self.lazy, bool) else label in self.lazy
+
     def _options(self, *keys: object) -> object:
         if not isinstance(self.pg_options, Mapping):
             return self.pg_options
         return next(
             (self.pg_options[key] for key in reversed(keys) if key in self.pg_options), None
         )
+
+
+@dataclass
+class Venue:
+    """Where a call's members have met."""
+
+    #: A connection that is not otherwise in use, and its address for messages.
+    store: Store
+    where: str
+    epoch: int
+    #: The job's own store, which the groups are given.
+    home: Store
+    #: The store for the ids of the NCCL communicator of this name. It may block.
+    ids: Callable[[str], Store]
+
+
+#: Calls the roll of these members of a lazy communicator, and returns the store that they met in.
+RollCall = Callable[[Communicator, tuple[int, ...]], Store]
 
 
 @dataclass
@@ -153,15 +179,13 @@ class Engine(Protocol):
     #: What ``connect`` goes through, and the index of the one that it is in.
     steps: Sequence[Step]
     step: int
-    #: Whether an address of this rank stays in the store after the commit.
-    keeps_address: bool
     #: Whether groups go on reading addresses from the store after the commit.
     reads_store_later: bool
 
     def prepare(self, address: str) -> tuple[_core.Exchange, bytes, bytes] | None:
         """Does what needs no peer. Returns the addresses to exchange, if there are any."""
 
-    def connect(self, store: Store, where: str, epoch: int, addresses: list[bytes]) -> None:
+    def connect(self, venue: Venue, addresses: list[bytes]) -> None:
         """Blocks for the other members, on a worker thread."""
 
     def commit(self) -> dict[str, Built]:

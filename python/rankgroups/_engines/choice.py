@@ -48,8 +48,11 @@ def choose(asked: str, settings: Settings) -> tuple[str, list[str]]:
     devices.require(settings.device)
     if uses_nccl(backends):
         devices.require(torch.device("cuda"))
+    ignored = ["the torch engine has no lazy communicators"] * bool(
+        settings.lazy and uses_nccl(backends)
+    )
     if asked == "torch":
-        return asked, []
+        return asked, ignored
     try:
         return "native", load(backends)
     except NativeUnavailable as error:
@@ -58,7 +61,7 @@ def choose(asked: str, settings: Settings) -> tuple[str, list[str]]:
         if reason := next(filter(None, map(unsupported, backends)), None):
             return "torch", [reason]
         _warn_once(f"{error}\nUsing the slower torch engine until then.")
-        return "torch", [str(error)]
+        return "torch", [str(error), *ignored]
 
 
 def _warn_once(message: str) -> None:

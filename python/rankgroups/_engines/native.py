@@ -12,12 +12,15 @@ from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _host
 from rankgroups._engines import nccl
-from rankgroups._engines.base import Built, Communicator, Settings, Step
+from rankgroups._engines.base import Built, Communicator, RollCall, Settings, Step, Venue
+from rankgroups._engines.first_use import FirstUse
 from rankgroups._store import network
 from rankgroups._store.calls import OpenStore
 from rankgroups._torch import features
 from rankgroups.report import GroupReport
 
+# A wait for NCCL's ids outlasts the call's deadline, whose error can name a rank.
+_MARGIN = timedelta(minutes=1)
 _TYPES = {"gloo": ProcessGroup.BackendType.GLOO, "nccl": ProcessGroup.BackendType.NCCL}
 
 
@@ -32,12 +35,17 @@ class NativeEngine:
     name = "native"
 
     def __init__(
-        self, settings: Settings, communicators: Sequence[Communicator], patience: timedelta
+        self,
+        settings: Settings,
+        communicators: Sequence[Communicator],
+        patience: timedelta,
+        call_the_roll: RollCall,
     ) -> None:
         """``communicators`` are in connection order. None gives up on a peer within
         ``patience``.
         """
         self._settings, self._communicators, self._patience = settings, communicators, patience
+        self._call_the_roll = call_the_roll
         self._interfaces = network.gloo_interfaces()
         self._gloo = [c for c in communicators if "gloo" in c.libraries]
         members = [c.members for c in self._gloo]
@@ -50,7 +58,6 @@ class NativeEngine:
         self._store: Store | None = None
         self.open_store: OpenStore = _host.open_store
         self.chooses_address = not self._interfaces
-        self.keeps_address = any(self._on_demand.values())
         self.reads_store_later = self._exchange.reads_later()
         self.terms = [
             ("gloo interfaces", str(len(self._interfaces) or 1)),
@@ -76,31 +83,43 @@ class NativeEngine:
         self._batch = _host.Batch(specs, listen, settings.share_device and not by_rank)
         return self._exchange, self._batch.bundle(False), self._batch.bundle(True)
 
-    def connect(self, store: Store, where: str, epoch: int, addresses: list[bytes]) -> None:
-        batch, self._store = self._batch, store
+    def connect(self, venue: Venue, addresses: list[bytes]) -> None:
+        batch, self._store = self._batch, venue.store
         assert batch is not None
-        backends = batch.connect(addresses, _host.Remote(store, where, _core.later_prefix(epoch)))
-        gloo = dict(zip(self._on_demand, backends, strict=True))
-        prefix = _core.epoch_prefix(epoch)
+        remote = _host.Remote(venue.store, venue.where, _core.later_prefix(venue.epoch))
+        gloo = dict(zip(self._on_demand, batch.connect(addresses, remote), strict=True))
         groups: list[tuple[ProcessGroup, Store]] = []
         # One at a time, in the order that all ranks share: NCCL's initialisation blocks.
         for step, communicator in enumerate(self._communicators, 1):
             if self._batch is not batch:
                 return
             self.step = step
-            own = dist.PrefixStore(f"{prefix}/{communicator.name}/", store)
-            groups.append((self._assemble(communicator, own, gloo.get(communicator.name)), own))
+            groups.append(self._assemble(communicator, venue, gloo.get(communicator.name)))
         self._groups = groups
 
     def _assemble(
-        self, spec: Communicator, store: Store, gloo: features.Backend | None
-    ) -> ProcessGroup:
-        device, backends = spec.device, {} if gloo is None else {"gloo": gloo}
+        self, spec: Communicator, venue: Venue, gloo: features.Backend | None
+    ) -> tuple[ProcessGroup, Store]:
+        settings, prefix = self._settings, f"{_core.epoch_prefix(venue.epoch)}/{spec.name}/"
+        store, device = dist.PrefixStore(prefix, venue.home), spec.device
+        backends, first_use = {} if gloo is None else {"gloo": gloo}, None
         if "nccl" in spec.libraries:
-            device, own = nccl.device_for(spec, self._settings), dist.PrefixStore("cuda/", store)
-            backends["nccl"] = nccl.create(spec, own, self._settings, device, self._patience)
+            place = (
+                store,
+                spec.ranks.index(settings.rank),
+                max(spec.timeout, self._patience) + _MARGIN,
+            )
+            if nccl.is_lazy(spec, settings):
+                first_use = FirstUse(spec, f"{prefix}ids/", self._call_the_roll)
+                ids = first_use.store(*place)
+            else:
+                ids = _host.id_store(
+                    *place, dist.PrefixStore(f"{prefix}ids/", venue.ids(spec.name))
+                )
+            device = nccl.device_for(spec, settings)
+            backends["nccl"] = nccl.create(spec, ids, settings, device, self._patience)
         bare = backends.get("nccl")
-        if self._settings.checks_collectives:
+        if settings.checks_collectives:
             for library, backend in backends.items():
                 own = dist.PrefixStore(f"{library}/", store)
                 backends[library] = features.debug_wrapped(backend, spec.name, own, spec.timeout)
@@ -110,14 +129,16 @@ class NativeEngine:
         ]
         if device is not None and device.type not in features.backend_map(spec.backend):
             device = None
-        group = _host.assemble(store, spec.name, spec.description, bindings, device)
+        group = _host.assemble(store, spec.name, spec.description, bindings, device, not first_use)
+        if first_use is not None:
+            first_use.attach(group)
         if bare is not None:
-            nccl.finish(spec, bare, group)
-        return group
+            nccl.finish(spec, bare, first_use is not None)
+        return group, store
 
     def commit(self) -> dict[str, Built]:
         built = {
-            spec.name: Built(group, self._report(spec, group), store)
+            spec.name: Built(group, self._report(spec), store)
             for spec, (group, store) in zip(self._communicators, self._groups, strict=True)
         }
         assert self._batch is not None
@@ -133,10 +154,10 @@ class NativeEngine:
         if batch is not None:
             batch.cancel()
 
-    def _report(self, spec: Communicator, group: ProcessGroup) -> GroupReport:
+    def _report(self, spec: Communicator) -> GroupReport:
         on_demand, native = self._on_demand.get(spec.name, False), True
         if "nccl" in spec.libraries:
-            on_demand, native = nccl.is_lazy(spec, group), nccl.fallback_reason() is None
+            on_demand, native = nccl.is_lazy(spec, self._settings), nccl.fallback_reason() is None
         connection, constructor = (
             "on_demand" if on_demand else "eager",
             "c++" if native else "torch",

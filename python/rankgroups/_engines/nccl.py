@@ -5,10 +5,10 @@ from datetime import timedelta
 from typing import cast
 
 import torch
-from torch.distributed import ProcessGroup, Store
+from torch.distributed import Store
 
 from rankgroups import _environment
-from rankgroups._engines.base import Communicator, Settings
+from rankgroups._engines.base import WORLD_NAME, Communicator, Settings
 from rankgroups._extension import loader
 from rankgroups._torch import features
 from rankgroups.errors import NativeUnavailable
@@ -26,6 +26,9 @@ def fallback_reason() -> str | None:
 
 def device_for(spec: Communicator, settings: Settings) -> torch.device | None:
     """The device that torch would bind this group to."""
+    if spec.lazy and spec.name == WORLD_NAME and not features.uses_nccl2():
+        # With the older class torch splits every new group from a bound world, connected or not.
+        return None
     if spec.device is not None or not features.binds_nccl_always():
         return spec.device
     local = _environment.local_rank()
@@ -33,8 +36,13 @@ def device_for(spec: Communicator, settings: Settings) -> torch.device | None:
     return torch.device("cuda", index % torch.cuda.device_count())
 
 
-def is_lazy(spec: Communicator, group: ProcessGroup) -> bool:
-    return group.bound_device_id is None or getattr(spec.options, "lazy_init", False)
+def is_lazy(spec: Communicator, settings: Settings) -> bool:
+    """Whether its communicator is initialised at first use."""
+    return (
+        (spec.lazy and features.nccl_can_wait())
+        or getattr(spec.options, "lazy_init", False)
+        or device_for(spec, settings) is None
+    )
 
 
 def create(
@@ -46,10 +54,12 @@ def create(
 ) -> features.Backend:
     """Until ``finish``, it waits for its peers for at least ``patience``."""
     # Each thread has its own current device, and the default would open a context on device 0.
-    if (current := device or settings.device).type == "cuda":
+    if (current := device or settings.device).type == "cuda" and not is_lazy(spec, settings):
         torch.cuda.set_device(current)
     timeout = max(spec.timeout, patience)
     options = features.nccl_options(spec.options, spec.name, spec.description, spec.ranks, timeout)
+    if spec.lazy and hasattr(options, "lazy_init"):
+        options.lazy_init = True
     arguments = (store, spec.ranks.index(settings.rank), len(spec.ranks), options)
     if fallback_reason() is not None:
         return cast(features.Backend, features.nccl_class()(*arguments))
@@ -58,9 +68,9 @@ def create(
     return _nccl.create(*arguments)
 
 
-def finish(spec: Communicator, backend: features.Backend, group: ProcessGroup) -> None:
+def finish(spec: Communicator, backend: features.Backend, lazy: bool) -> None:
     """Waits for a non-blocking init, and gives the backend its own timeout."""
-    if not is_lazy(spec, group):
+    if not lazy:
         if fallback_reason() is not None:
             features.await_nccl_init(backend)
         else:

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 
-from torch.distributed import Store
-
-from rankgroups._engines.base import Built, Step
+from rankgroups._engines.base import Built, Step, Venue
 from rankgroups._store.calls import OpenStore, open_stock_store
 
 
 class NoEngine:
     name = "none"
-    chooses_address = keeps_address = reads_store_later = False
+    chooses_address = reads_store_later = False
     step = 0
 
     def __init__(self) -> None:
@@ -21,7 +19,7 @@ class NoEngine:
     def prepare(self, address: str) -> None:
         """It has no address."""
 
-    def connect(self, store: Store, where: str, epoch: int, addresses: list[bytes]) -> None:
+    def connect(self, venue: Venue, addresses: list[bytes]) -> None:
         """It has no peer to connect to."""
 
     def commit(self) -> dict[str, Built]:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _environment
-from rankgroups._engines.base import Built, Communicator, Settings, Step
+from rankgroups._engines.base import Built, Communicator, Settings, Step, Venue
 from rankgroups._store.calls import OpenStore, open_stock_store
 from rankgroups._torch import devices, features, patches, registry
 from rankgroups.errors import Error, LayoutError
@@ -19,7 +19,7 @@ from rankgroups.report import GroupReport
 
 class StockEngine:
     name = "torch"
-    chooses_address = keeps_address = reads_store_later = False
+    chooses_address = reads_store_later = False
 
     def __init__(
         self,
@@ -61,8 +61,8 @@ class StockEngine:
     def prepare(self, address: str) -> None:
         self._cancelled = False
 
-    def connect(self, store: Store, where: str, epoch: int, addresses: list[bytes]) -> None:
-        settings = self._settings
+    def connect(self, venue: Venue, addresses: list[bytes]) -> None:
+        settings, store, epoch = self._settings, venue.home, venue.epoch
         self._connecting = True
         try:
             devices.select(settings.device)

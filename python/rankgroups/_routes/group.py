@@ -78,6 +78,7 @@ def build(
     if description is not None:
         asked.settings.description = description
     asked.hints, asked.unrouted_key = [("group_desc", asked.settings.description)], unrouted_key
+    asked.all_or_nothing = False
     asked.startup_timeout = patience(asked.world, timeout, asked.settings.backend)
     return pipeline.run(asked).groups[0].first()
 

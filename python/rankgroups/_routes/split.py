@@ -7,9 +7,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rankgroups import _core, _values
+from rankgroups import _core, _values, subgroup
 from rankgroups._call import pipeline, request
-from rankgroups._engines import choice
+from rankgroups._engines import choice, first_use
 from rankgroups._routes import group as groups
 from rankgroups._routes import reasons
 from rankgroups._torch import features, patches, registry
@@ -62,10 +62,10 @@ def _call_the_roll(
 ) -> None:
     if len(members) < 2:
         return
-    asked = request.for_members(members, None, backend, None, None, None)
-    asked.subject, asked.layout = f"split_group of {asked.subject}", request.NO_GROUPS
-    asked.engine, asked.unrouted_key = "none", ""
-    asked.series = f"split-{parent.group_name}-{_core.group_name(members, 0)}"
+    subject = f"split_group of group {_core.group_title(None, members)}"
+    series = f"split-{parent.group_name}-{_core.group_name(members, 0)}"
+    asked = request.for_roll_call(subject, members, backend, series)
+    asked.unrouted_key = ""
     asked.startup_timeout = groups.patience(asked.world, arguments["timeout"], backend)
     pipeline.run(asked)
 
@@ -77,10 +77,15 @@ def _is_better_built_afresh(
     options = getattr(features.backend_of(parent, parent.bound_device_id), "options", None)
     given = arguments["pg_options"]
     return (
-        bool(getattr(options, "lazy_init", False))
+        (getattr(options, "lazy_init", False) or _is_lazy_on_request(parent))
         and arguments.get("backend") is None
         and not (reasons.in_backend(backend, given) or reasons.shares_resources(backend, given))
     )
+
+
+def _is_lazy_on_request(parent: dist.ProcessGroup) -> bool:
+    """torch refuses to split a group that is lazy only because it has no device."""
+    return first_use.is_lazy(parent) and subgroup.worlds_device() is not None
 
 
 def _build_afresh(
@@ -88,7 +93,7 @@ def _build_afresh(
 ) -> Any:
     if not own:
         return dist.GroupMember.NON_GROUP_MEMBER
-    device, timeout = parent.bound_device_id, arguments["timeout"]
+    device, timeout = parent.bound_device_id or subgroup.worlds_device(), arguments["timeout"]
     options = arguments["pg_options"] or features.backend_of(parent, device).options
     asked = request.for_members(own, None, backend, timeout, device, options)
     return groups.build(asked, timeout, arguments["group_desc"] or f"{parent.group_desc}:split", "")

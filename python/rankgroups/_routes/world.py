@@ -77,6 +77,7 @@ def _request(arguments: dict[str, Any]) -> request.Request:
         settings.pg_options = options
     asked = request.for_new_world("init_process_group", source, settings, None)
     asked.world.init_method = None if store is not None else init_method or "env://"
+    asked.world.device = device
     if not network.gloo_interfaces():
         asked.world.connection.gloo_address = network.torchs_address()
     asked.selects_device, asked.unrouted_key = False, f"{WORLD_NAME}//cpu//0/"

@@ -36,6 +36,9 @@ class Location:
     store: str
     hosts_store: bool
     beacon: tuple[str, int] | None
+    #: Whether the call meets on a further store, and where this process serves one.
+    is_further: bool = False
+    serves: tuple[str, int] | None = None
 
 
 class Connection:
@@ -144,7 +147,7 @@ class Connection:
         return not (self._source and network.is_loopback(self._source))
 
     def location(self, chooses_address: bool, beacon: tuple[str, int] | None = None) -> Location:
-        address = (self.gloo_address or self._local_address()) if chooses_address else ""
+        address = (self.gloo_address or self.local_address()) if chooses_address else ""
         remote = self._address is not None and not network.is_loopback(self._address)
         agent = isinstance(self._endpoint, TcpEndpoint) and self._endpoint.agent
         return Location(
@@ -161,7 +164,7 @@ class Connection:
     def beacon(self) -> socket.socket | None:
         """A port to keep open during a call, so that peers can tell if this process dies."""
         try:
-            return network.open_port(address) if (address := self._local_address()) else None
+            return network.open_port(address) if (address := self.local_address()) else None
         except OSError:
             return None
 
@@ -193,7 +196,8 @@ class Connection:
             f"it did not answer within {clock.timeout:g} s.{paused * bool(clock.suspended)}"
         )
 
-    def _local_address(self) -> str:
+    def local_address(self) -> str:
+        """This host's address on the route to the store; empty if there is none."""
         if self._source is None:
             self._source = ""
             # With no route to go by, gloo's address is left to torch.

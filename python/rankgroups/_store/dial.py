@@ -49,7 +49,7 @@ def dial(endpoint: TcpEndpoint, rank: int, opener: OpenStore, clock: Clock) -> O
         return served or _connect(endpoint, rank, opener, clock, lambda: given_up)
 
     try:
-        return _by_deadline(work, clock)
+        return by_deadline(work, clock)
     finally:
         given_up = True
 
@@ -58,10 +58,10 @@ def through_handler(endpoint: HandlerEndpoint, rank: int, world_size: int, clock
     place = () if "rank=" in endpoint.url else (rank, world_size)
     timeout = timedelta(seconds=clock.timeout)
     found = dist.rendezvous(endpoint.url, *place, timeout=timeout)
-    return cast(Store, _by_deadline(lambda: next(found)[0], clock))
+    return cast(Store, by_deadline(lambda: next(found)[0], clock))
 
 
-def _by_deadline(function: Callable[[], Result], clock: Clock) -> Result:
+def by_deadline(function: Callable[[], Result], clock: Clock) -> Result:
     """On a thread: resolvers and a stopped server block without regard to signals or deadlines."""
     results: list[Result] = []
     errors: list[Exception] = []
@@ -102,7 +102,7 @@ def _serve(endpoint: TcpEndpoint, opener: OpenStore, clock: Clock) -> Opened | N
             address, is_own = found, True
     narrow = is_own and is_spelt_out(endpoint)
     if not narrow or address != "127.0.0.1":
-        _end_reverse_lookups(opener)
+        end_reverse_lookups(opener)
     try:
         listener = network.listen(address if narrow else None, endpoint.port)
     except OSError as error:
@@ -174,7 +174,7 @@ def _first_listening(addresses: list[str], port: int, clock: Clock) -> str:
     raise errors[0]
 
 
-def _end_reverse_lookups(opener: OpenStore) -> None:
+def end_reverse_lookups(opener: OpenStore) -> None:
     """torch's server looks up each client's name until one look-up fails, on a thread whose
     resolver we cannot turn off. Connecting to a throwaway store makes one fail first.
     """

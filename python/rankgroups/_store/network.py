@@ -104,16 +104,18 @@ def probe(address: str, port: int, timeout: float) -> None:
             raise ConnectionRefusedError("Connection refused")
 
 
-def refusals(targets: Sequence[tuple[str, int]], timeout: float) -> list[bool]:
-    """Per address and port, whether its host says within ``timeout`` that nothing listens there."""
-    refused, waiting, poller = [False] * len(targets), {}, select.poll()
+def listening(targets: Sequence[tuple[str, int]], timeout: float) -> list[bool | None]:
+    """Per address and port, whether something listens there, if its host says so in time."""
+    meanings = {0: True, errno.ECONNREFUSED: False}
+    answers: list[bool | None] = [None] * len(targets)
+    waiting, poller = {}, select.poll()
     with contextlib.ExitStack() as stack:
         for index, (address, port) in enumerate(targets):
             with contextlib.suppress(OSError):
                 connection = stack.enter_context(socket.socket(_family(address)))
                 connection.setblocking(False)
                 status = connection.connect_ex(_target(address, port))
-                refused[index] = status == errno.ECONNREFUSED
+                answers[index] = meanings.get(status)
                 if status == errno.EINPROGRESS:
                     waiting[connection.fileno()] = index, connection
                     poller.register(connection, select.POLLOUT)
@@ -123,8 +125,8 @@ def refusals(targets: Sequence[tuple[str, int]], timeout: float) -> list[bool]:
                 poller.unregister(descriptor)
                 index, connection = waiting.pop(descriptor)
                 status = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-                refused[index] = status == errno.ECONNREFUSED
-    return refused
+                answers[index] = meanings.get(status)
+    return answers
 
 
 def torchs_address() -> str | None:

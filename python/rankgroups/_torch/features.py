@@ -155,7 +155,7 @@ def is_nccl_options(options: object) -> bool:
 
 def nccl_options(
     given: object, name: str, description: str, ranks: Sequence[int], timeout: timedelta
-) -> object:
+) -> Any:
     """Options of its own for one backend, which will initialise from scratch and never split."""
     options: Any = bindings.ProcessGroupNCCL.Options() if given is None else copy.copy(given)
     options._timeout = timeout
@@ -172,6 +172,11 @@ def await_nccl_init(backend: Any) -> None:
     """For a non-blocking init of the older class. It holds the GIL while it waits."""
     if not uses_nccl2() and not backend._is_initialized():
         backend._comm_ptr()
+
+
+def nccl_can_wait() -> bool:
+    """Whether a backend that is bound to a device can put off its init."""
+    return not uses_nccl2() or hasattr(bindings.ProcessGroupNCCL.Options, "lazy_init")
 
 
 def binds_nccl_always() -> bool:

@@ -158,6 +158,7 @@ impl Job {
                 timeout: Duration::from_secs(1800),
                 recurring: true,
                 addresses: addresses.collect(),
+                carries: exchange.carries(&Members::World(size)),
                 wanted: exchange.wanted,
                 ..Config::default()
             };

@@ -4,6 +4,8 @@
 
 use std::collections::BTreeSet;
 
+use serde::{Deserialize, Serialize};
+
 use crate::ranks::{Members, Rank};
 
 /// Larger groups connect on demand unless the caller forces a mode.
@@ -35,7 +37,7 @@ impl std::str::FromStr for Mode {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Shelf {
     /// Eager groups' addresses, read in full before the commit.
     Now,
@@ -52,11 +54,15 @@ pub struct Exchange {
     pub wanted: Vec<(Shelf, Rank)>,
     /// Whether some addresses are left to be read as peers are first used.
     pub reads_later: bool,
+    prefetch_limit: u32,
 }
 
 impl Exchange {
     pub fn new(rank: Rank, groups: &[Members], mode: Mode, prefetch_limit: u32) -> Self {
-        let mut exchange = Self::default();
+        let mut exchange = Self {
+            prefetch_limit,
+            ..Self::default()
+        };
         let mut wanted = BTreeSet::new();
         for members in groups {
             let on_demand = match mode {
@@ -75,6 +81,11 @@ impl Exchange {
         }
         exchange.wanted = Vec::from_iter(wanted.into_iter().filter(|&(_, peer)| peer != rank));
         exchange
+    }
+
+    /// Whether, in a call of these members, the addresses may travel with the check-in itself.
+    pub fn carries(&self, members: &Members) -> bool {
+        members.size() <= self.prefetch_limit
     }
 }
 

@@ -89,6 +89,13 @@ impl Layout {
         meshes.chain(listed).max().unwrap_or(0) + 1
     }
 
+    /// Those of listed tuples, and the meshes' axes.
+    pub fn labels(&self) -> impl Iterator<Item = &str> {
+        let axes = self.meshes.iter().flat_map(|(mesh, _)| mesh.axes());
+        let listed = self.tuples.iter().filter_map(|e| e.label.as_deref());
+        axes.map(|(axis, _)| axis.as_str()).chain(listed)
+    }
+
     /// The distinct groups that hold `rank`, in occurrence order.
     pub fn groups_of(&self, rank: Rank) -> Vec<Entry> {
         let listed = self.tuples.iter().filter(|e| e.ranks.contains(&rank));

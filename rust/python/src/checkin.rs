@@ -3,11 +3,12 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use rankgroups_core::Rank;
 use rankgroups_core::checkin::{
-    Beacon, Config, Epoch, Identity, Keys, Leases, Machine, Origin, Route, Step, Terms, Time,
+    self as checkin, Beacon, Config, Epoch, Identity, Keys, Leases, Machine, Origin, Quick, Route,
+    Step, Terms, Time,
 };
 use rankgroups_core::exchange::Shelf;
+use rankgroups_core::{Members, Rank};
 
 use crate::layout::Layout;
 use crate::messages::{Reply, Request, Verdict};
@@ -21,6 +22,16 @@ pub fn epoch_prefix(epoch: Epoch) -> String {
 #[pyfunction]
 pub fn later_prefix(epoch: Epoch) -> String {
     Keys::shelf(epoch, Shelf::Later)
+}
+
+#[pyfunction]
+pub fn serves_store(rank: Rank, world_size: u32, ranks_per_store: u32) -> bool {
+    checkin::serves(rank, world_size, ranks_per_store)
+}
+
+#[pyfunction]
+pub fn store_for(name: &str, count: usize) -> Option<usize> {
+    checkin::store_for(name, count)
 }
 
 type Labelled = (Option<String>, Group);
@@ -38,6 +49,8 @@ struct Call<'py> {
     job: Option<String>,
     hints: Vec<(String, String)>,
     recurring: bool,
+    quick: bool,
+    commits: bool,
     steps: Vec<(String, String, Option<Labelled>)>,
     unrouted_key: Option<String>,
     leases: (u64, Vec<Epoch>, Vec<Epoch>),
@@ -54,14 +67,20 @@ struct Location {
     store: String,
     hosts_store: bool,
     beacon: Option<(String, u16)>,
+    is_further: bool,
+    serves: Option<(String, u16)>,
 }
 
 #[pyclass(frozen, module = "rankgroups._core")]
-pub struct CheckIn(Mutex<Machine>);
+pub struct CheckIn {
+    machine: Mutex<Machine>,
+    #[pyo3(get)]
+    takes_lease: bool,
+}
 
 impl CheckIn {
     fn machine(&self) -> MutexGuard<'_, Machine> {
-        self.0
+        self.machine
             .lock()
             .unwrap_or_else(std::sync::PoisonError::into_inner)
     }
@@ -76,25 +95,38 @@ impl CheckIn {
         nonce: Epoch,
         avoid: Option<Epoch>,
         started_and_timeout: (f64, f64),
-        exchange: Option<(PyRef<Exchange>, Vec<u8>, Vec<u8>)>,
+        exchange: Option<(PyRef<Exchange>, &[u8], &[u8])>,
     ) -> Self {
         let (started, timeout) = started_and_timeout;
         let (holder, live, expired) = call.leases;
-        let (wanted, now, later) = exchange
-            .map(|(exchange, now, later)| (exchange.0.wanted.clone(), now, later))
+        let members: Members = call.members.into();
+        let (wanted, carries, now, later) = exchange
+            .map(|(e, now, later)| {
+                (
+                    e.0.wanted.clone(),
+                    e.0.carries(&members),
+                    now.into(),
+                    later.into(),
+                )
+            })
             .unwrap_or_default();
-        let shelves = [(Shelf::Now, now), (Shelf::Later, later)];
+        let beacon = |(address, port)| Beacon { address, port };
+        let shelves: [(Shelf, Vec<u8>); 2] = [(Shelf::Now, now), (Shelf::Later, later)];
         let route = match (here.on_loopback, here.store_address) {
             (true, _) => Route::Loopback,
             (false, Some(address)) => Route::Network(address),
             (false, None) => Route::Fixed,
         };
-        Self(Mutex::new(Machine::new(Config {
+        let config = Config {
             keys: match call.world_epoch {
                 Some(epoch) => Keys::in_world(epoch, &call.key),
                 None => Keys::new(&call.key),
             },
-            members: call.members.into(),
+            quick: call.quick.then_some(Quick {
+                commits: call.commits,
+                on_further_store: here.is_further,
+            }),
+            members,
             rank: call.rank,
             subject: call.subject,
             terms: Arc::new(Terms::new(&call.settings, &call.layout.0)),
@@ -108,7 +140,7 @@ impl CheckIn {
                 pid: here.pid,
                 address: here.address,
                 route,
-                beacon: here.beacon.map(|(address, port)| Beacon { address, port }),
+                beacon: here.beacon.map(beacon),
             },
             store: here.store,
             nonce,
@@ -122,6 +154,8 @@ impl CheckIn {
                 .filter(|(_, value)| !value.is_empty())
                 .collect(),
             wanted,
+            carries,
+            serves: here.serves.map(beacon),
             leases: Leases {
                 holder,
                 live,
@@ -133,7 +167,11 @@ impl CheckIn {
                 group: group.map(|(label, members)| (label, members.into())),
             })),
             unrouted_key: call.unrouted_key,
-        })))
+        };
+        Self {
+            takes_lease: config.takes_lease(),
+            machine: Mutex::new(Machine::new(config)),
+        }
     }
 
     fn resume(
@@ -162,6 +200,12 @@ impl CheckIn {
 
     fn epoch(&self) -> Option<Epoch> {
         self.machine().epoch()
+    }
+
+    /// Each one's rank, host, address and port.
+    fn servers(&self) -> Vec<(Rank, String, String, u16)> {
+        let servers = self.machine().servers().into_iter();
+        Vec::from_iter(servers.map(|s| (s.rank, s.host, s.port.address, s.port.port)))
     }
 
     fn verdict(&self) -> Option<Verdict> {

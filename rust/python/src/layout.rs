@@ -52,6 +52,10 @@ impl Layout {
         self.0.smallest_world()
     }
 
+    fn labels(&self) -> Vec<&str> {
+        self.0.labels().collect()
+    }
+
     fn canonical(&self) -> Vec<String> {
         self.0.canonical()
     }

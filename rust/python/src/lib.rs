@@ -17,7 +17,7 @@ fn layout_error(error: rankgroups_core::LayoutError) -> PyErr {
 #[pymodule]
 mod _core {
     #[pymodule_export]
-    use crate::checkin::{CheckIn, epoch_prefix, later_prefix};
+    use crate::checkin::{CheckIn, epoch_prefix, later_prefix, serves_store, store_for};
     #[pymodule_export]
     use crate::costs::{Job, members_only_hang};
     #[pymodule_export]
@@ -31,6 +31,8 @@ mod _core {
     const MAX_SIMULATED: u32 = rankgroups_core::costs::MAX_SIMULATED;
     #[pymodule_export]
     const MAX_WORLD_SIZE: u32 = rankgroups_core::MAX_WORLD_SIZE;
+    #[pymodule_export]
+    const RANKS_PER_STORE: u32 = rankgroups_core::checkin::RANKS_PER_STORE;
     #[pymodule_export]
     const PREFETCH_LIMIT: u32 = rankgroups_core::exchange::PREFETCH_LIMIT;
 }

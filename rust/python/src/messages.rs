@@ -16,7 +16,7 @@ pub enum Request {
     Delete { key: String },
     Wait { key: String, until: f64 },
     Fetch { keys: Vec<String>, until: f64 },
-    Connect { until: f64 },
+    Connect { addresses: Vec<Vec<u8>>, until: f64 },
     Probe { beacons: Vec<(String, u16)> },
     Sleep { until: f64 },
     Log { message: String },
@@ -41,7 +41,8 @@ impl From<core::Request> for Request {
                 keys,
                 until: until.as_secs_f64(),
             },
-            Core::Connect { until } => Self::Connect {
+            Core::Connect { addresses, until } => Self::Connect {
+                addresses,
                 until: until.as_secs_f64(),
             },
             Core::Probe { beacons } => Self::Probe {
@@ -64,7 +65,7 @@ pub enum Reply {
     Found { exists: bool },
     Sum { total: i64 },
     Value { value: Option<Vec<u8>> },
-    Refused { refused: Vec<bool> },
+    Probed { listening: Vec<Option<bool>> },
 }
 
 impl From<&Reply> for core::Reply {
@@ -77,7 +78,7 @@ impl From<&Reply> for core::Reply {
             Reply::Found { exists } => Self::Found(*exists),
             Reply::Sum { total } => Self::Sum(*total),
             Reply::Value { value } => Self::Value(value.clone()),
-            Reply::Refused { refused } => Self::Refused(refused.clone()),
+            Reply::Probed { listening } => Self::Probed(listening.clone()),
         }
     }
 }
@@ -85,6 +86,7 @@ impl From<&Reply> for core::Reply {
 #[pyclass(frozen, module = "rankgroups._core")]
 pub enum Verdict {
     Commit {},
+    NotQuick {},
     Mismatch {
         message: String,
     },
@@ -108,6 +110,7 @@ impl From<Outcome> for Verdict {
         };
         let (missing_ranks, message) = (failure.missing_ranks(), failure.message);
         match failure.kind {
+            FailureKind::NotQuick => Self::NotQuick {},
             FailureKind::Mismatch => Self::Mismatch { message },
             FailureKind::Timeout(_) => Self::Timeout {
                 message,

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use sha2::{Digest, Sha256};
-
 use super::counters::TallyChange;
 use super::diagnosis::Stage;
 use super::keys::{Keys, Slot};
@@ -12,9 +10,9 @@ use super::pace::{LINGER, OVERTIME};
 use super::request::{Reply, Request};
 use super::roll::Roll;
 use super::store::Blocking;
-use super::wire::{Decision, Head, Note, Position};
+use super::wire::{Decision, Head, Note, Parcel, Position};
 use super::{Failure, Step};
-use crate::name::leading_bits;
+use crate::name::digest;
 use crate::ranks;
 
 /// How many of its next steps a slow member lists.
@@ -28,15 +26,25 @@ enum Task {
 }
 
 impl Member {
-    pub(super) async fn connect(&mut self, head: &Head) -> Result<Decision, Failure> {
+    pub(super) async fn connect(
+        &mut self,
+        head: &Head,
+        mut parcel: Parcel,
+    ) -> Result<Decision, Failure> {
         self.finish_wait().await;
         // Peers that had *go* only just before the deadline must not be taken for silent ones.
         let reported = self.now() + self.time_to_report(head);
-        self.put_off_deadline(reported.min(self.now().max(self.config.timeout) + OVERTIME));
+        let timeout = self.config.timeout;
+        self.set_deadline(reported.clamp(timeout, self.now().max(timeout) + OVERTIME));
 
-        let wanted = self.config.wanted.iter();
-        let keys = wanted.map(|&(shelf, rank)| Keys::addresses(head.epoch, shelf, rank));
-        let mut task = match Vec::from_iter(keys) {
+        let (mut carried, mut keys) = (Vec::new(), Vec::new());
+        for &(shelf, rank) in &self.config.wanted {
+            match parcel.take(shelf, rank) {
+                Some(addresses) => carried.push(addresses),
+                None => keys.push(Keys::addresses(head.epoch, shelf, rank)),
+            }
+        }
+        let mut task = match keys {
             keys if keys.is_empty() => Task::Connect,
             keys => Task::Fetch(keys),
         };
@@ -56,15 +64,26 @@ impl Member {
                     }
                     false => Note::Connecting(None),
                 },
-                Task::Connect => match self.ask(Request::Connect { until }).await {
+                Task::Connect => match self
+                    .ask(Request::Connect {
+                        addresses: std::mem::take(&mut carried),
+                        until,
+                    })
+                    .await
+                {
                     Reply::Connecting(step) => Note::Connecting(position(&self.config.steps, step)),
                     Reply::Failed(reason) => {
                         return self.report_failure(head, &reason, reported).await;
                     }
+                    _ if !head.commits => {
+                        // For the diagnosis of a peer that does not get this far.
+                        self.note(head, Note::Connected).await;
+                        return Ok(Decision::Commit);
+                    }
                     _ => {
                         let tally = self.tally(head.epoch, TallyChange::Connected).await;
                         if tally.connected() == head.size {
-                            return self.decide(head, Slot::Commit, Decision::Proceed).await;
+                            return self.decide(head, Slot::Commit, Decision::Commit).await;
                         }
                         task = Task::Commit;
                         continue;
@@ -93,7 +112,9 @@ impl Member {
             let decision = self.decide(head, Slot::Commit, Decision::Superseded);
             return decision.await.map(Some);
         }
-        let reads_roll = self.leads() || (self.log_is_due() && self.roll_is_cheap());
+        // Without a commit the leader may have finished and left.
+        let watches_all = self.leads() || (!head.commits && self.watches_leader());
+        let reads_roll = watches_all || (self.log_is_due() && self.roll_is_cheap());
         let roll = match reads_roll {
             true => self.roll(head).await?,
             false => Roll::default(),
@@ -105,7 +126,7 @@ impl Member {
         };
         self.log_wait(&format!("{awaited} to connect")).await;
 
-        let death = if self.leads() {
+        let death = if watches_all {
             let behind = roll
                 .identities()
                 .filter(|&(rank, _)| !roll.has_connected(rank));
@@ -146,11 +167,14 @@ impl Member {
 }
 
 fn position(steps: &[Step], index: usize) -> Option<Position> {
-    let digest = |step: &Step| leading_bits(Sha256::new_with_prefix(&step.name)) as u64;
     let (current, ahead) = steps.get(index..)?.split_first()?;
     Some(Position {
-        step: digest(current),
+        step: digest(&current.name),
         title: current.title(),
-        ahead: ahead.iter().take(STEPS_AHEAD).map(digest).collect(),
+        ahead: ahead
+            .iter()
+            .take(STEPS_AHEAD)
+            .map(|step| digest(&step.name))
+            .collect(),
     })
 }

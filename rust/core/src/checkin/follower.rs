@@ -45,6 +45,10 @@ impl Member {
         let leader = self.config.members.lowest();
         let (mut woken, mut pause) = (false, NAP);
         let mut next_report = self.next_look();
+        // Half of a job comes before its leader, and would look for the head in vain.
+        if self.config.recurring && spent.is_none() && notice_until.is_none() {
+            self.wait(&self.config.keys.door(None), next_report).await;
+        }
         loop {
             let found = match self.peek::<Head>(self.config.keys.head()).await? {
                 Some(head) if Some(head.epoch) != spent => {

@@ -3,6 +3,7 @@
 use super::Epoch;
 use crate::Rank;
 use crate::exchange::Shelf;
+use crate::name::digest;
 
 /// The meeting place of one call.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -52,6 +53,10 @@ impl Keys {
         self.in_world
     }
 
+    pub(super) fn quick_epoch(&self) -> Epoch {
+        digest(&self.name)
+    }
+
     /// The store prefix, without a final slash, of everything that belongs to an epoch.
     pub fn prefix(epoch: Epoch) -> String {
         format!("rankgroups/{epoch:016x}")
@@ -84,7 +89,7 @@ impl Keys {
         format!("rankgroups/{}/head", self.name)
     }
 
-    /// Appears when the head has moved on from `epoch`.
+    /// Appears when the head has moved on from `epoch`. Without one, when there first is a head.
     pub(super) fn door(&self, epoch: Option<Epoch>) -> String {
         match epoch {
             Some(epoch) => format!("{}/door", Self::prefix(epoch)),
@@ -94,6 +99,15 @@ impl Keys {
 
     pub(super) fn slot(epoch: Epoch, slot: Slot) -> String {
         format!("{}/{slot:?}", Self::prefix(epoch))
+    }
+
+    /// The keys of a quick check-in, up to *go* or through a commit.
+    pub(super) fn quick(&self, committed: bool) -> impl Iterator<Item = String> {
+        use Slot::{Commit, Go, Gone, Roll, Tally, Tickets};
+        let epoch = self.quick_epoch();
+        let slots = [Roll, Go, Tickets, Commit, Tally, Gone].into_iter();
+        let slots = slots.take(if committed { 6 } else { 3 });
+        slots.map(move |slot| Self::slot(epoch, slot))
     }
 
     /// An epoch's shared keys, in batches that different members may delete at the same time.

@@ -6,7 +6,7 @@ use super::keys::{Keys, Slot};
 use super::member::Member;
 use super::pace::{LINGER, NAP};
 use super::roll::Roll;
-use super::wire::{Decision, Head, Progress};
+use super::wire::{Decision, Head, Parcel, Progress};
 use super::{Failure, FailureKind, Outcome};
 use crate::ranks;
 
@@ -30,6 +30,7 @@ impl Member {
             origin: self.config.origin.clone(),
             pulse: self.pulse(),
             leaves_last: self.config.hosts_store || !self.config.recurring,
+            commits: true,
         };
         self.sign(&head).await;
         self.set(keys.head(), &head).await;
@@ -74,10 +75,19 @@ impl Member {
 
     /// Decides *go*, once every ticket is drawn.
     pub(super) async fn judge(&self, head: &Head) -> Result<Decision, Failure> {
-        match self.objection(head).await {
-            None => self.decide(head, Slot::Go, Decision::Proceed).await,
-            Some(failure) => self.fail(head, Slot::Go, failure).await,
+        let roll = match self.roll(head).await {
+            Ok(roll) => roll,
+            Err(damage) => return self.fail(head, Slot::Go, damage).await,
+        };
+        if let Some(failure) = self.objection(head, &roll).await {
+            return self.fail(head, Slot::Go, failure).await;
         }
+        let parcel = Parcel {
+            lead: None,
+            servers: self.reachable_servers(&roll).await,
+            addresses: roll.into_addresses(),
+        };
+        self.decide(head, Slot::Go, Decision::Go(parcel)).await
     }
 
     /// Only the leader reads the roll while waiting; its members read this summary.
@@ -115,8 +125,15 @@ impl Member {
         self.finish_wait().await;
         if all_gone && !self.config.recurring {
             let keys = &self.config.keys;
-            let meeting = [keys.head(), keys.door(None)];
-            for key in meeting.into_iter().chain(Keys::sweep(head.epoch).flatten()) {
+            let mut stale = Vec::new();
+            if self.config.quick.is_none() {
+                stale.extend([keys.head(), keys.door(None)]);
+                stale.extend(Keys::sweep(head.epoch).flatten());
+            }
+            if keys.is_one_worlds() {
+                stale.extend(keys.quick(self.config.quick.is_some()));
+            }
+            for key in stale {
                 self.delete(key).await;
             }
         }
@@ -133,7 +150,8 @@ impl Member {
                 self.nap(NAP).await;
             }
         }
-        let arrived = self.tickets(head.epoch, TicketChange::Close).await.drawn();
+        let drawn = self.tickets(head.epoch, TicketChange::Close).await.drawn();
+        let arrived = drawn.min(head.size - 1);
         let decision = match failure.kind {
             FailureKind::Replaced => Decision::Superseded,
             _ => Decision::Fail(failure.clone()),

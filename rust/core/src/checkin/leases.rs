@@ -5,10 +5,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Epoch;
 use super::keys::Keys;
 use super::member::Member;
 use super::wire::Head;
+use super::{Config, Epoch};
 use crate::exchange::Shelf;
 
 /// The epochs in which this process has left an address since its world was made.
@@ -27,6 +27,14 @@ struct Ledger {
     epochs: Vec<Epoch>,
 }
 
+impl Config {
+    /// A further store ends with its job, so what is left there needs no ledger.
+    pub fn takes_lease(&self) -> bool {
+        let is_further = self.quick.is_some_and(|quick| quick.on_further_store);
+        !self.recurring && !is_further && self.shelved().iter().any(|a| a.0 == Shelf::Later)
+    }
+}
+
 impl Member {
     /// Deletes the addresses that nobody can need any more, and lists those that stay.
     pub(super) async fn settle_leases(&self, committed: Option<&Head>) {
@@ -36,8 +44,7 @@ impl Member {
             live: mut epochs,
             mut expired,
         } = config.leases.clone();
-        let leaves_address = config.addresses.iter().any(|a| a.0 == Shelf::Later);
-        let taken = committed.filter(|_| leaves_address && !config.recurring);
+        let taken = committed.filter(|_| config.takes_lease());
         // A job on a fresh store has nothing to inherit, and spends no round trip on finding out.
         let follows_a_job = config.recurring && committed.is_some_and(|h| h.previous.is_some());
         if follows_a_job || (taken.is_some() && epochs.is_empty() && expired.is_empty()) {

@@ -11,7 +11,7 @@ use super::keys::Keys;
 use super::member::Member;
 use super::request::Request;
 use super::wire::Head;
-use super::{Beacon, Failure, Identity};
+use super::{Failure, Identity};
 use crate::Rank;
 
 const PROBES_PER_LOOK: usize = 256;
@@ -29,7 +29,7 @@ pub(super) struct Watch {
 }
 
 impl Member {
-    fn watches_leader(&self) -> bool {
+    pub(super) fn watches_leader(&self) -> bool {
         let members = &self.config.members;
         let stride = members.size().div_ceil(WATCHERS);
         let index = members.index_of(self.config.rank).unwrap_or(0);
@@ -67,8 +67,11 @@ impl Member {
         if beacons.is_empty() {
             return Vec::new();
         }
-        let refused = self.ask(Request::Probe { beacons }).await.refused();
-        let refusing = probed.iter().zip(refused).filter(|(_, refused)| *refused);
+        let answers = self.ask(Request::Probe { beacons }).await.probed();
+        let refusing = probed
+            .iter()
+            .zip(answers)
+            .filter(|(_, a)| *a == Some(false));
         let refusing: Vec<Rank> = refusing.map(|(&(rank, _), _)| rank).collect();
 
         let mut earlier = std::mem::take(&mut self.watch.suspects);
@@ -97,10 +100,9 @@ impl Member {
 
     /// Another host's loopback address would lead to this host.
     fn reaches(&self, peer: &Identity) -> bool {
-        let local = |beacon: &Beacon| beacon.address.starts_with("127.") || beacon.address == "::1";
         let own = &self.config.identity;
         peer.beacon
             .as_ref()
-            .is_some_and(|beacon| !local(beacon) || peer.host == own.host)
+            .is_some_and(|beacon| !beacon.is_loopback() || peer.host == own.host)
     }
 }

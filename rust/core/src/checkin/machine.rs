@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::member::Member;
 use super::request::{Kind, Reply, Request, WrongReply};
-use super::{Config, Epoch, Outcome, Rank};
+use super::{Config, Epoch, Outcome, Rank, Server};
 
 /// How long the store may be silent past the deadline, and once the outcome is known. Both are
 /// longer than the protocol then waits for any peer.
@@ -39,6 +39,7 @@ pub(super) struct Mailbox {
     pub abort: Option<String>,
     pub epoch: Option<Epoch>,
     pub outcome: Option<Outcome>,
+    pub servers: Vec<Server>,
 }
 
 #[derive(Clone, Default)]
@@ -145,6 +146,11 @@ impl Machine {
     /// The epoch that this member has joined.
     pub fn epoch(&self) -> Option<Epoch> {
         self.io.mailbox().epoch
+    }
+
+    /// The further stores that came with *go*.
+    pub fn servers(&self) -> Vec<Server> {
+        self.io.mailbox().servers.clone()
     }
 
     /// Known before the last requests, which only tidy up: it stands even if they fail.

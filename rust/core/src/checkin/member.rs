@@ -46,9 +46,9 @@ impl Member {
 
     pub async fn run(mut self) {
         let outcome = match self.attempt().await {
-            Ok(Decision::Proceed) => Ok(()),
+            Ok(Decision::Commit) => Ok(()),
             Ok(Decision::Fail(failure)) => Err(failure),
-            Ok(Decision::Superseded) => Err(self.replaced()),
+            Ok(Decision::Go(_) | Decision::Superseded) => Err(self.replaced()),
             Err(failure) => Err(self.announce(failure).await),
         };
         self.io.mailbox().outcome = Some(outcome.clone());
@@ -59,8 +59,8 @@ impl Member {
             return;
         };
         if outcome.is_ok() {
-            if !self.config.recurring {
-                self.withdraw(head.epoch, &[Shelf::Now]).await;
+            if !self.config.recurring && head.commits {
+                self.withdraw(head.epoch, true).await;
             }
             if self.was_slow {
                 self.delete(Keys::status(self.config.rank)).await;
@@ -76,18 +76,20 @@ impl Member {
 
     /// The decision that ends the call, or a failure that no peer knows of yet.
     async fn attempt(&mut self) -> Result<Decision, Failure> {
-        let (head, go) = match self.leads() {
-            true => self.lead().await?,
-            false => self.follow().await?,
+        let (head, go) = match self.config.quick {
+            Some(quick) => self.meet_quickly(quick).await?,
+            None if self.leads() => self.lead().await?,
+            None => self.follow().await?,
         };
-        if go == Decision::Proceed {
+        if let Decision::Go(mut parcel) = go {
             if let Some(warning) = self.odd_origin(&head, self.config.rank, &self.config.origin) {
                 self.log(warning).await;
             }
-            return self.connect(&head).await;
+            self.io.mailbox().servers = std::mem::take(&mut parcel.servers);
+            return self.connect(&head, parcel).await;
         }
         // After *go* a slow peer may still read the addresses, so they stay for the next epoch.
-        self.withdraw(head.epoch, &[Shelf::Now, Shelf::Later]).await;
+        self.withdraw(head.epoch, false).await;
         Ok(go)
     }
 
@@ -111,8 +113,8 @@ impl Member {
     /// roll there is no *go*, and if it signs later its addresses land behind the real ones.
     pub async fn sign(&mut self, head: &Head) {
         let rank = self.config.rank;
-        let agrees = self.config.terms.digest() == head.digest;
-        if !agrees {
+        let digest = self.config.terms.digest();
+        if digest != head.digest {
             let key = Keys::slot(head.epoch, Slot::Dissent);
             let value = wire::encode(&(rank, self.config.terms.excerpt()));
             self.ask(Request::SetOnce { key, value }).await;
@@ -120,13 +122,17 @@ impl Member {
         let record = Signature::Arrived(Record {
             rank,
             identity: self.config.identity.clone(),
-            agrees,
+            digest,
             origin: Some(self.config.origin.clone()).filter(|own| *own != head.origin),
             failure: self.abort_reason(),
+            addresses: Vec::from_iter(
+                (self.config.carried().iter()).map(|(shelf, value)| (*shelf, value.clone().into())),
+            ),
+            serves: self.config.serves.clone(),
         });
         self.append(Keys::slot(head.epoch, Slot::Roll), &record)
             .await;
-        for (shelf, value) in &self.config.addresses {
+        for (shelf, value) in self.config.shelved() {
             let (key, value) = (Keys::addresses(head.epoch, *shelf, rank), value.clone());
             self.ask(Request::Append { key, value }).await;
         }
@@ -146,10 +152,10 @@ impl Member {
         }
     }
 
-    /// Deletes the addresses that this member published on these shelves.
-    pub async fn withdraw(&self, epoch: Epoch, shelves: &[Shelf]) {
-        for (shelf, _) in &self.config.addresses {
-            if shelves.contains(shelf) {
+    /// Deletes the addresses that this member has shelved.
+    pub async fn withdraw(&self, epoch: Epoch, keep_later: bool) {
+        for (shelf, _) in self.config.shelved() {
+            if !(keep_later && *shelf == Shelf::Later) {
                 self.delete(Keys::addresses(epoch, *shelf, self.config.rank))
                     .await;
             }
@@ -170,7 +176,7 @@ impl Member {
         for shelf in [Shelf::Now, Shelf::Later] {
             self.delete(Keys::addresses(previous, shelf, *rank)).await;
         }
-        let doors = [vec![keys.door(Some(previous))], vec![keys.door(None)]];
+        let doors = [vec![keys.door(Some(previous))]];
         for (turn, batch) in (0..).zip(Keys::sweep(previous).chain(doors)) {
             let sweeper = match committed {
                 true => members.at(turn % members.size()),
@@ -198,8 +204,8 @@ impl Member {
         self.io.mailbox().deadline
     }
 
-    pub fn put_off_deadline(&self, until: Duration) {
-        self.io.mailbox().deadline = until.max(self.config.timeout);
+    pub fn set_deadline(&self, until: Duration) {
+        self.io.mailbox().deadline = until;
     }
 
     pub fn lag(&self) -> Duration {

@@ -12,6 +12,8 @@
 //! counter, so that a ticket alone tells a newcomer whether the epoch ended before it came. Only
 //! a live leader writes *go*, so an epoch left by a crash can never succeed.
 //!
+//! A later call first tries a shorter form of steps 1 to 3, which `quick` describes.
+//!
 //! The driver feeds [`Machine::resume`] the time and the [`Reply`] to the last [`Request`].
 
 mod connect;
@@ -25,8 +27,10 @@ mod liveness;
 mod machine;
 mod member;
 mod pace;
+mod quick;
 mod request;
 mod roll;
+mod servers;
 pub mod simulation;
 mod store;
 mod terms;
@@ -44,6 +48,7 @@ pub use keys::Keys;
 pub use leases::Leases;
 pub use machine::{Machine, Time};
 pub use request::{Reply, Request, WrongReply};
+pub use servers::{RANKS_PER_STORE, Server, serves, store_for};
 pub use terms::{Origin, Terms};
 
 pub type Epoch = u64;
@@ -64,6 +69,12 @@ pub struct Identity {
 pub struct Beacon {
     pub address: String,
     pub port: u16,
+}
+
+impl Beacon {
+    fn is_loopback(&self) -> bool {
+        self.address.starts_with("127.") || self.address == "::1"
+    }
 }
 
 /// Something that blocks, while connecting, until all of its members have entered it.
@@ -105,11 +116,21 @@ pub enum Route {
     Network(String),
 }
 
+/// How a later call tries the quick check-in.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Quick {
+    /// Without a commit, a member has finished once it has connected, as under torch.
+    pub commits: bool,
+    pub on_further_store: bool,
+}
+
 /// One member's part in one call.
 #[derive(Debug, Clone, Default)]
 pub struct Config {
     /// Where the members meet.
     pub keys: Keys,
+    /// Only for keys within a world.
+    pub quick: Option<Quick>,
     pub members: Members,
     pub rank: Rank,
     /// What is being built, as in `waiting in {subject}`.
@@ -137,12 +158,36 @@ pub struct Config {
     /// Opaque values that delimit themselves: a reader must ignore what follows the first.
     pub addresses: Vec<(Shelf, Vec<u8>)>,
     pub wanted: Vec<(Shelf, Rank)>,
+    /// Whether the addresses may travel in the roll and in *go*: the call is small, and nobody
+    /// reads one after it.
+    pub carries: bool,
+    /// Where this member serves a further store.
+    pub serves: Option<Beacon>,
     pub leases: Leases,
     /// In the order in which the driver takes them.
     pub steps: Vec<Step>,
     /// For a call that was routed from torch's: followed by a group rank, the key that a member
     /// writes if it makes the call without routing. It is empty if there is no such key.
     pub unrouted_key: Option<String>,
+}
+
+/// Every member reads all carried addresses, and a store takes no value above 8 MB.
+const MOST_CARRIED_BYTES: usize = 8 << 10;
+
+impl Config {
+    /// The addresses that go on the roll.
+    fn carried(&self) -> &[(Shelf, Vec<u8>)] {
+        let bytes: usize = self.addresses.iter().map(|(_, value)| value.len()).sum();
+        match self.carries && bytes <= MOST_CARRIED_BYTES {
+            true => &self.addresses,
+            false => &[],
+        }
+    }
+
+    /// Those that go under keys of their own.
+    fn shelved(&self) -> &[(Shelf, Vec<u8>)] {
+        &self.addresses[self.carried().len()..]
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -157,6 +202,8 @@ pub enum FailureKind {
     /// the former listening at this address, which is how the latter reach their host. Without
     /// one, torch is to choose.
     Rebind(Option<String>),
+    /// The quick check-in was slow or amiss. The full one comes next, on the job's own store.
+    NotQuick,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -54,9 +54,11 @@ pub enum Request {
     },
     /// Build the communicators. The reply may be [`Reply::Failed`].
     Connect {
+        /// The peers' addresses that came with *go*, in the first such request.
+        addresses: Vec<Vec<u8>>,
         until: Duration,
     },
-    /// Try to connect to each, briefly: [`Reply::Refused`].
+    /// Try to connect to each, briefly: [`Reply::Probed`].
     Probe {
         beacons: Vec<Beacon>,
     },
@@ -78,8 +80,8 @@ pub enum Reply {
     Found(bool),
     Sum(i64),
     Value(Option<Vec<u8>>),
-    /// Per beacon, whether its host said that nothing listens there.
-    Refused(Vec<bool>),
+    /// Per beacon, whether something listens there, if its host said.
+    Probed(Vec<Option<bool>>),
 }
 
 /// A request without its arguments.
@@ -133,7 +135,7 @@ impl Kind {
                     Self::Connect,
                     Reply::Done | Reply::Connecting(_) | Reply::Failed(_)
                 )
-                | (Self::Probe, Reply::Refused(_))
+                | (Self::Probe, Reply::Probed(_))
         )
     }
 
@@ -159,10 +161,10 @@ impl Reply {
         value
     }
 
-    pub(super) fn refused(self) -> Vec<bool> {
-        let Self::Refused(refused) = self else {
+    pub(super) fn probed(self) -> Vec<Option<bool>> {
+        let Self::Probed(answers) = self else {
             unreachable!("{self:?} answers no probe")
         };
-        refused
+        answers
     }
 }

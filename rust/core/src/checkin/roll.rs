@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::keys::{Keys, Slot};
 use super::member::Member;
-use super::wire::{self, Head, Note, Position, Record, Signature};
+use super::wire::{self, Addresses, Head, Note, Position, Record, Signature};
 use super::{Failure, Identity, Route};
 use crate::{Members, Rank, ranks};
 
@@ -76,8 +76,18 @@ impl Roll {
         Some([listener('.')?, listener(':')?])
     }
 
-    pub fn dissenters(&self) -> Vec<Rank> {
-        self.ranks_where(|record| !record.agrees)
+    pub fn dissenters(&self, digest: u128) -> Vec<Rank> {
+        self.ranks_where(|record| record.digest != digest)
+    }
+
+    /// Whether it holds each member once, and nobody else.
+    pub fn is_complete(&self, members: &Members) -> bool {
+        self.records.len() == members.size() as usize && self.absent(members).is_empty()
+    }
+
+    pub fn into_addresses(self) -> Vec<(Rank, Addresses)> {
+        let records = self.records.into_iter().filter(|r| !r.addresses.is_empty());
+        records.map(|r| (r.rank, r.addresses)).collect()
     }
 
     /// The ranks that have said nothing since they signed.

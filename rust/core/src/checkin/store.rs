@@ -83,6 +83,9 @@ impl Member {
     }
 
     pub async fn head_has_moved(&self, epoch: Epoch) -> Result<bool, Failure> {
+        if self.config.quick.is_some() {
+            return Ok(false);
+        }
         let head: Option<Head> = self.peek(self.config.keys.head()).await?;
         Ok(head.is_none_or(|head| head.epoch != epoch))
     }

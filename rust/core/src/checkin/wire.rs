@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
-use super::{Epoch, Failure, FailureKind, Identity, Origin};
+use super::{Beacon, Epoch, Failure, FailureKind, Identity, Origin, Server};
 use crate::Rank;
+use crate::exchange::Shelf;
 
 /// Changes with the protocol, so that different releases refuse each other.
-const MAGIC: &[u8; 4] = b"RGv2";
+const MAGIC: &[u8; 4] = b"RGv3";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Head {
@@ -24,26 +26,51 @@ pub(super) struct Head {
     pub pulse: Duration,
     /// Whether the leader waits for its members to leave after a commit.
     pub leaves_last: bool,
+    pub commits: bool,
 }
 
 /// The first frame under a decision's key counts; more may have been appended.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Decision {
-    Proceed,
+    Go(Parcel),
+    Commit,
     Fail(Failure),
     /// The head has moved on. This is also what wakes a waiter on any other key.
     Superseded,
+}
+
+pub(super) type Addresses = Vec<(Shelf, ByteBuf)>;
+
+/// What comes with *go*.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Parcel {
+    /// What a quick check-in has no head for: the leader, the pulse and whether the call commits.
+    pub lead: Option<(Identity, Duration, bool)>,
+    /// By ascending rank, those that members have put on the roll.
+    pub addresses: Vec<(Rank, Addresses)>,
+    pub servers: Vec<Server>,
+}
+
+impl Parcel {
+    pub fn take(&mut self, shelf: Shelf, rank: Rank) -> Option<Vec<u8>> {
+        let index = self.addresses.binary_search_by_key(&rank, |each| each.0);
+        let mut own = self.addresses[index.ok()?].1.iter_mut();
+        let (_, value) = own.find(|each| each.0 == shelf)?;
+        Some(std::mem::take(value).into_vec())
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Record {
     pub rank: Rank,
     pub identity: Identity,
-    pub agrees: bool,
+    pub digest: u128,
     /// Only if it is not the leader's.
     pub origin: Option<Origin>,
     /// Why this member cannot go on.
     pub failure: Option<String>,
+    pub addresses: Addresses,
+    pub serves: Option<Beacon>,
 }
 
 /// What members append to the roll.

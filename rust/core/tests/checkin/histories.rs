@@ -6,7 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use rankgroups_core::Rank;
 use rankgroups_core::checkin::simulation::{Fault, Simulation, Trace};
-use rankgroups_core::checkin::{Config, Epoch, FailureKind, Keys, Leases, Outcome};
+use rankgroups_core::checkin::{Config, Epoch, FailureKind, Keys, Leases, Outcome, Quick};
 use rankgroups_core::exchange::Shelf;
 
 use crate::{DEADLINE, drain, member, steady, terms};
@@ -31,6 +31,10 @@ struct History {
     simulation: Simulation<Box<dyn FnMut() -> Duration>>,
     size: u32,
     recurring: bool,
+    /// For a later call of a world of ours.
+    quick: Option<Quick>,
+    world: Epoch,
+    carries: bool,
     /// Where addresses lie: on-demand groups' outlive the call.
     shelf: Shelf,
     /// By process number.
@@ -47,11 +51,19 @@ impl History {
         let mut simulation = Simulation::new(latency);
         simulation.keep_addresses = true;
         simulation.firewall = rng.u8(..4) == 0;
+        let recurring = rng.bool();
+        let quick = Quick {
+            commits: rng.bool(),
+            on_further_store: rng.bool(),
+        };
         Self {
             seed,
             shelf: rng.choice([Shelf::Now, Shelf::Later]).unwrap(),
             size: rng.u32(1..6),
-            recurring: rng.bool(),
+            recurring,
+            quick: (!recurring && rng.bool()).then_some(quick),
+            world: 0,
+            carries: rng.bool(),
             rng,
             simulation,
             started: Vec::new(),
@@ -72,6 +84,12 @@ impl History {
             addresses: vec![(self.shelf, self.started.len().to_le_bytes().into())],
             recurring: self.recurring,
             avoid,
+            keys: match self.quick {
+                Some(_) => Keys::in_world(self.world, "call"),
+                None => Keys::new("world"),
+            },
+            quick: self.quick.filter(|_| avoid.is_none()),
+            carries: self.carries,
             ..member(self.size, rank, self.started.len() as u64, &terms(engine))
         };
         let latest = rng.choice(if troubled {
@@ -118,6 +136,9 @@ impl History {
     }
 
     fn healthy_job(&mut self) {
+        // A call that has committed is not made again.
+        let committed = |trace: &Trace| trace.outcome == Some(Ok(()));
+        self.world += u64::from(self.traces.iter().any(committed));
         for rank in 0..self.size {
             self.start(rank, false, None);
         }
@@ -171,6 +192,8 @@ impl History {
             }
             match (&trace.outcome, trace.epoch) {
                 (Some(Err(failure)), _) if failure.kind == FailureKind::Replaced => {}
+                // Without a commit, a member that has connected owes nothing to those that fail.
+                (Some(Ok(())), _) if config.quick.is_some_and(|quick| !quick.commits) => {}
                 (Some(outcome), Some(epoch)) => {
                     let first = outcomes.entry(epoch).or_insert(shared_part(outcome));
                     assert_eq!(
@@ -218,8 +241,13 @@ fn attempts_never_mix_members_agree_and_a_healthy_job_finishes() {
 #[test]
 fn finished_attempts_leave_no_pile_of_keys() {
     // A world leaves its ten shared keys, and an address per rank, until the next replaces them.
-    for (recurring, most) in [(true, 10 + 4), (false, 0)] {
+    let quick = Some(Quick {
+        commits: true,
+        on_further_store: false,
+    });
+    for (recurring, quick, most) in [(true, None, 10 + 4), (false, None, 0), (false, quick, 0)] {
         let mut history = History::new(1);
+        history.quick = quick;
         (history.size, history.recurring, history.shelf) = (4, recurring, Shelf::Now);
         for _ in 0..200 {
             history.healthy_job();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rankgroups_core::checkin::Config;
+use rankgroups_core::checkin::{Beacon, Config, Keys, Quick, serves};
 use rankgroups_core::exchange::Shelf;
 
 use crate::{drain, failure, member, steady, terms};
@@ -25,8 +25,60 @@ fn round_trips_do_not_follow_the_number_of_ranks() {
                 .max()
                 .unwrap();
             assert!(
-                most <= [14, 23][restart as usize],
+                most <= [13, 23][restart as usize],
                 "{most} round trips at {size} ranks"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_quick_call_without_a_commit_takes_three_round_trips() {
+    for size in [2, 64, 4096] {
+        let (mut simulation, terms) = (steady(), terms("native"));
+        for rank in 0..size {
+            let config = Config {
+                keys: Keys::in_world(1, "call"),
+                quick: Some(Quick {
+                    commits: false,
+                    on_further_store: false,
+                }),
+                recurring: false,
+                carries: size <= 64,
+                wanted: vec![(Shelf::Now, (rank + 1) % size)],
+                ..member(size, rank, rank.into(), &terms)
+            };
+            simulation.spawn(config, Duration::ZERO, None);
+        }
+        for trace in drain(&mut simulation) {
+            assert_eq!(trace.outcome, Some(Ok(())));
+            // A larger group reads its addresses afterwards.
+            assert_eq!(trace.traffic.round_trips, if size <= 64 { 3 } else { 5 });
+        }
+    }
+}
+
+#[test]
+fn go_lists_the_further_stores_that_the_leader_can_reach() {
+    for (firewall, expected) in [(false, vec![15, 31, 47]), (true, vec![])] {
+        let (mut simulation, terms) = (steady(), terms("native"));
+        simulation.firewall = firewall;
+        for rank in 0..64 {
+            let address = if rank == 63 { "127.0.0.1" } else { "10.0.0.1" };
+            let port = Beacon {
+                address: address.into(),
+                port: rank as u16,
+            };
+            let config = Config {
+                serves: serves(rank, 64, 16).then_some(port),
+                ..member(64, rank, rank.into(), &terms)
+            };
+            simulation.spawn(config, Duration::ZERO, None);
+        }
+        for trace in drain(&mut simulation) {
+            assert_eq!(
+                Vec::from_iter(trace.servers.iter().map(|s| s.rank)),
+                expected
             );
         }
     }

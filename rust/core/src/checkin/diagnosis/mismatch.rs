@@ -11,21 +11,16 @@ use crate::{Rank, ranks};
 
 impl Member {
     /// The leader's reason not to go, once every ticket is drawn.
-    pub async fn objection(&self, head: &Head) -> Option<Failure> {
-        let roll = match self.roll(head).await {
-            Ok(roll) => roll,
-            Err(damage) => return Some(damage),
-        };
+    pub async fn objection(&self, head: &Head, roll: &Roll) -> Option<Failure> {
         let mut records = roll.records.iter();
         if let Some((record, reason)) = records.find_map(|r| Some((r, r.failure.as_ref()?))) {
             return Some(self.failure_of(record.rank, &record.identity, reason, &[]));
         }
-        let lines = self.disagreements(head, &roll).await;
+        let lines = self.disagreements(head, roll).await;
         if !lines.is_empty() {
             return Some(failure(FailureKind::Mismatch, lines));
         }
-        if roll.records.len() != head.size as usize || !roll.absent(&self.config.members).is_empty()
-        {
+        if !roll.is_complete(&self.config.members) {
             return Some(wire::damaged(&Keys::slot(head.epoch, Slot::Roll)));
         }
         if roll.strands_loopback() {
@@ -114,7 +109,7 @@ impl Member {
                     .into(),
             ];
         }
-        let dissenters = roll.dissenters();
+        let dissenters = roll.dissenters(head.digest);
         if dissenters.is_empty() {
             return Vec::new();
         }

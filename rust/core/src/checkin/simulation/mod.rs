@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashSet};
 use std::time::Duration;
 
-use super::{Beacon, Config, Epoch, Machine, Outcome, Reply, Request, Time};
+use super::{Beacon, Config, Epoch, FailureKind, Machine, Outcome, Reply, Request, Server, Time};
 
 pub use store::{Store, Traffic};
 
@@ -39,6 +39,7 @@ pub struct Trace {
     /// Whether it took the store, which never fails here, for lost.
     pub lost_the_store: bool,
     pub epoch: Option<Epoch>,
+    pub servers: Vec<Server>,
     /// How long it ran.
     pub elapsed: Duration,
     /// The addresses that it was told to connect to, if `Simulation::keep_addresses`.
@@ -55,6 +56,8 @@ enum Next {
 
 struct Process {
     machine: Machine,
+    /// What it goes on with if its quick check-in does not succeed.
+    full: Option<Config>,
     start: Duration,
     suspended: Duration,
     /// Strikes when so many steps have been taken.
@@ -127,6 +130,10 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
         });
         let mut process = Box::new(Process {
             start: config.started,
+            full: config.quick.map(|_| Config {
+                quick: None,
+                ..config.clone()
+            }),
             machine: Machine::new(config),
             suspended: Duration::ZERO,
             fault,
@@ -160,6 +167,7 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
                 return Some(Trace {
                     outcome: process.machine.outcome(),
                     epoch: process.machine.epoch(),
+                    servers: process.machine.servers(),
                     elapsed: self.now - process.start,
                     ..process.trace
                 });
@@ -207,7 +215,19 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
         let request = process.machine.resume(time, reply);
         let Some(request) = request.expect("each reply fits its request") else {
             assert!(process.blocked.is_none(), "a connection was left blocked");
-            return false;
+            let not_quick = |o: Outcome| o.is_err_and(|f| f.kind == FailureKind::NotQuick);
+            if !process.machine.outcome().is_some_and(not_quick) {
+                return false;
+            }
+            process.machine = Machine::new(process.full.take().expect("it was quick"));
+            if let Some((_, Fault::Abort)) = process
+                .fault
+                .take_if(|f| f.1 == Fault::Abort && f.0 < process.steps)
+            {
+                process.machine.abort("simulated failure".into());
+            }
+            self.schedule(process, self.now);
+            return true;
         };
         let due = match &request {
             Request::Sleep { until } => process.at(*until).max(self.now),
@@ -235,11 +255,19 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
                 }
                 (*until, reply)
             }
-            Request::Connect { until } => (*until, self.connect(process)),
+            Request::Connect { addresses, until } => {
+                if self.keep_addresses && process.connecting.is_none() {
+                    process.fetched.extend(addresses.iter().cloned());
+                }
+                (*until, self.connect(process))
+            }
             Request::Probe { beacons } => {
                 let closed = |beacon: &Beacon| self.processes[usize::from(beacon.port)].is_none();
-                return Some(Reply::Refused(
-                    beacons.iter().map(|b| self.firewall || closed(b)).collect(),
+                return Some(Reply::Probed(
+                    beacons
+                        .iter()
+                        .map(|b| Some(!self.firewall && !closed(b)))
+                        .collect(),
                 ));
             }
             Request::Sleep { .. } => return Some(Reply::Done),

@@ -1,0 +1,120 @@
+"""NCCL communicators that are initialised at first use."""
+
+import gpu
+import pytest
+import torch
+import torch.distributed as dist
+from checks import all_are, check_sum, raised
+from gpu import sizes
+from torch.distributed.device_mesh import init_device_mesh
+
+import rankgroups as rg
+
+CUBE = rg.Mesh(dp=2, pp=2, tp=2)
+SQUARE = rg.Mesh(sp=2, tp=2)
+
+
+def use(group):
+    check_sum(group, dist.get_process_group_ranks(group), gpu.device())
+
+
+def test_a_lazy_world_leaves_a_cube_three_inits(gpu_job):
+    def main(rank):
+        groups = rg.init_dist(CUBE, lazy=["world"])
+        connections = [g.connection for g in groups.report.groups if g.backend == "nccl"]
+        assert connections == ["on_demand", "eager", "eager", "eager"]
+        for group in groups:
+            use(group.device_group)
+        assert sizes() == [2, 2, 2]
+        use(dist.group.WORLD)
+        assert (sizes(), gpu.calls("split")) == ([2, 2, 2, 8], [])
+        groups.destroy()
+
+    gpu_job.run(8, main)
+
+
+@pytest.mark.parametrize("nccl2", ["0", "1"])
+def test_only_what_is_used_is_initialised(gpu_job, nccl2):
+    def main(rank):
+        groups = rg.init_dist(SQUARE, lazy=True)
+        later = rg.new_group([0, 1, 2])
+        assert sizes() == []
+        if rank < 2:
+            use(groups["tp"].device_group)
+            use(groups["tp"].device_group)
+        if rank < 3:
+            use(later)
+        assert sizes() == [2] * (rank < 2) + [3] * (rank < 3)
+        # torch's own calls work on such a world.
+        for group in init_device_mesh("cuda", (2, 2)).get_all_groups():
+            use(group)
+        groups.destroy()
+
+    gpu_job.run(4, main, TORCH_DIST_USE_NCCL2=nccl2)
+
+
+def test_a_member_that_misses_the_first_use_is_named(gpu_job):
+    def main(rank):
+        groups = rg.init_dist({"tp": (0, 1, 2)}, lazy=True, timeout=3, startup_timeout=3)
+        if rank == 1:
+            return groups["tp"].cpu_group.group_name
+        with pytest.raises(RuntimeError) as error:
+            use(groups["tp"].device_group)
+        assert sizes() == []
+        return str(error.value)
+
+    for message in gpu_job.run(3, main)[::2]:
+        assert '2 of 3 ranks of the first use of group "tp" (0, 1, 2)' in message
+        assert "rank 1: never arrived" in message
+
+
+def test_a_routed_job_is_lazy_on_request_and_its_calls_wait_for_nobody(gpu_job):
+    def main(rank):
+        rg.install()
+        dist.init_process_group("nccl", device_id=gpu.device())
+        unused = dist.new_group([0, 1]) if rank == 0 else None
+        halves = dist.split_group(split_ranks=[[0, 2], [1, 3]])
+        mesh = init_device_mesh("cuda", (1, 4))
+        assert (sizes(), unused is None) == ([], rank != 0)
+        use(halves)
+        use(mesh.get_group(1))
+        assert (sizes(), gpu.calls("split")) == ([2, 4], [])
+        dist.destroy_process_group()
+
+    gpu_job.run(4, main, RANKGROUPS_LAZY="1")
+
+
+def test_the_first_use_may_come_in_a_compiled_function(gpu_job):
+    def main(rank):
+        rg.init_dist([], lazy=True)
+
+        @torch.compile(backend="eager")
+        def step():
+            torch._dynamo.graph_break()
+            use(dist.group.WORLD)
+
+        step()
+        assert sizes() == [2]
+        dist.destroy_process_group()
+
+    gpu_job.run(2, main)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_communicator_with_several_ids_gets_them_all(gpu_job, lazy):
+    def main(rank):
+        with rg.init_dist([(4, 3, 2, 1)], lazy=lazy) as groups:
+            use(dist.group.WORLD)
+            for group in groups:
+                use(group.device_group)
+
+    gpu_job.run(5, main, TORCH_NCCL_RANKS_PER_ROOT="2", RANKGROUPS_RANKS_PER_STORE="2")
+
+
+def test_members_must_agree_on_what_is_lazy(job):
+    def main(rank):
+        for bad, text in [("tp", "pass True, or a list"), (["tq"], "lazy names 'tq'")]:
+            assert text in str(raised(rg.init_dist, rg.Mesh(tp=2), lazy=bad))
+        return raised(rg.init_dist, rg.Mesh(tp=2), lazy=["tp"] * rank)
+
+    all_are(job.run(2, main), rg.PlanMismatch, "lazy=['tp']")
