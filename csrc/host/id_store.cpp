@@ -17,7 +17,7 @@ bool is_numbered(const std::string& key) {
 bool are_ids(const Keys& keys) {
   return !keys.empty() && std::ranges::all_of(keys, [](const std::string& key) {
     return is_numbered(key) || key.starts_with("UniqueNCCLID:") ||
-           key.starts_with("nccl_storekey_");
+           key.find("nccl_storekey_") != std::string::npos;
   });
 }
 

@@ -277,12 +277,9 @@ fn a_reply_that_does_not_fit_its_request_is_an_error() {
     let mut machine = Machine::new(connecting(1, true, DEADLINE));
     assert!(machine.resume(Time::default(), Some(Reply::Done)).is_err());
     assert!(machine.resume(Time::default(), None).is_ok());
-    assert!(machine.resume(Time::default(), Some(Reply::Done)).is_err());
-    assert!(
-        machine
-            .resume(Time::default(), Some(Reply::Value(None)))
-            .is_ok()
-    );
+    let value = Some(Reply::Value(None));
+    assert!(machine.resume(Time::default(), value).is_err());
+    assert!(machine.resume(Time::default(), Some(Reply::Done)).is_ok());
 }
 
 #[test]

@@ -114,11 +114,20 @@ impl History {
         self.started.push((config, fault));
     }
 
+    /// A world's call is made again only if it has committed nowhere.
+    fn move_on(&mut self) {
+        let committed = |trace: &Trace| trace.outcome == Some(Ok(()));
+        self.world += u64::from(self.traces.iter().any(committed));
+    }
+
     fn troubled_job(&mut self) {
+        self.move_on();
+        // Only the processes that made a world know its keys.
+        let most = if self.quick.is_some() { 1 } else { 2 };
         for rank in 0..self.size {
             for _ in 0..self
                 .rng
-                .choice([0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2])
+                .choice([0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, most])
                 .unwrap()
             {
                 self.start(rank, true, None);
@@ -126,7 +135,8 @@ impl History {
         }
         let mut retries = self.rng.u32(..2 * self.size);
         while let Some(trace) = self.simulation.next_exit() {
-            if retries > 0 && trace.outcome != Some(Ok(())) {
+            let can_retry = trace.outcome.is_some() || self.quick.is_none();
+            if retries > 0 && can_retry && trace.outcome != Some(Ok(())) {
                 retries -= 1;
                 let avoid = trace.epoch.filter(|_| trace.outcome.is_some());
                 self.start(self.started[trace.process].0.rank, true, avoid);
@@ -136,9 +146,7 @@ impl History {
     }
 
     fn healthy_job(&mut self) {
-        // A call that has committed is not made again.
-        let committed = |trace: &Trace| trace.outcome == Some(Ok(()));
-        self.world += u64::from(self.traces.iter().any(committed));
+        self.move_on();
         for rank in 0..self.size {
             self.start(rank, false, None);
         }
