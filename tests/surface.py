@@ -45,13 +45,14 @@ def describe(value):
 
 
 def paths():
-    found = [f"rankgroups.{name}" for name in rankgroups.__all__]
+    names = [name for name in rankgroups.__all__ if callable(getattr(rankgroups, name))]
+    found = [f"rankgroups.{name}" for name in names]
     for module in MODULES.split():
         held = vars(importlib.import_module(f"rankgroups.{module}"))
         found += [
             f"rankgroups.{module}.{name}"
-            for name in rankgroups.__all__
-            if getattr(held.get(name), "__module__", None) == f"rankgroups.{module}"
+            for name in names
+            if getattr(held.get(name), "__module__", "").split(".")[:2] == ["rankgroups", module]
         ]
     return found + FUNCTIONS
 

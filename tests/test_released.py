@@ -82,5 +82,8 @@ def test_stored_objects_unpickle():
     assert layout == rg.Layout(rg.Mesh([3, 2], tp=2), a=(0, 1), host_only=(0, 2))
     group = worker.get_tp_config_for_node("llm")
     assert (worker.num_workers, group.group_members, group.device_group) == (2, [0, 1], None)
+    assert worker.get_joint_group_for_node("llm").world_size == 2
+    assert worker.all_have_compatible_parallel_shape({"llm"})
+    assert not worker.resource_needs_remote_transfer({"llm"}, {"llm"})
     assert "tp (0, 1): rg_0" in str(report)
     assert (type(error), error.missing_ranks) == (rg.StartupTimeout, [2])

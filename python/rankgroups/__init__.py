@@ -21,17 +21,26 @@ if TYPE_CHECKING:
     from rankgroups.comm_group import CommGroup
     from rankgroups.device_mesh import init_device_mesh
     from rankgroups.groups import Groups
-    from rankgroups.mstar import GlobalParallelConfig, WorkerParallelGroups, resolve_dist_timeout
+    from rankgroups.mstar import (
+        DIST_TIMEOUT_ENV,
+        GlobalParallelConfig,
+        JointGroups,
+        WorkerParallelGroups,
+        init_worker,
+        resolve_dist_timeout,
+    )
     from rankgroups.routing import Routing, RoutingReport, install, routing_report, uninstall
     from rankgroups.startup import init_dist, load_native
     from rankgroups.subgroup import new_group
 
 __all__ = [
+    "DIST_TIMEOUT_ENV",
     "CommGroup",
     "Error",
     "GlobalParallelConfig",
     "GroupReport",
     "Groups",
+    "JointGroups",
     "Layout",
     "LayoutError",
     "Mesh",
@@ -49,6 +58,7 @@ __all__ = [
     "group_name",
     "init_device_mesh",
     "init_dist",
+    "init_worker",
     "install",
     "load_native",
     "new_group",
@@ -64,7 +74,8 @@ _NEED_TORCH = {
     "comm_group": ("CommGroup",),
     "device_mesh": ("init_device_mesh",),
     "groups": ("Groups",),
-    "mstar": ("GlobalParallelConfig", "WorkerParallelGroups", "resolve_dist_timeout"),
+    "mstar.topology": ("GlobalParallelConfig", "JointGroups", "WorkerParallelGroups"),
+    "mstar.worker": ("DIST_TIMEOUT_ENV", "init_worker", "resolve_dist_timeout"),
     "routing": ("Routing", "RoutingReport", "install", "routing_report", "uninstall"),
     "startup": ("init_dist", "load_native"),
     "subgroup": ("new_group",),

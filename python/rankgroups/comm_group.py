@@ -3,6 +3,7 @@
 import math
 import reprlib
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -141,6 +142,18 @@ class CommGroup:
         if self.world_size > 1:
             features.host_barrier(self._required(self.cpu_group))
 
+    def all_reduce_buffer(
+        self, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        """An ordinary tensor, for M*'s layers to write ``all_reduce``'s input into."""
+        return torch.empty(tuple(shape), dtype=dtype, device=device)
+
+    def init_allreduce_fusion(self, *_: object, **__: object) -> NoReturn:
+        raise no_kernel("init_allreduce_fusion")
+
+    def allreduce_add_rmsnorm(self, *_: object, **__: object) -> NoReturn:
+        raise no_kernel("allreduce_add_rmsnorm")
+
     def _even_share(self, tensor: torch.Tensor, dim: int) -> int:
         share, rest = divmod(tensor.size(dim), self.world_size)
         if rest:
@@ -199,6 +212,13 @@ def detach(member: CommGroup) -> list[ProcessGroup]:
 def handles_of(member: CommGroup) -> list[ProcessGroup]:
     """The device group and the cpu group."""
     return [member._required(member.device_group), member._required(member.cpu_group)]
+
+
+def no_kernel(asked: str) -> LayoutError:
+    return LayoutError(
+        f"{asked} needs one of M*'s own kernels, which rankgroups does not have; keep M*'s "
+        "classes, and start them with rankgroups.init_worker"
+    )
 
 
 def title(member: CommGroup) -> str:
