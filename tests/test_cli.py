@@ -77,6 +77,19 @@ def test_plan_says_where_torch_would_hang(capsys, tmp_path):
     assert data_of(capsys, "plan", path)["members_only_hangs_on"] == [1, 2]
 
 
+@pytest.mark.parametrize("command", ["plan", "simulate"])
+def test_an_ignored_key_is_reported_beside_the_json(capsys, tmp_path, command):
+    path = tmp_path / "deployment.yaml"
+    path.write_text("node_groups: [{node_names: [a], ranks: [0, 1], tp-size: 2}]")
+    assert main([command, str(path), "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["world_size"] == 2
+    assert err == (
+        f"rankgroups {command}: warning: {path}:1:57: the key 'tp-size' is ignored as unknown; "
+        "did you mean tp_size?\n"
+    )
+
+
 def test_simulate_counts_inits_and_splits(capsys):
     data = data_of(capsys, "simulate", "--mesh", "a=8,b=8,c=8", "--device", "cuda")
     assert data["simulated"]

@@ -58,6 +58,44 @@ def test_a_file_as_people_save_it_gives_the_same_layout(load, content):
     assert load(content) == SQUARE
 
 
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        ("cfg_size", "as an unknown axis.*init_worker"),
+        ("dp_size", "as an unknown axis"),
+        ("tp-size", r"did you mean tp_size\?"),
+        ("SP size", r"did you mean sp_size\?"),
+        ("tpSize", r"did you mean tp_size\?"),
+        ("sp_szie", r"did you mean sp_size\?"),
+        ("tp", r"did you mean tp_size\?"),
+        ("colour", "an entry's keys are node_names, ranks, tp_size, sp_size"),
+    ],
+)
+def test_an_unknown_key_in_a_deployment_gets_one_warning(load, key, text):
+    entry = f"  - node_names: [a]\n    ranks: [0, 1]\n    {key}: 2\n"
+    with pytest.warns(UserWarning, match=rf"yaml:4:\d+: the key '{key}' .*{text}") as caught:
+        assert load("node_groups:\n" + entry * 2) == rg.Layout()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize("line", ["tp_size: 4", "groups: [[0, 4]]"])
+def test_a_misplaced_key_in_a_deployment_gets_a_warning(load, line):
+    with pytest.warns(UserWarning, match=rf":10:\d+: the key '{line.split(':')[0]}' .*; move it"):
+        assert load(DEPLOYMENT + line) == SQUARE
+
+
+def test_warnings_are_few_and_keep_keys_as_text(load):
+    keys = "".join(f'    "\\e[2J{n}": 1\n' for n in range(500))
+    with pytest.warns(UserWarning, match=r"the key '\\x1b\[2J\d'") as caught:
+        load(DEPLOYMENT + keys)
+    assert len(caught) == 10
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_other_settings_of_a_deployment_pass_in_silence(load):
+    assert load(DEPLOYMENT + "    graph_walks: [decode]\nmax_batch_size: 8\n") == SQUARE
+
+
 BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
 
 

@@ -2,6 +2,7 @@
 
 import os
 import reprlib
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -80,6 +81,8 @@ class Layout:
         from rankgroups._files.schema import read_layout
 
         contents, parts = read_layout(path), []
+        for warning in contents.warnings:
+            warnings.warn(warning, stacklevel=2)
         for entry in contents.entries:
             with entry.located():
                 part: Any = (

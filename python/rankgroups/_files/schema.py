@@ -4,10 +4,11 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rankgroups import _core, _values
 from rankgroups._files.document import Node, read
+from rankgroups._files.stray_keys import warnings_for
 from rankgroups.errors import LayoutError
 
 FORMAT_VERSION = 1
@@ -35,6 +36,7 @@ class Contents:
     entries: list[Entry]
     #: A deployment file also names ranks that are in no group.
     least_world: int = 1
+    warnings: list[str] = field(default_factory=list)
 
 
 def read_layout(path: str | os.PathLike[str]) -> Contents:
@@ -46,9 +48,11 @@ def read_layout(path: str | os.PathLike[str]) -> Contents:
     }:
         raise root.error("this is no layout; give it `meshes`, `groups`, or M*'s `node_groups`")
     if "node_groups" in root.value:
-        parts = list(map(_deployment_entry, _items(root.value["node_groups"], "node_groups")))
+        nodes = _items(root.value["node_groups"], "node_groups")
+        parts = list(map(_deployment_entry, nodes))
         entries = [entry for part in parts for entry in part.entries]
-        return Contents(entries, max((part.least_world for part in parts), default=1))
+        least_world = max((part.least_world for part in parts), default=1)
+        return Contents(entries, least_world, warnings_for(root.value, nodes))
     fields = _fields(root, "the file", allowed=("version", "meshes", "groups"))
     if (
         "version" in fields

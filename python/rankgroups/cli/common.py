@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import sys
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,8 +43,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
 
 def job_from(options: argparse.Namespace) -> tuple[Layout, int, _core.Job]:
     """The layout, the world's size and every rank's communicators."""
-    from_file = options.mesh is None
-    layout = Layout.from_file(options.file) if from_file else Layout(parse_mesh(options.mesh))
+    layout = _read(options) if options.mesh is None else Layout(parse_mesh(options.mesh))
     size = _values.integer(options.world_size or layout.smallest_world, "--world-size")
     core_of(layout).check(size)
     if size > _core.MAX_SIMULATED:
@@ -51,6 +52,16 @@ def job_from(options: argparse.Namespace) -> tuple[Layout, int, _core.Job]:
             f"{_core.MAX_SIMULATED}, and rankgroups.plan gives one rank's groups in any world"
         )
     return layout, size, _core.Job(core_of(layout), size, options.device == "cuda", options.mixed)
+
+
+def _read(options: argparse.Namespace) -> Layout:
+    """Prints the file's warnings as the command's errors are printed."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        layout = Layout.from_file(options.file)
+    for warning in caught:
+        print(f"rankgroups {options.command}: warning: {warning.message}", file=sys.stderr)
+    return layout
 
 
 def positive(text: str) -> float:
