@@ -1,9 +1,11 @@
-"""Show a layout's groups, their names and order, and what they cost each rank."""
+"""Show a layout's groups, what they cost each rank, and their order and names."""
 
 import argparse
 import itertools
 import math
+import textwrap
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 
 from rankgroups import _core
 from rankgroups._tools.tables import ranks_text, table
@@ -11,7 +13,7 @@ from rankgroups.cli.common import Output, add_job_arguments, job_from
 from rankgroups.layout import Mesh, core_of
 
 _DRAWN_RANKS = 64
-_SHOWN_GROUPS = 64
+_SHOWN_ROWS = 24
 _COSTS = ("groups", "sockets", "threads", "nccl_inits")
 
 
@@ -29,22 +31,16 @@ def run(options: argparse.Namespace) -> Output:
         alike[row].append(rank)
     hang = _core.members_only_hang(core_of(layout), world_size)
 
-    rows = [
-        (order, _label(group), ranks_text(group.ranks), group.name, _twin(group))
-        for order, group in enumerate(groups[:_SHOWN_GROUPS], 1)
-    ]
-    listing = table(("order", "label", "ranks", "name", "twin"), rows)
-    if len(groups) > len(rows):
-        listing += f"\n... and {len(groups) - len(rows)} more; --json lists all"
     sections = [
-        f"{len(groups)} groups in a world of {world_size} ranks",
-        *(_grid(mesh) for mesh in layout.meshes if math.prod(mesh.axes.values()) <= _DRAWN_RANKS),
-        listing,
+        f"{_counted(len(groups), 'group')} in a world of {_counted(world_size, 'rank')}",
+        _kinds(groups),
+        *map(_drawing, layout.meshes),
         table(
-            ("", "groups", "gloo sockets", "gloo threads", "NCCL inits"),
+            ("cost to each of", "groups", "gloo sockets", "gloo threads", "NCCL inits"),
             ((_core.rank_phrase(ranks), *row) for row, ranks in alike.items()),
         ),
-        _verdict(hang),
+        _listing(groups),
+        _comparison(*hang) if hang else "",
     ]
     fields = ("label", "ranks", "host_only", "name", "twin")
     data = {
@@ -53,7 +49,38 @@ def run(options: argparse.Namespace) -> Output:
         "per_rank": {kind: costs[kind] for kind in _COSTS},
         "members_only_hangs_on": hang[1] if hang else [],
     }
-    return Output("\n\n".join(sections), data)
+    return Output("\n\n".join(filter(None, sections)), data)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _kinds(groups: list[_core.PlannedGroup]) -> str:
+    """A row for each label and size."""
+    kinds: dict[tuple[str, int], list[_core.PlannedGroup]] = defaultdict(list)
+    for group in groups:
+        kinds[_label(group), len(group.ranks)].append(group)
+    rows = (
+        (label, len(alike), size, ranks_text(alike[0].ranks))
+        for (label, size), alike in kinds.items()
+    )
+    return _first_rows(("label", "groups", "ranks in each", "first"), rows, len(kinds))
+
+
+def _listing(groups: list[_core.PlannedGroup]) -> str:
+    rows = (
+        (order, _label(group), ranks_text(group.ranks), group.name, _twin(group))
+        for order, group in enumerate(groups, 1)
+    )
+    return _first_rows(("order", "label", "ranks", "name", "gloo twin"), rows, len(groups))
+
+
+def _first_rows(header: Sequence[str], rows: Iterable[Sequence[object]], count: int) -> str:
+    text = table(header, itertools.islice(rows, _SHOWN_ROWS)) if count else ""
+    if count > _SHOWN_ROWS:
+        text += f"\n... and {count - _SHOWN_ROWS} more; --json lists every group"
+    return text
 
 
 def _label(group: _core.PlannedGroup) -> str:
@@ -62,6 +89,11 @@ def _label(group: _core.PlannedGroup) -> str:
 
 def _twin(group: _core.PlannedGroup) -> str:
     return "-" if group.twin is None else f"..._{group.occurrence + 1}"
+
+
+def _drawing(mesh: Mesh) -> str:
+    fits = math.prod(mesh.axes.values()) <= _DRAWN_RANKS
+    return f"{mesh!r}\n{_grid(mesh)}" if fits else repr(mesh)
 
 
 def _grid(mesh: Mesh) -> str:
@@ -73,12 +105,11 @@ def _grid(mesh: Mesh) -> str:
     return table(("", *(f"{across}={i}" for i in range(width))), rows)
 
 
-def _verdict(hang: tuple[list[int], list[int]] | None) -> str:
-    subject = "torch's members-only new_group, over these tuples in ascending order,"
-    if hang is None:
-        return f"{subject} would not hang."
-    first, stuck = hang
-    return (
-        f"{subject} would hang on {_core.rank_phrase(stuck)}:\n"
-        f"the members of {ranks_text(first)} would give it different names."
+def _comparison(first: list[int], stuck: list[int]) -> str:
+    text = (
+        "These groups are sound, and rankgroups builds them as they are. For comparison, torch's "
+        "own new_group(use_local_synchronization=True), called on them in ascending order, would "
+        f"hang on {_core.rank_phrase(stuck)}, because torch would give the members of "
+        f"{ranks_text(first)} different names for their group."
     )
+    return textwrap.fill(text, 88, break_on_hyphens=False)
