@@ -28,6 +28,7 @@ def untouched_store(monkeypatch):
     [
         ({"layout": [(0, 2)]}, "rank 2 in"),
         ({"layout": rg.Mesh(tp=4)}, "has 4 ranks but the world has 2"),
+        ({"layout": rg.Mesh(dp=-1, tp=4)}, "cannot cover the 2 ranks of the world"),
         ({"rank": 2}, "rank 2 is outside"),
         ({"rank": "1"}, "rank is '1'"),
         ({"world_size": 2**24 + 1}, "16777217"),
@@ -61,6 +62,12 @@ def test_a_missing_variable_is_named(variable, monkeypatch):
     monkeypatch.delenv(variable)
     with pytest.raises(rg.LayoutError, match=f"{variable} is not set.*torchrun"):
         rg.init_dist([], device="cpu")
+
+
+@pytest.mark.usefixtures("untouched_store")
+def test_a_device_mesh_infers_no_size():
+    with pytest.raises(rg.LayoutError, match=r"mesh_shape \(-1, 2\) holds -1"):
+        rg.init_device_mesh("cpu", (-1, 2))
 
 
 @pytest.mark.usefixtures("untouched_store")

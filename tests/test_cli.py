@@ -44,6 +44,10 @@ def test_the_demo_fails_if_a_rank_does():
         (["demo", "--mesh", "a=4096,b=4096"], "do not fit in this machine's memory"),
         (["plan", "--mesh", "tp=2,tp=2"], "'tp=2' in --mesh"),
         (["plan", "--mesh", "tp=-2"], "tp=-2 is not positive"),
+        (["plan", "--mesh", "dp=-1,tp=2"], "pass --world-size"),
+        (["plan", "--mesh", "dp=-1,tp=2", "--world-size", "5"], "cannot cover the 5 ranks"),
+        (["plan", "--mesh", "dp=-1", "--world-size", "99999999"], "world size 99999999"),
+        (["demo", "--mesh", "dp=-1,tp=2"], "no world size to infer it from"),
         (["plan", "absent.yaml"], "absent.yaml: No such file"),
         (["simulate", "--mesh", "a=1024,b=1024"], "up to 131072"),
         (["bench", "--contenders", "best"], "contender='best'"),
@@ -65,6 +69,27 @@ def test_plan_draws_the_mesh_without_torch():
     assert result.returncode == 0, result.stderr
     assert re.search(r"dp=1 +3 +4 +5", result.stdout)
     assert rg.group_name((2, 5), 0) in result.stdout
+
+
+def test_plan_leads_with_the_groups_and_ends_with_torch(capsys):
+    assert main(["plan", "--mesh", "dp=-1,tp=8", "--world-size", "512"]) == 0
+    headline, kinds, mesh, costs, names, note = capsys.readouterr().out.split("\n\n")
+    assert (headline, mesh) == ("72 groups in a world of 512 ranks", "Mesh(dp=64, tp=8)")
+    rows = [row.split()[:3] for row in kinds.splitlines()[1:]]
+    assert rows == [["tp", "64", "8"], ["dp", "8", "64"]]
+    assert "gloo sockets" in costs
+    assert re.search(rf"{rg.group_name(range(8))}.*and 48 more", names, re.S)
+    assert re.match(r"These groups are sound.*torch's own.*would hang", " ".join(note.split()))
+    assert main(["plan", "--mesh", "tp=4"]) == 0
+    assert "hang" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["plan", "simulate"])
+def test_the_world_size_gives_an_axis_its_size(capsys, tmp_path, command):
+    (path := tmp_path / "layout.yaml").write_text("meshes: [{axes: {dp: -1, tp: 2}}]")
+    written = data_of(capsys, command, "--mesh", "dp=3,tp=2")
+    assert data_of(capsys, command, "--mesh", "dp=-1,tp=2", "--world-size", 6) == written
+    assert data_of(capsys, command, path, "--world-size", 6) == written
 
 
 def test_plan_says_where_torch_would_hang(capsys, tmp_path):

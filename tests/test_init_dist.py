@@ -32,6 +32,21 @@ def test_a_mesh_joins_its_rows_and_columns(job, engine, sp, tp):
     job.run(sp * tp, main)
 
 
+def test_ranks_that_infer_a_size_agree_with_those_that_write_it(job, engine):
+    meshes = [rg.Mesh(dp=-1, tp=2), rg.Mesh(dp=2, tp=2), rg.Mesh(dp=2, tp=-1)]
+    meshes.append(rg.Mesh(range(4), dp=-1, tp=2))
+
+    def main(rank):
+        groups = rg.init_dist(meshes[rank], engine=engine)
+        assert groups["dp"].group_members == [rank % 2, rank % 2 + 2]
+        check_groups(groups)
+        adopted = rg.init_dist(rg.Mesh(all=-1), engine=engine)
+        assert adopted["all"].group_members == [0, 1, 2, 3]
+        check_groups(adopted)
+
+    job.run(4, main)
+
+
 @pytest.mark.parametrize("mixed", [False, True])
 @pytest.mark.parametrize("layout", [[(0, 1), (0, 1, 2, 3)], [(0, 1, 2), (0, 3), (1, 2, 3)], []])
 def test_irregular_layouts(job, engine, layout, mixed):

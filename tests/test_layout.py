@@ -24,6 +24,30 @@ def test_a_mesh_can_lie_on_part_of_the_world():
     assert summary(mesh, 0, 8) == []
 
 
+def test_an_axis_of_minus_one_is_inferred_from_the_world():
+    mesh = rg.Mesh(pp=2, dp=-1, tp=2)
+    for size in (4, 12):
+        assert rg.plan(mesh, 3, size) == rg.plan(rg.Mesh(pp=2, dp=size // 4, tp=2), 3, size)
+    assert (mesh.axes["dp"], repr(mesh)) == (-1, "Mesh(pp=2, dp=-1, tp=2)")
+    layout = rg.Layout(rg.Mesh(dp=-1, tp=2), (0, 3), host_only=rg.Mesh(all=-1))
+    written = rg.Layout(rg.Mesh(dp=3, tp=2), (0, 3), host_only=rg.Mesh(all=6))
+    assert rg.plan(layout, 0, 6) == rg.plan(written, 0, 6)
+
+
+def test_an_axis_of_minus_one_is_inferred_from_listed_ranks():
+    assert rg.Mesh([7, 5, 3, 1, 0, 2], a=-1, b=2).axes == {"a": 3, "b": 2}
+    assert summary(rg.Mesh([7, 5], a=-1), 5, 8) == [("a", (7, 5))]
+
+
+def test_a_layout_that_waits_for_a_size_compares_and_pickles():
+    mesh = rg.Mesh(dp=-1, tp=2)
+    others = [rg.Mesh(tp=2, dp=-1), rg.Mesh(dp=1, tp=2), rg.Layout(host_only=mesh), rg.Layout()]
+    assert len({rg.Layout(part) for part in (mesh, rg.Mesh(dp=-1, tp=2), *others)}) == 5
+    assert pickle.loads(pickle.dumps(rg.Layout(mesh, mesh))) == rg.Layout(mesh)
+    with pytest.raises(rg.LayoutError, match=r"Mesh\(dp=-1, tp=2\) .* no world size to infer"):
+        _ = rg.Layout(mesh).smallest_world
+
+
 def test_a_plan_in_the_largest_world_lists_only_its_own_groups():
     groups = rg.plan(rg.Mesh(a=256, b=256, c=256), 2**24 - 1, 2**24).groups
     assert [group.ranks[0] for group in groups] == [2**24 - 256, 2**24 - 255 * 256 - 1, 65535]
@@ -82,6 +106,13 @@ def test_ranges_lists_and_numpy_integers_are_accepted(layout):
         (lambda: rg.Mesh(sp=2, tp=3), r"Mesh\(sp=2, tp=3\) has 6 ranks but the world has 4"),
         (lambda: rg.Mesh(tp=2), r"has 2 ranks but the world has 4.*ranks="),
         (lambda: rg.Mesh(tp=0), r"tp=0 is not positive"),
+        (lambda: rg.Mesh(dp=-1, tp=0), r"tp=0 is not positive"),
+        (lambda: rg.Mesh(dp=-1, tp=-1), r"Mesh\(dp=-1, tp=-1\) has several axes of -1"),
+        (lambda: rg.Mesh(dp=-1, tp=3), r"the 4 ranks of the world.* multiple of 3"),
+        (lambda: rg.Mesh(dp=-1, tp=8), r"the 4 ranks of the world.* multiple of 8"),
+        (lambda: rg.Mesh([0, 1, 2], dp=-1, tp=2), r"the 3 ranks listed in ranks="),
+        (lambda: rg.Mesh([], dp=-1), r"the 0 ranks listed in ranks="),
+        (lambda: rg.Mesh(**{"a\n": -1, "b": 3}), r"Mesh\(a\\n=-1, b=3\)"),
         (lambda: rg.Mesh(tp=2.5), r"mesh axis tp is 2\.5"),
         (lambda: rg.Mesh(), r"no axis"),
         (lambda: rg.Mesh([0, 1, 2], tp=2), r"2 places but ranks= lists 3"),

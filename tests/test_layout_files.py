@@ -35,6 +35,11 @@ def test_our_format():
     assert rg.Layout.from_file(harness.ROOT / "examples/layout.yaml") == expected
 
 
+def test_a_mesh_in_a_file_may_leave_one_size_out(load):
+    layout = load("meshes: [{axes: {dp: -1, tp: 2}}, {axes: {ep: -1}, ranks: [4, 0, 2]}]")
+    assert layout == rg.Layout(rg.Mesh(dp=-1, tp=2), rg.Mesh([4, 0, 2], ep=3))
+
+
 def test_a_deployment_is_cut_into_row_major_instances(load):
     assert (load(DEPLOYMENT), load(DEPLOYMENT).smallest_world) == (SQUARE, 5)
     two = "node_groups: [{node_names: [a], ranks: [7, 6, 5, 4, 3, 2], sp_size: 3}]"
@@ -114,6 +119,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("groups: []\n---\ngroups: []", r":3:1: a second document"),
         ("version: 2\ngroups: []", r":1:10: version 2 is unknown"),
         ("meshes: [{axes: {tp: 0}}]", r":1:10: mesh axis tp=0"),
+        ("meshes: [{axes: {dp: -1, tp: -1}}]", r":1:10: .* several axes of -1"),
         ("meshes: [{axes: {tp: }}]", r"tp is empty"),
         (DEPLOYMENT.replace("2, 3]", "2]"), r":5:12: 3 ranks do not make whole instances"),
         (DEPLOYMENT.replace("tp_size: 2", "tp_size: 0"), r":6:14: tp_size is 0"),
@@ -125,7 +131,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (b"#" * (17 << 20), r"exceeds 16 MiB"),
         (b"\x89PNG\r\n\x1a\n\x00\x01", r"this is not text"),
     ],
-    ids=range(22),
+    ids=range(23),
 )
 def test_a_malformed_file_gets_its_place_and_cause(load, content, text):
     with pytest.raises(rg.LayoutError, match=text):

@@ -57,6 +57,8 @@ def init_device_mesh(
             device_type, tuple(shape), mesh_dim_names=dims, backend_override=given
         )
 
+    if -1 in shape:
+        raise LayoutError(f"mesh_shape {tuple(shape)} holds -1; write every size, as torch needs")
     axes = dict(zip(labels, shape, strict=True))
     mesh = Mesh(None, **axes)
     if math.prod(shape) < settings.world_size:

@@ -1,5 +1,7 @@
 """Says which groups a job needs."""
 
+import copy
+import math
 import os
 import reprlib
 import warnings
@@ -13,11 +15,14 @@ Ranks: TypeAlias = Iterable[SupportsIndex]
 Part: TypeAlias = "Mesh | Layout | Ranks | Iterable[Part] | Mapping[str, Ranks | Iterable[Ranks]]"
 LayoutLike: TypeAlias = "Mesh | Layout | Iterable[Ranks]"
 
+_INFERRED = -1
+
 
 class Mesh:
     """A grid of ranks with one group along each axis. The last axis varies fastest.
 
     The mesh covers the whole world, or else ``ranks``, which fill it in row-major order.
+    One axis may be -1, and then takes the size that makes the mesh cover them.
     """
 
     def __init__(self, /, ranks: Ranks | None = None, **axes: SupportsIndex) -> None:
@@ -26,7 +31,14 @@ class Mesh:
             for axis, n in axes.items()
         }
         self._ranks = None if ranks is None else _values.rank_tuple(ranks)
-        self._core = _core.Mesh(list(self._axes.items()), self._ranks)
+        if _INFERRED in self._axes.values():
+            self._check_known_axes()
+            if self._ranks is not None:
+                self._axes = self._axes_for(len(self._ranks), "listed in ranks=")
+        # Until the world's size is known, there is nothing to compute with.
+        self._core = None
+        if _INFERRED not in self._axes.values():
+            self._core = _core.Mesh(list(self._axes.items()), self._ranks)
 
     @property
     def axes(self) -> dict[str, int]:
@@ -36,8 +48,25 @@ class Mesh:
     def ranks(self) -> tuple[int, ...] | None:
         return self._ranks
 
+    def _check_known_axes(self) -> None:
+        if list(self._axes.values()).count(_INFERRED) > 1:
+            raise LayoutError(f"{self._title()} has several axes of -1; give all but one a size")
+        _core.Mesh([(axis, 1 if n == _INFERRED else n) for axis, n in self._axes.items()], None)
+
+    def _axes_for(self, count: int, where: str) -> dict[str, int]:
+        known = math.prod(n for n in self._axes.values() if n != _INFERRED)
+        if count == 0 or count % known:
+            raise LayoutError(
+                f"{self._title()} cannot cover the {count} ranks {where}, since it needs a "
+                f"positive multiple of {known}; change an axis, or the number of ranks"
+            )
+        return {axis: count // known if n == _INFERRED else n for axis, n in self._axes.items()}
+
+    def _title(self) -> str:
+        return f"Mesh({', '.join(f'{_values.printable(a)}={n}' for a, n in self._axes.items())})"
+
     def __repr__(self) -> str:
-        return repr(self._core)
+        return self._title() if self._core is None else repr(self._core)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Mesh) and Layout(self) == Layout(other)
@@ -101,7 +130,7 @@ class Layout:
     @property
     def smallest_world(self) -> int:
         """The size of the smallest world that holds every rank named here."""
-        return max(self._core.smallest_world(), self._least_world)
+        return max(core_of(self).smallest_world(), self._least_world)
 
     def _add(self, part: Any, label: str | None, host_only: bool) -> None:
         if label is None and isinstance(part, Mesh):
@@ -131,17 +160,25 @@ class Layout:
         self._tuples.append((label, _values.rank_tuple(part), host_only))
 
     def _compile(self) -> None:
-        meshes = [(mesh._core, host_only) for mesh, host_only in self._meshes]
+        meshes = [(mesh._core, host_only) for mesh, host_only in self._meshes if mesh._core]
         self._core = _core.Layout(meshes, self._tuples)
 
+    def _canonical(self) -> list[str]:
+        waiting = {
+            "host-only " * host_only + f"mesh {mesh.axes}"
+            for mesh, host_only in self._meshes
+            if mesh._core is None
+        }
+        return sorted(waiting) + self._core.canonical()
+
     def __repr__(self) -> str:
-        return f"<Layout {reprlib.repr(self._core.canonical())}>"
+        return f"<Layout {reprlib.repr(self._canonical())}>"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Layout) and self._core.canonical() == other._core.canonical()
+        return isinstance(other, Layout) and self._canonical() == other._canonical()
 
     def __hash__(self) -> int:
-        return hash(tuple(self._core.canonical()))
+        return hash(tuple(self._canonical()))
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._meshes, self._tuples, self._least_world
@@ -156,8 +193,33 @@ def _is_scalar(item: object) -> bool:
     return not nested and not isinstance(item, Mesh | Layout | Mapping)
 
 
+# The next three are for the package's own use.
+
+
+def unsized_mesh(layout: Layout) -> Mesh | None:
+    """The first mesh that waits for the world's size."""
+    return next((mesh for mesh in layout.meshes if mesh._core is None), None)
+
+
+def sized(layout: Layout, world_size: int) -> Layout:
+    """The layout with each axis of -1 inferred."""
+    if unsized_mesh(layout) is None:
+        return layout
+    _core.check_rank(0, world_size)
+    result = copy.copy(layout)
+    result._meshes = [
+        (mesh if mesh._core else Mesh(None, **mesh._axes_for(world_size, "of the world")), host)
+        for mesh, host in layout._meshes
+    ]
+    result._compile()
+    return result
+
+
 def core_of(layout: Layout) -> _core.Layout:
-    """For the package's own use."""
+    if mesh := unsized_mesh(layout):
+        raise LayoutError(
+            f"{mesh!r} has an axis of -1, and no world size to infer it from here; write its size"
+        )
     return layout._core
 
 

@@ -6,7 +6,7 @@ from typing import SupportsIndex
 from rankgroups import _core, _values
 from rankgroups._core import PlannedGroup
 from rankgroups.errors import LayoutError
-from rankgroups.layout import LayoutLike, Ranks, as_layout, core_of
+from rankgroups.layout import LayoutLike, Ranks, as_layout, core_of, sized
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ def plan(
     """The groups that the first ``init_dist`` of a world gives ``rank``, and their names."""
     size = _values.integer(world_size, "world_size")
     own = _core.check_rank(_values.integer(rank, "rank"), size)
-    core = core_of(as_layout(layout))
+    core = core_of(sized(as_layout(layout), size))
     core.check(size)
     return Plan(own, size, tuple(_core.Plan(core, own, mixed, _core.Occurrences()).groups()))
 

@@ -13,7 +13,7 @@ from rankgroups._engines.base import PgOptions
 from rankgroups._extension import loader
 from rankgroups._torch import devices
 from rankgroups.groups import Groups, from_result
-from rankgroups.layout import LayoutLike, as_layout, core_of
+from rankgroups.layout import LayoutLike, as_layout, core_of, sized
 
 
 def load_native() -> loader.NativeBuild:
@@ -65,7 +65,7 @@ def init_dist(
         lazy: NCCL communicators to initialise at first use: ``True`` for all, or those of these
             labels and ``"world"``. By default ``RANKGROUPS_LAZY``, or else none.
     """
-    core = core_of(as_layout(layout))
+    layout = as_layout(layout)
     _values.choice(engine, "engine", ("auto", "native", "torch"))
     _values.choice(connect, "connect", _environment.CONNECT_MODES)
     asked = request.for_all_ranks(
@@ -78,6 +78,7 @@ def init_dist(
         timeout=_values.duration(timeout, "timeout"),
         startup_timeout=_values.duration(startup_timeout, "startup_timeout"),
     )
+    core = core_of(sized(layout, asked.settings.world_size))
     asked.layout, asked.engine, settings = core, engine, asked.settings
     # XPU has no twins: its device groups double as its cpu groups.
     settings.single = bool(mixed) or settings.device.type == "xpu"

@@ -9,7 +9,7 @@ from typing import Any
 
 from rankgroups import _core, _values
 from rankgroups.errors import LayoutError
-from rankgroups.layout import Layout, Mesh, core_of
+from rankgroups.layout import Layout, Mesh, core_of, sized, unsized_mesh
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def parse_mesh(text: str) -> Mesh:
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("file", nargs="?", help="a layout file or an M* deployment file")
-    source.add_argument("--mesh", help="axes and sizes, as in dp=2,tp=4")
+    source.add_argument("--mesh", help="axes and sizes, as in dp=2,tp=4 or dp=-1,tp=4")
     parser.add_argument("--world-size", type=count, help="default: the smallest that fits")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--mixed", action="store_true", help="one group per tuple, without twins")
@@ -44,7 +44,10 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
 def job_from(options: argparse.Namespace) -> tuple[Layout, int, _core.Job]:
     """The layout, the world's size and every rank's communicators."""
     layout = _read(options) if options.mesh is None else Layout(parse_mesh(options.mesh))
+    if options.world_size is None and (mesh := unsized_mesh(layout)):
+        raise LayoutError(f"{mesh!r} has an axis of -1; pass --world-size to infer it from")
     size = _values.integer(options.world_size or layout.smallest_world, "--world-size")
+    layout = sized(layout, size)
     core_of(layout).check(size)
     if size > _core.MAX_SIMULATED:
         raise LayoutError(
