@@ -18,6 +18,7 @@ from rankgroups.report import GroupReport, Report
 
 if TYPE_CHECKING:
     from rankgroups._extension.loader import NativeBuild
+    from rankgroups.between import connect_group
     from rankgroups.comm_group import CommGroup
     from rankgroups.device_mesh import init_device_mesh
     from rankgroups.groups import Groups
@@ -55,6 +56,7 @@ __all__ = [
     "RoutingReport",
     "StartupTimeout",
     "WorkerParallelGroups",
+    "connect_group",
     "group_name",
     "init_device_mesh",
     "init_dist",
@@ -71,6 +73,7 @@ __all__ = [
 # These import torch, so they load on first use: planning must not pay for that.
 _NEED_TORCH = {
     "_extension.loader": ("NativeBuild",),
+    "between": ("connect_group",),
     "comm_group": ("CommGroup",),
     "device_mesh": ("init_device_mesh",),
     "groups": ("Groups",),

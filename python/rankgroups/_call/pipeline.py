@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _environment
@@ -45,7 +44,7 @@ class Made:
 class Result:
     groups: list[Made]
     report: Report
-    #: The default group, if this call made it.
+    #: The group of all the ranks, if this call made it.
     world: ProcessGroup | None
     #: Groups that only keep torch's counters level, and must live as long as the others.
     stand_ins: list[ProcessGroup]
@@ -56,7 +55,8 @@ class Result:
 def run(asked: Request) -> Result:
     """Builds a request's groups on every member, or on none."""
     request.check(asked)
-    asked.settings.connect = request.connect_mode(asked.settings.connect)
+    if not asked.is_apart:
+        asked.settings.connect = request.connect_mode(asked.settings.connect)
     world = asked.world
     if world.exists:
         with world.turn(asked.series or frozenset(asked.members or ())):
@@ -85,7 +85,9 @@ def _run(asked: Request, makes_world: bool) -> Result:
         planned = [(group, settings.communicators(group)) for group in groups]
         engine = _engine(name, asked, planned)
         call.ranks_per_store = (
-            _environment.ranks_per_store() if makes_world and name == "native" else 0
+            _environment.ranks_per_store()
+            if makes_world and name == "native" and not asked.is_apart
+            else 0
         )
         clock.lap("plan")
     except Exception as error:
@@ -120,7 +122,7 @@ def _run(asked: Request, makes_world: bool) -> Result:
     return Result(
         made,
         Report(engine.name, *place, reports, clock.phases, tuple(fallbacks)),
-        dist.group.WORLD if makes_world else None,
+        built[settings.name].group if makes_world else None,
         engine.stand_ins if isinstance(engine, StockEngine) else [],
         met_in.store,
     )
@@ -130,9 +132,10 @@ def _call(asked: Request, groups: list[_core.PlannedGroup]) -> attempt.Call:
     world, series = asked.world, asked.series
     key = groups[0].name if series is None else f"{series}-{world.calls[series]}"
     # Ranks that have made a world together need no second warning about their launchers.
-    hints = [*asked.hints, *(_environment.launch_ids() if world.epoch is None else ())]
+    is_known = world.epoch is not None or asked.is_apart
+    hints = [*asked.hints, *(() if is_known else _environment.launch_ids())]
     return attempt.Call(
-        key if world.exists else "world",
+        key if world.exists else asked.settings.name if asked.is_apart else "world",
         world.epoch,
         asked.subject,
         asked.members or asked.settings.world_size,

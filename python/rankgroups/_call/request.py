@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from rankgroups import _core, _environment, _values
 from rankgroups._call.world import World, current
-from rankgroups._engines.base import Settings
+from rankgroups._engines.base import WORLD_NAME, Settings
 from rankgroups._store import endpoint
 from rankgroups._store.connection import Connection
 from rankgroups._store.further import FurtherStores
@@ -47,6 +47,11 @@ class Request:
     #: Whether the call commits on all members or on none, which torch's own calls do not.
     all_or_nothing: bool = True
 
+    @property
+    def is_apart(self) -> bool:
+        """Whether it is for a group between jobs."""
+        return self.settings.name != WORLD_NAME
+
 
 def for_all_ranks(
     subject: str,
@@ -60,11 +65,7 @@ def for_all_ranks(
     startup_timeout: timedelta | None = None,
 ) -> Request:
     """A request for no group yet, in the default group or in a new one. Connects to nothing."""
-    init_method = "env://" if init_method is None else init_method
-    if not isinstance(init_method, str):
-        raise LayoutError(f'init_method is {init_method!r}; pass a string such as "env://"')
-    if store is not None and not isinstance(store, dist.Store):
-        raise LayoutError(f"store is {store!r}; pass a torch.distributed.Store")
+    init_method = _checked(init_method, store)
     asked = devices.parse(device)
     if world := current():
         _require_same_store(world, init_method, store)
@@ -72,10 +73,7 @@ def for_all_ranks(
         return Request(
             subject, NO_GROUPS, world, settings, _startup_timeout(world, timeout, startup_timeout)
         )
-    own, size = endpoint.position(init_method, rank, world_size)
-    if store is not None and init_method != "env://":
-        raise LayoutError(f"both store and init_method={init_method!r} are given; pass only one")
-    source = endpoint.parse(init_method) if store is None else store
+    own, size, source = _place(init_method, store, rank, world_size)
     chosen = devices.choose(asked, own)
     backend = devices.backend_for(chosen, with_gloo=False)
     settings = Settings(own, size, chosen, chosen.type != "cpu", backend, True, timeout)
@@ -83,6 +81,45 @@ def for_all_ranks(
     request.world.device = chosen
     request.world.init_method = init_method if store is None else None
     return request
+
+
+def _checked(init_method: object, store: object) -> str:
+    init_method = "env://" if init_method is None else init_method
+    if not isinstance(init_method, str):
+        raise LayoutError(f'init_method is {init_method!r}; pass a string such as "env://"')
+    if store is not None and not isinstance(store, dist.Store):
+        raise LayoutError(f"store is {store!r}; pass a torch.distributed.Store")
+    return init_method
+
+
+def _place(
+    init_method: str, store: dist.Store | None, rank: object, world_size: object
+) -> tuple[int, int, endpoint.Endpoint | dist.Store]:
+    own, size = endpoint.position(init_method, rank, world_size)
+    if store is not None and init_method != "env://":
+        raise LayoutError(f"both store and init_method={init_method!r} are given; pass only one")
+    return own, size, endpoint.parse(init_method) if store is None else store
+
+
+def place_apart(
+    init_method: str | None, store: dist.Store | None, rank: object, world_size: object
+) -> tuple[int, int, endpoint.Endpoint | dist.Store]:
+    """The rank, size and store of a group between jobs, which no launcher's variables describe."""
+    size = _values.integer(world_size, "world_size")
+    own = _core.check_rank(_values.integer(rank, "rank"), size)
+    return _place(_checked(init_method, store), store, own, size)
+
+
+def apart(
+    source: endpoint.Endpoint | dist.Store, settings: Settings, startup_timeout: timedelta | None
+) -> Request:
+    """A request for a world that does not become the default one. Its members come from different
+    jobs, so it takes no setting from their environments that they would have to agree on.
+    """
+    asked = for_new_world(f'connect_group "{settings.name}"', source, settings, startup_timeout)
+    asked.engine, asked.selects_device, asked.world.job = "native", False, None
+    settings.lazy = settings.checks_collectives = False
+    return asked
 
 
 def for_new_world(
@@ -94,7 +131,8 @@ def for_new_world(
     if settings.world_size > 1 and isinstance(source, endpoint.TcpEndpoint) and source.port == 0:
         raise LayoutError(f"the store's address {source} has port 0; give one that all ranks know")
     chosen = startup_timeout or _environment.startup_timeout()
-    connection = Connection(source, settings.rank, settings.world_size)
+    prefix = None if settings.name == WORLD_NAME else f"rankgroups/between/{settings.name}"
+    connection = Connection(source, settings.rank, settings.world_size, prefix)
     further = FurtherStores(settings.rank, settings.world_size)
     limit = chosen or settings.timeout_for(settings.backend)
     world = World(connection, further, limit, chosen is not None)

@@ -94,6 +94,8 @@ class Settings:
     overrides: Mapping[str | None, Override] = field(default_factory=dict)
     #: Of groups without a label.
     description: str = "undefined"
+    #: Of the group of all the ranks. Under any other name it does not become the default group.
+    name: str = WORLD_NAME
     #: ``TORCH_DISTRIBUTED_DEBUG=DETAIL``
     checks_collectives: bool = field(default_factory=features.debug_detail)
 
@@ -107,7 +109,8 @@ class Settings:
     def world(self) -> Communicator:
         ranks, timeout = range(self.world_size), self.timeout_for(self.backend)
         how = self._binding, self._options("world"), self._is_lazy("world")
-        return Communicator(WORLD_NAME, "default_pg", ranks, self.backend, timeout, *how)
+        description = "default_pg" if self.name == WORLD_NAME else self.name
+        return Communicator(self.name, description, ranks, self.backend, timeout, *how)
 
     def communicators(self, group: _core.PlannedGroup) -> list[Communicator]:
         """The device group, then its twin if it has one."""

@@ -12,7 +12,15 @@ from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _host
 from rankgroups._engines import nccl
-from rankgroups._engines.base import Built, Communicator, RollCall, Settings, Step, Venue
+from rankgroups._engines.base import (
+    WORLD_NAME,
+    Built,
+    Communicator,
+    RollCall,
+    Settings,
+    Step,
+    Venue,
+)
 from rankgroups._engines.first_use import FirstUse
 from rankgroups._store import network
 from rankgroups._store.calls import OpenStore
@@ -29,6 +37,31 @@ def _served(backend: str) -> list[tuple[torch.device, ProcessGroup.BackendType, 
     """NCCL goes last, which makes it the default backend."""
     served = sorted(features.backend_map(backend).items(), key=lambda pair: pair[1])
     return [(torch.device(kind), _TYPES[name], name) for kind, name in served]
+
+
+def assemble(
+    spec: Communicator,
+    store: Store,
+    backends: dict[str, features.Backend],
+    device: torch.device | None,
+    lazy: bool,
+    checks_collectives: bool,
+) -> ProcessGroup:
+    """A group of these backends, by library. Unless it is ``lazy``, NCCL's init blocks here."""
+    bare = backends.get("nccl")
+    if checks_collectives:
+        for library, backend in backends.items():
+            own = dist.PrefixStore(f"{library}/", store)
+            backends[library] = features.debug_wrapped(backend, spec.name, own, spec.timeout)
+    bindings = [
+        (kind, of_backend, backends[name]) for kind, of_backend, name in _served(spec.backend)
+    ]
+    if device is not None and device.type not in features.backend_map(spec.backend):
+        device = None
+    group = _host.assemble(store, spec.name, spec.description, bindings, device, not lazy)
+    if bare is not None:
+        nccl.finish(spec, bare, lazy)
+    return group
 
 
 class NativeEngine:
@@ -63,6 +96,9 @@ class NativeEngine:
             ("gloo interfaces", str(len(self._interfaces) or 1)),
             ("gloo transport", os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP")),
         ]
+        if settings.name != WORLD_NAME and "nccl" in features.libraries(settings.backend):
+            # Separate jobs may run different versions of torch, whose classes cannot meet.
+            self.terms.append(("torch's NCCL class", features.nccl_class().__name__))
         self.steps: Sequence[Step] = [
             ("gloo", "gloo's handshakes", None),
             *(c.step for c in communicators),
@@ -118,22 +154,11 @@ class NativeEngine:
                 )
             device = nccl.device_for(spec, settings)
             backends["nccl"] = nccl.create(spec, ids, settings, device, self._patience)
-        bare = backends.get("nccl")
-        if settings.checks_collectives:
-            for library, backend in backends.items():
-                own = dist.PrefixStore(f"{library}/", store)
-                backends[library] = features.debug_wrapped(backend, spec.name, own, spec.timeout)
-        bindings = [
-            (kind, kind_of_backend, backends[name])
-            for kind, kind_of_backend, name in _served(spec.backend)
-        ]
-        if device is not None and device.type not in features.backend_map(spec.backend):
-            device = None
-        group = _host.assemble(store, spec.name, spec.description, bindings, device, not first_use)
+        group = assemble(
+            spec, store, backends, device, bool(first_use), settings.checks_collectives
+        )
         if first_use is not None:
             first_use.attach(group)
-        if bare is not None:
-            nccl.finish(spec, bare, first_use is not None)
         return group, store
 
     def commit(self) -> dict[str, Built]:

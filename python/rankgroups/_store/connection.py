@@ -49,9 +49,13 @@ class Connection:
         source: Endpoint | Store,
         rank: int,
         world_size: int,
+        prefix: str | None = None,
     ) -> None:
-        self._rank, self._world_size = rank, world_size
-        self._store = source if isinstance(source, Store) else None
+        """With a ``prefix``, every key lies under that."""
+        self._rank, self._world_size, self._prefix = rank, world_size, prefix
+        if isinstance(source, TcpEndpoint) and source.like_torch:
+            self._prefix = "default_pg"
+        self._store = self._prefixed(source) if isinstance(source, Store) else None
         self._endpoint = None if isinstance(source, Store) else source
         #: The numeric address at which the store was reached, if it has one.
         self._address: str | None = None
@@ -102,9 +106,10 @@ class Connection:
         except dial.Unreachable as cause:
             raise self._unreachable(cause, clock) from None
         store.set_timeout(timeout)
-        self._store = store
-        if isinstance(endpoint, TcpEndpoint) and endpoint.like_torch:
-            self._store = dist.PrefixStore("default_pg", store)
+        self._store = self._prefixed(store)
+
+    def _prefixed(self, store: Store) -> Store:
+        return store if self._prefix is None else dist.PrefixStore(self._prefix, store)
 
     def close(self) -> None:
         self._store, self._in_use = None, threading.Lock()

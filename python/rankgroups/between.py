@@ -1,0 +1,91 @@
+"""``connect_group``: one group for the processes of separately launched jobs."""
+
+from typing import SupportsIndex, cast
+
+import torch
+import torch.distributed as dist
+
+from rankgroups import _values
+from rankgroups._call import pipeline, request, unchecked
+from rankgroups._engines import choice
+from rankgroups._engines.base import Settings
+from rankgroups._torch import devices, features, registry
+from rankgroups.errors import LayoutError
+
+
+def connect_group(
+    name: str,
+    init_method: str | None = None,
+    *,
+    rank: SupportsIndex,
+    world_size: SupportsIndex,
+    backend: str | None = None,
+    device: devices.Device = None,
+    store: dist.Store | None = None,
+    timeout: _values.Seconds | None = None,
+    startup_timeout: _values.Seconds | None = None,
+    pg_options: object = None,
+    check_in: bool = True,
+) -> dist.ProcessGroup:
+    """Connects a group that has nothing to do with the default one, which need not exist.
+
+    Args:
+        name: The same on every member, and unlike that of any other group in the process.
+        init_method: Where rank 0 serves the store, as ``tcp://host:port``; or as for ``init_dist``.
+        rank: This process's rank in the group. Collectives' ``src`` and ``dst`` count the same way.
+        world_size: The size of the group.
+        backend: ``"gloo"``, ``"nccl"`` or ``"cpu:gloo,cuda:nccl"``; by default the device's.
+        device: By default the default group's, or else as for ``init_dist``.
+        store: A store to meet in, in place of ``init_method``.
+        timeout: For collectives; by default torch's for the backend.
+        startup_timeout: One deadline for the whole call; by default ``timeout``.
+        pg_options: NCCL options.
+        check_in: ``False`` to meet peers that run SGLang's ``init_custom_process_group``.
+    """
+    _require_free(name)
+    default = dist.group.WORLD
+    asked_device = devices.parse(device)
+    if asked_device is None and default is not None:
+        asked_device = default.bound_device_id
+    own, size, source = request.place_apart(init_method, store, rank, world_size)
+    spelt, chosen = _backend_and_device(backend, asked_device, own)
+    # Without a check-in it must connect when its peers do, and torch's do so only if bound.
+    bound = chosen.type != "cpu" and (bool(check_in) or asked_device is not None)
+    settings = Settings(own, size, chosen, bound, spelt, True, _values.duration(timeout, "timeout"))
+    settings.pg_options, settings.name = pg_options, name
+    asked = request.apart(source, settings, _values.duration(startup_timeout, "startup_timeout"))
+    if not check_in:
+        return unchecked.run(asked, store or init_method or "env://")
+    return cast(dist.ProcessGroup, pipeline.run(asked).world)
+
+
+def _require_free(name: object) -> None:
+    if not isinstance(name, str) or not name.isprintable() or name.isdecimal() or not name:
+        raise LayoutError(
+            f'name is {name!r}; pass a text such as "weights", and no number: torch uses those'
+        )
+    if any(group.group_name == name for group in registry.all_groups()):
+        raise LayoutError(
+            f"this process already has a group named {name!r}; pass that to "
+            "destroy_process_group first, or choose another name"
+        )
+
+
+def _backend_and_device(
+    backend: str | None, asked: torch.device | None, rank: int
+) -> tuple[str, torch.device]:
+    if backend is None:
+        device = devices.choose(asked, rank)
+        return devices.backend_for(device, with_gloo=False), device
+    try:
+        spelt = str(dist.Backend(backend))
+        is_ours = not choice.unsupported(spelt)
+    except (ValueError, AssertionError):
+        is_ours = False
+    if not is_ours:
+        raise LayoutError(f'backend is {backend!r}; use "gloo", "nccl" or "cpu:gloo,cuda:nccl"')
+    if "nccl" not in features.libraries(spelt):
+        return spelt, devices.CPU
+    if asked is not None and asked.type != "cuda":
+        raise LayoutError(f"backend {backend!r} cannot run on {asked}; pass a cuda device")
+    return spelt, devices.choose(asked or torch.device("cuda"), rank)
