@@ -14,7 +14,7 @@ from rankgroups.errors import (
 )
 from rankgroups.layout import Layout, Mesh
 from rankgroups.planning import Plan, group_name, plan
-from rankgroups.report import GroupReport, Report
+from rankgroups.report import GroupReport, Report, Slowest
 
 if TYPE_CHECKING:
     from rankgroups._extension.loader import NativeBuild
@@ -54,6 +54,7 @@ __all__ = [
     "Report",
     "Routing",
     "RoutingReport",
+    "Slowest",
     "StartupTimeout",
     "WorkerParallelGroups",
     "connect_group",

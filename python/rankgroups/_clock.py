@@ -22,6 +22,10 @@ class Clock:
         self._watched = False
         self._lock = threading.Lock()
 
+    def restart(self) -> None:
+        """The time so far is not counted."""
+        self.started, self._start = time.time(), time.monotonic()
+
     def now(self) -> float:
         with self._lock:
             last, self._last_read = self._last_read, time.monotonic()

@@ -1,5 +1,5 @@
-from collections.abc import Sequence
-from typing import final
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, final
 
 from rankgroups._checkin.attempt import Call
 from rankgroups._store.connection import Location
@@ -8,6 +8,8 @@ MAX_SIMULATED: int
 MAX_WORLD_SIZE: int
 PREFETCH_LIMIT: int
 RANKS_PER_STORE: int
+
+_Placement: TypeAlias = list[tuple[str, list[tuple[int, int]]]]
 
 @final
 class Mesh:
@@ -181,9 +183,10 @@ class Verdict:
 
     @final
     class Timeout(Verdict):
-        __match_args__ = ("message", "missing_ranks")
+        __match_args__ = ("message", "missing_ranks", "hosts")
         message: str
         missing_ranks: list[int]
+        hosts: _Placement
 
     @final
     class PeerFailed(Verdict):
@@ -214,7 +217,20 @@ class CheckIn:
     @property
     def takes_lease(self) -> bool: ...
     def servers(self) -> list[tuple[int, str, str, int]]: ...
+    def slowest(self) -> tuple[int, str, float] | None: ...
+    def speaks(self) -> bool: ...
     def verdict(self) -> Verdict | None: ...
+
+@final
+class Sighting:
+    subject: str
+    state: str
+    size: int
+    started: float
+    deadline: float
+    arrived: _Placement
+    awaited: _Placement
+    error: str | None
 
 @final
 class Job:
@@ -233,4 +249,5 @@ def later_prefix(epoch: int) -> str: ...
 def members_only_hang(layout: Layout, world_size: int) -> tuple[list[int], list[int]] | None: ...
 def rank_phrase(ascending: Sequence[int]) -> str: ...
 def serves_store(rank: int, world_size: int, ranks_per_store: int) -> bool: ...
+def survey(read: Callable[[str], bytes | None], world_key: str, now: float) -> list[Sighting]: ...
 def store_for(name: str, count: int) -> int | None: ...

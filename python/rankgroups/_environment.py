@@ -1,6 +1,8 @@
 """What launchers and operators say through environment variables."""
 
+import contextlib
 import os
+from collections.abc import Sequence
 from datetime import timedelta
 
 from rankgroups import _core, _values
@@ -15,6 +17,7 @@ _LAUNCHERS = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
     ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
 )
+_MOST_PER_HOST = 4096
 _LAUNCH_IDS = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
 
 
@@ -39,6 +42,21 @@ def local_rank() -> int | None:
     variable = _launcher_variable(2)
     text = os.environ.get(variable)
     return parse_integer(text, variable) if text else None
+
+
+def neighbours(own: int) -> Sequence[int]:
+    """The ranks that this one's launcher has started on its host, if it says."""
+    get = os.environ.get
+    with contextlib.suppress(ValueError):
+        if get("RANK") == str(own):
+            first = own - int(get("LOCAL_RANK", ""))
+            ranks = range(first, first + int(get("LOCAL_WORLD_SIZE", "")))
+            return ranks if first >= 0 and own in ranks and len(ranks) <= _MOST_PER_HOST else ()
+    with contextlib.suppress(ValueError):
+        if get("SLURM_PROCID") == str(own) and get("RANK", str(own)) == str(own):
+            listed = [int(rank) for rank in get("SLURM_GTIDS", "").split(",")]
+            return listed if own in listed and 0 <= min(listed) <= max(listed) < 1 << 24 else ()
+    return ()
 
 
 def required(variable: str, cure: str) -> str:

@@ -70,6 +70,11 @@ def duration(value: object, what: str) -> timedelta | None:
     return timedelta(seconds=min(max(float(seconds), 0.001), _LONGEST.total_seconds()))
 
 
+def by_host(placement: Iterable[tuple[str, Iterable[tuple[int, int]]]]) -> dict[str, list[int]]:
+    """Spells out the runs in which the Rust core gives each host's ranks."""
+    return {host: [r for a, b in runs for r in range(a, b + 1)] for host, runs in placement}
+
+
 def printable(text: str) -> str:
     """A user's text for a terminal: what would move the cursor or start a line is escaped."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

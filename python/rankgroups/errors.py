@@ -10,6 +10,8 @@ class Error(RuntimeError):
     """
 
     retryable: bool = True
+    #: What is printed in its place if it is not caught, where another rank prints it in full.
+    brief: str | None = None
 
 
 class LayoutError(Error, ValueError):
@@ -21,10 +23,13 @@ class PlanMismatch(Error):
 
 
 class StartupTimeout(Error):
-    """The deadline passed. ``missing_ranks`` are the global ranks at fault, ascending."""
+    """The deadline passed. ``missing_ranks`` are the global ranks at fault, ascending, and
+    ``missing_hosts`` has those of them whose host is known, by its name.
+    """
 
     def __init__(self, message: str, missing_ranks: Iterable[int] = ()) -> None:
         super().__init__(message)
+        self.missing_hosts: dict[str, list[int]] = {}
         self.missing_ranks = sorted(missing_ranks)
 
 

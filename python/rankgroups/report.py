@@ -6,6 +6,10 @@ from dataclasses import dataclass
 
 from rankgroups._values import printable
 
+#: Of the files in ``RANKGROUPS_REPORT_DIR``.
+JOURNAL_FORMAT = "rankgroups-report"
+JOURNAL_VERSION = 1
+
 
 @dataclass(frozen=True)
 class GroupReport:
@@ -22,6 +26,16 @@ class GroupReport:
 
 
 @dataclass(frozen=True)
+class Slowest:
+    """The member that made the call last."""
+
+    rank: int
+    host: str
+    #: After half of the others, by the hosts' own clocks.
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Report:
     engine: str
     rank: int
@@ -33,6 +47,8 @@ class Report:
     phases: dict[str, float]
     #: Why anything was not built natively.
     fallbacks: tuple[str, ...]
+    #: ``None`` if the call had no other member to wait for.
+    slowest: Slowest | None = None
 
     def __str__(self) -> str:
         lines = [f"rank {self.rank} of {self.world_size} on {self.device}, {self.engine} engine"]
@@ -42,5 +58,8 @@ class Report:
             lines.append(f"  {title}: {group.name} ({how})")
         times = (f"{phase} {seconds * 1e3:.1f} ms" for phase, seconds in self.phases.items())
         lines.append("  " + ", ".join(times))
+        if last := self.slowest:
+            who = f"rank {last.rank} on {printable(last.host)}"
+            lines.append(f"  last to come: {who}, by {last.seconds:.3f} s")
         lines += [f"  fallback: {reason}" for reason in self.fallbacks]
         return "\n".join(lines)

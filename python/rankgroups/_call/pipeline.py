@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from datetime import timedelta
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _environment
-from rankgroups._call import exit, request
+from rankgroups._call import exit, journal, request
 from rankgroups._call.request import Request
 from rankgroups._call.world import World
 from rankgroups._checkin import attempt
@@ -60,28 +59,46 @@ def run(asked: Request) -> Result:
     world = asked.world
     if world.exists:
         with world.turn(asked.series or frozenset(asked.members or ())):
-            return _run(asked, makes_world=False)
+            return _run(asked)
     try:
-        return _run(asked, makes_world=True)
+        return _run(asked)
     finally:
         if not world.exists:
             world.connection.close()
             world.further.close()
 
 
-def _run(asked: Request, makes_world: bool) -> Result:
-    world, settings, began = asked.world, asked.settings, time.monotonic()
-    seconds = asked.startup_timeout.total_seconds()
-    plan = _core.Plan(asked.layout, settings.rank, settings.single, world.occurrences)
+def _run(asked: Request) -> Result:
+    settings, clock = asked.settings, Clock(asked.startup_timeout.total_seconds())
+    plan = _core.Plan(asked.layout, settings.rank, settings.single, asked.world.occurrences)
     groups = plan.groups()
     call = _call(asked, groups)
+    if (entry := journal.enter(call, clock.timeout)) is None:
+        return _build(asked, call, plan, groups, clock)
+    try:
+        result = _build(asked, call, plan, groups, clock)
+    except BaseException as error:
+        journal.leave(entry, clock, error)
+        raise
+    journal.leave(entry, clock, None)
+    return result
+
+
+def _build(
+    asked: Request,
+    call: attempt.Call,
+    plan: _core.Plan,
+    groups: list[_core.PlannedGroup],
+    clock: Clock,
+) -> Result:
+    world, settings, makes_world = asked.world, asked.settings, call.recurring
     is_alone = asked.members is not None and len(asked.members) == 1
     try:
         name, fallbacks = choice.choose(asked.engine, settings)
         if asked.selects_device:
             devices.select(settings.device)
-        clock = Clock(seconds)
-        clock.phases["load"] = time.monotonic() - began
+        clock.lap("load")
+        clock.restart()
         planned = [(group, settings.communicators(group)) for group in groups]
         engine = _engine(name, asked, planned)
         call.ranks_per_store = (
@@ -93,14 +110,14 @@ def _run(asked: Request, makes_world: bool) -> Result:
     except Exception as error:
         if not is_alone:
             attempt.CheckIn(
-                call, world.connection, world.further, NoEngine(), Clock(seconds)
+                call, world.connection, world.further, NoEngine(), Clock(clock.timeout)
             ).announce(error)
         raise
 
     if makes_world:
         world.connect, world.share_device = settings.connect, settings.share_device
         world.lazy = settings.lazy
-    met_in = world.connection
+    met_in, slowest = world.connection, None
     if is_alone:
         built = world.commit(plan, asked.series, engine=NoEngine(), epoch=0)
     elif world.epoch is not None and _meets_at_first_use(asked, planned):
@@ -109,7 +126,7 @@ def _run(asked: Request, makes_world: bool) -> Result:
     else:
         check_in = attempt.CheckIn(call, world.connection, world.further, engine, clock)
         built = _check_in_and_commit(asked, call, plan, engine, check_in)
-        met_in = check_in.met_in
+        met_in, slowest = check_in.met_in, check_in.slowest
     clock.lap("register")
     made = [
         Made(group, [built[spec.name].group for spec in specs])
@@ -121,7 +138,7 @@ def _run(asked: Request, makes_world: bool) -> Result:
     place = settings.rank, settings.world_size, str(settings.device)
     return Result(
         made,
-        Report(engine.name, *place, reports, clock.phases, tuple(fallbacks)),
+        Report(engine.name, *place, reports, clock.phases, tuple(fallbacks), slowest),
         built[settings.name].group if makes_world else None,
         engine.stand_ins if isinstance(engine, StockEngine) else [],
         met_in.store,
@@ -145,6 +162,7 @@ def _call(asked: Request, groups: list[_core.PlannedGroup]) -> attempt.Call:
         quick=world.epoch is not None,
         commits=asked.all_or_nothing,
         job=world.job,
+        neighbours=() if is_known else _environment.neighbours(asked.settings.rank),
         hints=hints,
         unrouted_key=None if world.is_routed else asked.unrouted_key,
     )

@@ -7,14 +7,16 @@ from datetime import timedelta
 
 from torch.distributed import Store
 
-from rankgroups import _core
+from rankgroups import _core, _values
 from rankgroups._checkin.driver import Builder, Driver, summary
 from rankgroups._clock import Clock
 from rankgroups._core import Verdict
 from rankgroups._engines.base import Engine, Step, Venue
 from rankgroups._store.connection import Connection, Location
 from rankgroups._store.further import FurtherStores, Server
+from rankgroups._torch import patches
 from rankgroups.errors import Error, PeerFailed, PlanMismatch, StartupTimeout
+from rankgroups.report import Slowest
 
 # How long a rank that has already failed tries to tell its peers.
 _NOTICE_SECONDS = 3.0
@@ -48,6 +50,8 @@ class Call:
     quick: bool = False
     commits: bool = True
     job: str | None = None
+    #: The ranks on this one's host.
+    neighbours: Sequence[int] = ()
     #: Names and values. A difference between members is logged.
     hints: Sequence[tuple[str, str]] = ()
     #: Followed by a group rank, what a member would write if it were not routed.
@@ -88,6 +92,8 @@ class CheckIn:
         self.takes_lease = False
         #: The store of the latest attempt.
         self.met_in = connection
+        self.slowest: Slowest | None = None
+        self._speaks = True
 
     def run(self, store_timeout: timedelta) -> None:
         """Returns if the call has committed. Otherwise the engine has been cancelled."""
@@ -107,6 +113,8 @@ class CheckIn:
                 self._engine.cancel()
             if isinstance(error, Error):
                 error.retryable = not self._tainted
+                if not self._speaks:
+                    _abridge(error)
             raise
 
     def announce(self, error: Exception) -> None:
@@ -160,6 +168,7 @@ class CheckIn:
                 met_in.release(is_free=driver.left_the_store_free)
             if isinstance(machine.verdict(), Verdict.Commit):
                 self.epoch, self.takes_lease = machine.epoch(), machine.takes_lease
+                self.slowest = Slowest(*last) if (last := machine.slowest()) else None
                 clock.lap("commit")
             elif machine.epoch() is not None:
                 _failed_epochs[self._call.place] = machine.epoch()
@@ -184,7 +193,9 @@ class CheckIn:
             return
         call.quick, joined = False, machine.epoch() is not None
         if (verdict := machine.verdict()) is not None:
+            self._speaks = machine.speaks()
             self._raise_unless_mended(verdict, here.on_loopback)
+            self._speaks = True
         elif here.is_further:
             self._leave_further_store(error, joined)
         else:
@@ -251,12 +262,21 @@ class CheckIn:
             case Verdict.Rebind(message, address):
                 if was_on_loopback and not self._connection.rebind(address):
                     raise PeerFailed(message)
-            case Verdict.Timeout(message, missing_ranks):
+            case Verdict.Timeout(message, missing_ranks, hosts):
                 message += self._connection.narrowness() + self._further.losses()
-                raise StartupTimeout(message, missing_ranks)
+                error = StartupTimeout(message, missing_ranks)
+                error.missing_hosts = _values.by_host(hosts)
+                raise error
             case Verdict.Mismatch(message):
                 raise PlanMismatch(message)
             case Verdict.PeerFailed(message):
                 raise PeerFailed(message)
             case _:
                 raise TypeError(f"the check-in ended in the unknown verdict {verdict!r}")
+
+
+def _abridge(error: Error) -> None:
+    """The first two lines say what happened and who is at fault."""
+    gist = " ".join(line.strip() for line in str(error).splitlines()[:2])
+    error.brief = f"{type(error).__name__}: {gist} (The call's lowest live rank prints more.)"
+    patches.abridge_errors()

@@ -137,9 +137,7 @@ def _connect(
             if addresses:
                 # The agent was there before its workers.
                 sure = endpoint.agent and len(addresses) == 1
-                address = (
-                    addresses[0] if sure else _first_listening(addresses, endpoint.port, clock)
-                )
+                address = addresses[0] if sure else first_listening(addresses, endpoint.port, clock)
                 limit = timedelta(seconds=max(min(clock.remaining(), 10), 0.5))
                 counted = endpoint.like_torch and not endpoint.agent
                 return opener(
@@ -162,7 +160,7 @@ def _connect(
         time.sleep(min(max(waited / 10, 0.002), 0.25, clock.remaining()))
 
 
-def _first_listening(addresses: list[str], port: int, clock: Clock) -> str:
+def first_listening(addresses: list[str], port: int, clock: Clock) -> str:
     errors = []
     for address in addresses:
         try:

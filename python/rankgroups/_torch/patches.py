@@ -16,7 +16,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rankgroups.errors import NativeUnavailable
+from rankgroups.errors import Error, NativeUnavailable
 
 #: Takes a call's arguments by name, defaults included, and what makes the call as torch would.
 Handler = Callable[[dict[str, Any], Callable[[], Any]], Any]
@@ -170,13 +170,32 @@ class _RankPrefix:
     """Marks each line of an uncaught error with the rank, as ``init_process_group`` has it."""
 
     def __init__(self) -> None:
-        self.rank, self._inner = 0, sys.excepthook
+        self.rank = 0
+        self.inner: Callable[..., Any] = sys.excepthook
 
     def __call__(self, *error: Any) -> None:
         with contextlib.redirect_stderr(io.StringIO()) as text:
-            self._inner(*error)
+            self.inner(*error)
         lines = (line and f"[rank{self.rank}]: {line}" for line in text.getvalue().split("\n"))
         print("\n".join(lines), end="", file=sys.stderr, flush=True)
+
+
+def _abridged(kind: Any, error: BaseException, traceback: Any) -> None:
+    if isinstance(error, Error) and error.brief:
+        sys.stderr.write(f"{error.brief}\n")
+    else:
+        sys.__excepthook__(kind, error, traceback)
+
+
+def abridge_errors() -> None:
+    """Has an uncaught error printed in one line, if another rank prints all of it. A hook of the
+    program's own may be there to collect errors, and stays as it is.
+    """
+    hook = sys.excepthook
+    if hook is sys.__excepthook__:
+        sys.excepthook = _abridged
+    elif isinstance(hook, _RankPrefix) and hook.inner is sys.__excepthook__:
+        hook.inner = _abridged
 
 
 def prefix_tracebacks(rank: int) -> None:

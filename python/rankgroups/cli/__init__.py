@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from rankgroups.cli import bench, build, demo, doctor, plan, simulate
+from rankgroups.cli import bench, build, demo, doctor, plan, report, simulate, status
 from rankgroups.cli.common import Output
 from rankgroups.errors import Error, LayoutError
 
@@ -17,6 +17,8 @@ _COMMANDS = {
     "plan": plan,
     "simulate": simulate,
     "bench": bench,
+    "status": status,
+    "report": report,
     "doctor": doctor,
     "build": build,
 }

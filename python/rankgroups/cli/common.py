@@ -1,10 +1,13 @@
 """What the commands share: arguments and results."""
 
 import argparse
+import importlib.util
 import math
+import os
 import sys
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rankgroups import _core, _values
@@ -65,6 +68,17 @@ def _read(options: argparse.Namespace) -> Layout:
     for warning in caught:
         print(f"rankgroups {options.command}: warning: {warning.message}", file=sys.stderr)
     return layout
+
+
+def check_outputs(data: str | None, plot: str | None) -> None:
+    """Before the work, which may take minutes."""
+    for path in map(Path, filter(None, (data, plot))):
+        if path.is_dir() or not os.access(path.absolute().parent, os.W_OK):
+            raise LayoutError(f"cannot write {path}; name a file in a writable folder")
+    if plot and Path(plot).suffix not in (".png", ".svg", ".pdf"):
+        raise LayoutError(f"cannot draw {plot}; end the name in .png, .svg or .pdf")
+    if plot and importlib.util.find_spec("matplotlib") is None:
+        raise LayoutError("--plot needs matplotlib; install rankgroups with its `plot` extra")
 
 
 def positive(text: str) -> float:

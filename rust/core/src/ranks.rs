@@ -131,6 +131,10 @@ pub fn runs(ascending: &[Rank]) -> Vec<(Rank, Rank)> {
         .collect()
 }
 
+pub fn in_runs(runs: &[(Rank, Rank)]) -> impl Iterator<Item = Rank> + '_ {
+    runs.iter().flat_map(|&(first, last)| first..=last)
+}
+
 /// `rank 2`, `ranks 3, 512-1023`, or the start of a long list and a count of the rest.
 pub fn phrase(ascending: &[Rank]) -> String {
     if let [rank] = ascending {

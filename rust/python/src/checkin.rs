@@ -8,7 +8,7 @@ use rankgroups_core::checkin::{
     Step, Terms, Time,
 };
 use rankgroups_core::exchange::Shelf;
-use rankgroups_core::{Members, Rank};
+use rankgroups_core::{Members, Rank, ranks};
 
 use crate::layout::Layout;
 use crate::messages::{Reply, Request, Verdict};
@@ -51,6 +51,7 @@ struct Call<'py> {
     recurring: bool,
     quick: bool,
     commits: bool,
+    neighbours: Vec<Rank>,
     steps: Vec<(String, String, Option<Labelled>)>,
     unrouted_key: Option<String>,
     leases: (u64, Vec<Epoch>, Vec<Epoch>),
@@ -141,6 +142,7 @@ impl CheckIn {
                 address: here.address,
                 route,
                 beacon: here.beacon.map(beacon),
+                neighbours: ranks::runs(&ranks::sorted(&call.neighbours)),
             },
             store: here.store,
             nonce,
@@ -206,6 +208,16 @@ impl CheckIn {
     fn servers(&self) -> Vec<(Rank, String, String, u16)> {
         let servers = self.machine().servers().into_iter();
         Vec::from_iter(servers.map(|s| (s.rank, s.host, s.port.address, s.port.port)))
+    }
+
+    /// Its rank, its host, and the seconds by which it was behind.
+    fn slowest(&self) -> Option<(Rank, String, f64)> {
+        let slowest = self.machine().slowest()?;
+        Some((slowest.rank, slowest.host, slowest.behind.as_secs_f64()))
+    }
+
+    fn speaks(&self) -> bool {
+        self.machine().speaks()
     }
 
     fn verdict(&self) -> Option<Verdict> {

@@ -5,6 +5,7 @@ mod costs;
 mod layout;
 mod messages;
 mod plan;
+mod survey;
 
 use pyo3::prelude::*;
 
@@ -26,6 +27,8 @@ mod _core {
     use crate::messages::{Reply, Request, Verdict};
     #[pymodule_export]
     use crate::plan::{Exchange, Occurrences, Plan, PlannedGroup, group_name, group_title};
+    #[pymodule_export]
+    use crate::survey::{Sighting, survey};
 
     #[pymodule_export]
     const MAX_SIMULATED: u32 = rankgroups_core::costs::MAX_SIMULATED;

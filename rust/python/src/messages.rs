@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use rankgroups_core::Rank;
-use rankgroups_core::checkin::{self as core, FailureKind, Outcome};
+use rankgroups_core::checkin::{self as core, FailureKind, Outcome, Placement};
 
 /// Times are seconds on the call's clock.
 #[pyclass(frozen, module = "rankgroups._core")]
@@ -93,6 +93,7 @@ pub enum Verdict {
     Timeout {
         message: String,
         missing_ranks: Vec<Rank>,
+        hosts: Placement,
     },
     PeerFailed {
         message: String,
@@ -115,6 +116,7 @@ impl From<Outcome> for Verdict {
             FailureKind::Timeout(_) => Self::Timeout {
                 message,
                 missing_ranks,
+                hosts: failure.hosts,
             },
             FailureKind::PeerFailed | FailureKind::Replaced => Self::PeerFailed { message },
             FailureKind::Rebind(address) => Self::Rebind { message, address },

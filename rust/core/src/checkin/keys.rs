@@ -9,7 +9,7 @@ use crate::name::digest;
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Keys {
     name: String,
-    in_world: bool,
+    world: Option<Epoch>,
 }
 
 /// The keys that the members of one epoch share.
@@ -36,7 +36,7 @@ impl Keys {
     pub fn new(name: &str) -> Self {
         Self {
             name: name.into(),
-            in_world: false,
+            world: None,
         }
     }
 
@@ -44,13 +44,17 @@ impl Keys {
     pub fn in_world(epoch: Epoch, name: &str) -> Self {
         Self {
             name: format!("{epoch:016x}/{name}"),
-            in_world: true,
+            world: Some(epoch),
         }
     }
 
     /// Whether no earlier job can have met here.
     pub(super) fn is_one_worlds(&self) -> bool {
-        self.in_world
+        self.world.is_some()
+    }
+
+    pub(super) fn is_in(&self, world: Epoch) -> bool {
+        self.world == Some(world)
     }
 
     pub(super) fn quick_epoch(&self) -> Epoch {
@@ -74,6 +78,16 @@ impl Keys {
     /// Where a rank says what it is waiting in, or gave up on.
     pub(super) fn status(rank: Rank) -> String {
         format!("rankgroups/status/{rank}")
+    }
+
+    /// Where slow calls are listed.
+    pub(super) fn waiters() -> String {
+        "rankgroups/waiters".into()
+    }
+
+    /// Where the ranks of the latest world are.
+    pub(super) fn hosts() -> String {
+        "rankgroups/hosts".into()
     }
 
     /// Where a rank lists the addresses that it has left for on-demand groups.

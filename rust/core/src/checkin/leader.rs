@@ -2,9 +2,11 @@
 
 use super::counters::{TallyChange, TicketChange};
 use super::diagnosis::Stage;
+use super::hosts::Hosts;
 use super::keys::{Keys, Slot};
 use super::member::Member;
 use super::pace::{LINGER, NAP};
+use super::request::Request;
 use super::roll::Roll;
 use super::wire::{Decision, Head, Parcel, Progress};
 use super::{Failure, FailureKind, Outcome};
@@ -32,6 +34,10 @@ impl Member {
             leaves_last: self.config.hosts_store || !self.config.recurring,
             commits: true,
         };
+        if self.config.recurring {
+            let (key, value) = (Keys::waiters(), Vec::new());
+            self.ask(Request::Set { key, value }).await;
+        }
         self.sign(&head).await;
         self.set(keys.head(), &head).await;
         self.enter(Some(&head));
@@ -82,9 +88,15 @@ impl Member {
         if let Some(failure) = self.objection(head, &roll).await {
             return self.fail(head, Slot::Go, failure).await;
         }
+        if self.config.recurring {
+            let mut hosts = Hosts::default();
+            hosts.learn(roll.identities());
+            self.publish_hosts(head.epoch, &hosts).await;
+        }
         let parcel = Parcel {
             lead: None,
             servers: self.reachable_servers(&roll).await,
+            slowest: roll.slowest(),
             addresses: roll.into_addresses(),
         };
         self.decide(head, Slot::Go, Decision::Go(parcel)).await

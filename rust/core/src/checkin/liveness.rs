@@ -24,6 +24,8 @@ const WATCHERS: u32 = 8;
 pub(super) struct Watch {
     /// Where the next look goes on, in a group too large for one.
     cursor: usize,
+    /// Whether any beacon has refused.
+    pub has_suspected: bool,
     /// Since when each has refused, and its status then.
     suspects: BTreeMap<Rank, (Duration, Option<Vec<u8>>)>,
 }
@@ -74,6 +76,7 @@ impl Member {
             .filter(|(_, a)| *a == Some(false));
         let refusing: Vec<Rank> = refusing.map(|(&(rank, _), _)| rank).collect();
 
+        self.watch.has_suspected |= !refusing.is_empty();
         let mut earlier = std::mem::take(&mut self.watch.suspects);
         let mut dead = Vec::new();
         for &rank in refusing.iter().take(SUSPECTS) {

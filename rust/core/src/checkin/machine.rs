@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::member::Member;
 use super::request::{Kind, Reply, Request, WrongReply};
-use super::{Config, Epoch, Outcome, Rank, Server};
+use super::{Config, Epoch, Outcome, Rank, Server, Slowest};
 
 /// How long the store may be silent past the deadline, and once the outcome is known. Both are
 /// longer than the protocol then waits for any peer.
@@ -40,6 +40,8 @@ pub(super) struct Mailbox {
     pub epoch: Option<Epoch>,
     pub outcome: Option<Outcome>,
     pub servers: Vec<Server>,
+    pub slowest: Option<Slowest>,
+    pub speaks: bool,
 }
 
 #[derive(Clone, Default)]
@@ -151,6 +153,15 @@ impl Machine {
     /// The further stores that came with *go*.
     pub fn servers(&self) -> Vec<Server> {
         self.io.mailbox().servers.clone()
+    }
+
+    pub fn slowest(&self) -> Option<Slowest> {
+        self.io.mailbox().slowest.clone()
+    }
+
+    /// Whether this member is one of the few that should print the failure in full.
+    pub fn speaks(&self) -> bool {
+        self.io.mailbox().speaks
     }
 
     /// Known before the last requests, which only tidy up: it stands even if they fail.

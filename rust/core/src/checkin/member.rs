@@ -9,25 +9,24 @@ use super::machine::Io;
 use super::pace::FIRST_LOG;
 use super::request::{Reply, Request};
 use super::store::Blocking;
-use super::wire::{self, Decision, Head, Note, Record, Signature, Status};
+use super::wire::{self, Decision, Head, Note, Record, Signature};
 use super::{Config, Epoch, Failure};
-use crate::Rank;
 use crate::exchange::Shelf;
-
-const LONGEST_GAP_IN_THE_LOG: Duration = Duration::from_secs(60);
 
 pub(super) struct Member {
     pub config: Config,
-    io: Io,
+    pub io: Io,
     /// The head of the epoch that this member is in.
     pub head: Option<Head>,
     /// The last thing that it said of itself on that epoch's roll.
     note: Option<Note>,
     pub unfinished: Option<Blocking>,
     pub watch: Watch,
-    next_log: Duration,
+    pub next_log: Duration,
     /// Whether any wait was late, and so may have left keys that a quick call never writes.
     pub was_slow: bool,
+    /// The epoch, if any, in which it has last listed itself as a waiter.
+    pub listed: Option<Option<Epoch>>,
 }
 
 impl Member {
@@ -41,6 +40,7 @@ impl Member {
             unfinished: None,
             watch: Watch::default(),
             was_slow: false,
+            listed: None,
         }
     }
 
@@ -51,6 +51,7 @@ impl Member {
             Ok(Decision::Go(_) | Decision::Superseded) => Err(self.replaced()),
             Err(failure) => Err(self.announce(failure).await),
         };
+        self.io.mailbox().speaks = self.speaks(&outcome);
         self.io.mailbox().outcome = Some(outcome.clone());
         self.finish_wait().await;
         self.settle_leases(self.head.as_ref().filter(|_| outcome.is_ok()))
@@ -85,7 +86,9 @@ impl Member {
             if let Some(warning) = self.odd_origin(&head, self.config.rank, &self.config.origin) {
                 self.log(warning).await;
             }
+            self.log_latecomer(parcel.slowest.as_ref()).await;
             self.io.mailbox().servers = std::mem::take(&mut parcel.servers);
+            self.io.mailbox().slowest = parcel.slowest.take();
             return self.connect(&head, parcel).await;
         }
         // After *go* a slow peer may still read the addresses, so they stay for the next epoch.
@@ -122,6 +125,8 @@ impl Member {
         let record = Signature::Arrived(Record {
             rank,
             identity: self.config.identity.clone(),
+            started: self.config.started,
+            deadline: self.config.started + self.config.timeout,
             digest,
             origin: Some(self.config.origin.clone()).filter(|own| *own != head.origin),
             failure: self.abort_reason(),
@@ -214,45 +219,6 @@ impl Member {
 
     pub fn abort_reason(&self) -> Option<String> {
         self.io.mailbox().abort.clone()
-    }
-
-    /// Tells peers, and now and then the user, whom this member is waiting for.
-    pub async fn report_wait(&mut self, epoch: Option<Epoch>, first: Rank, awaited: &str) {
-        self.write_status(epoch, Some(first)).await;
-        self.log_wait(awaited).await;
-    }
-
-    pub async fn write_status(&mut self, epoch: Option<Epoch>, awaits: Option<Rank>) {
-        let time = self.io.mailbox().time;
-        let status = Status {
-            place: (self.config.keys.head(), epoch),
-            subject: self.config.subject.clone(),
-            host: self.config.identity.host.clone(),
-            awaits,
-            written: self.config.started + time.running + time.suspended,
-        };
-        self.was_slow = true;
-        self.set(Keys::status(self.config.rank), &status).await;
-    }
-
-    pub fn log_is_due(&self) -> bool {
-        self.now() >= self.next_log
-    }
-
-    pub async fn log_wait(&mut self, awaited: &str) {
-        if self.log_is_due() {
-            let now = self.now();
-            self.next_log = now + now.min(LONGEST_GAP_IN_THE_LOG);
-            let Config { rank, subject, .. } = &self.config;
-            let seconds = now.as_secs_f64();
-            let message =
-                format!("rank {rank} has waited {seconds:.0} s in {subject} for {awaited}");
-            self.log(message).await;
-        }
-    }
-
-    pub async fn log(&self, message: String) {
-        self.ask(Request::Log { message }).await;
     }
 
     pub async fn ask(&self, request: Request) -> Reply {

@@ -20,6 +20,7 @@ mod connect;
 mod counters;
 mod diagnosis;
 mod follower;
+mod hosts;
 mod keys;
 mod leader;
 mod leases;
@@ -33,6 +34,8 @@ mod roll;
 mod servers;
 pub mod simulation;
 mod store;
+mod survey;
+mod telling;
 mod terms;
 mod wire;
 
@@ -42,13 +45,15 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::exchange::Shelf;
-use crate::{Entry, Layout, Members, Rank};
+use crate::{Entry, Layout, Members, Rank, ranks};
 
+pub use hosts::Placement;
 pub use keys::Keys;
 pub use leases::Leases;
 pub use machine::{Machine, Time};
 pub use request::{Reply, Request, WrongReply};
 pub use servers::{RANKS_PER_STORE, Server, serves, store_for};
+pub use survey::{Sighting, State, survey};
 pub use terms::{Origin, Terms};
 
 pub type Epoch = u64;
@@ -62,6 +67,17 @@ pub struct Identity {
     pub address: String,
     pub route: Route,
     pub beacon: Option<Beacon>,
+    /// The ranks that its launcher started on its host, as the first and last of each run.
+    pub neighbours: Vec<(Rank, Rank)>,
+}
+
+/// The member that made the call last.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Slowest {
+    pub rank: Rank,
+    pub host: String,
+    /// After half of the members, by their wall clocks.
+    pub behind: Duration,
 }
 
 /// A port that a process listens on only to show that it exists.
@@ -146,7 +162,7 @@ pub struct Config {
     pub nonce: Epoch,
     /// An epoch that this process has already been through.
     pub avoid: Option<Epoch>,
-    /// The wall-clock time at which the call began. It only tells old diagnostic notes from new.
+    /// The wall-clock time at which the call began. No deadline goes by it.
     pub started: Duration,
     /// How long the call may run, on the clock that `resume` is given.
     pub timeout: Duration,
@@ -210,12 +226,23 @@ pub enum FailureKind {
 pub struct Failure {
     pub kind: FailureKind,
     pub message: String,
+    /// Those of the ranks at fault, where known.
+    pub hosts: Placement,
 }
 
 impl Failure {
+    fn new(kind: FailureKind, message: String) -> Self {
+        let hosts = Vec::new();
+        Self {
+            kind,
+            message,
+            hosts,
+        }
+    }
+
     pub fn missing_ranks(&self) -> Vec<Rank> {
         match &self.kind {
-            FailureKind::Timeout(runs) => runs.iter().flat_map(|&(a, b)| a..=b).collect(),
+            FailureKind::Timeout(runs) => ranks::in_runs(runs).collect(),
             _ => Vec::new(),
         }
     }

@@ -38,10 +38,7 @@ impl Member {
         }
         let Ok(Decision::Go(mut parcel)) = self.quick_go(&head, until).await else {
             self.withdraw(head.epoch, false).await;
-            return Err(Failure {
-                kind: FailureKind::NotQuick,
-                message: String::new(),
-            });
+            return Err(Failure::new(FailureKind::NotQuick, String::new()));
         };
         if let Some(lead) = parcel.lead.take() {
             (head.leader, head.pulse, head.commits) = lead;
@@ -84,6 +81,7 @@ impl Member {
         let leader = roll.record(config.members.lowest()).filter(|_| is_plain)?;
         Some(Parcel {
             lead: Some((leader.identity.clone(), head.pulse, head.commits)),
+            slowest: roll.slowest(),
             addresses: roll.into_addresses(),
             servers: Vec::new(),
         })

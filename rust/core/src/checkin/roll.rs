@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use super::keys::{Keys, Slot};
 use super::member::Member;
 use super::wire::{self, Addresses, Head, Note, Position, Record, Signature};
-use super::{Failure, Identity, Route};
+use super::{Failure, Identity, Route, Slowest};
 use crate::{Members, Rank, ranks};
 
 /// In larger groups only one member at a time reads the roll: all of them would be quadratic.
@@ -24,8 +24,18 @@ impl Member {
     pub(super) async fn roll(&self, head: &Head) -> Result<Roll, Failure> {
         let key = Keys::slot(head.epoch, Slot::Roll);
         let bytes = self.peek_bytes(key.clone()).await.unwrap_or_default();
-        let mut roll = Roll::default();
-        for signature in wire::decode_all(&key, &bytes)? {
+        Roll::parse(&key, &bytes)
+    }
+
+    pub(super) fn roll_is_cheap(&self) -> bool {
+        self.config.members.size() <= CHEAP_ROLL
+    }
+}
+
+impl Roll {
+    pub fn parse(key: &str, bytes: &[u8]) -> Result<Self, Failure> {
+        let mut roll = Self::default();
+        for signature in wire::decode_all(key, bytes)? {
             match signature {
                 Signature::Arrived(record) => roll.records.push(record),
                 Signature::Note(rank, note) => drop(roll.notes.insert(rank, note)),
@@ -36,12 +46,17 @@ impl Member {
         Ok(roll)
     }
 
-    pub(super) fn roll_is_cheap(&self) -> bool {
-        self.config.members.size() <= CHEAP_ROLL
+    pub fn slowest(&self) -> Option<Slowest> {
+        let mut records = Vec::from_iter(&self.records);
+        records.sort_unstable_by_key(|record| record.started);
+        let (last, others) = records.split_last()?;
+        Some(Slowest {
+            rank: last.rank,
+            host: last.identity.host.clone(),
+            behind: last.started - others.get(others.len() / 2)?.started,
+        })
     }
-}
 
-impl Roll {
     pub fn record(&self, rank: Rank) -> Option<&Record> {
         let found = self
             .records
@@ -49,7 +64,7 @@ impl Roll {
         found.ok().map(|index| &self.records[index])
     }
 
-    pub fn identities(&self) -> impl Iterator<Item = (Rank, &Identity)> {
+    pub fn identities(&self) -> impl Iterator<Item = (Rank, &Identity)> + Clone {
         self.records
             .iter()
             .map(|record| (record.rank, &record.identity))

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::{Beacon, Epoch, Failure, FailureKind, Identity, Origin, Server};
+use super::{Beacon, Epoch, Failure, FailureKind, Identity, Origin, Server, Slowest};
 use crate::Rank;
 use crate::exchange::Shelf;
 
@@ -49,6 +49,7 @@ pub(super) struct Parcel {
     /// By ascending rank, those that members have put on the roll.
     pub addresses: Vec<(Rank, Addresses)>,
     pub servers: Vec<Server>,
+    pub slowest: Option<Slowest>,
 }
 
 impl Parcel {
@@ -64,6 +65,9 @@ impl Parcel {
 pub(super) struct Record {
     pub rank: Rank,
     pub identity: Identity,
+    /// By its wall clock.
+    pub started: Duration,
+    pub deadline: Duration,
     pub digest: u128,
     /// Only if it is not the leader's.
     pub origin: Option<Origin>,
@@ -117,6 +121,23 @@ pub(super) struct Status {
     pub written: Duration,
 }
 
+/// Lists a slow call for those who look from outside.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Waiter {
+    pub head_key: String,
+    /// None while its leader has opened no attempt.
+    pub epoch: Option<Epoch>,
+    pub subject: String,
+    pub rank: Rank,
+    pub identity: Identity,
+    pub leader: Rank,
+    pub size: u32,
+    /// As runs. Only a few of a call's waiters list them.
+    pub members: Option<Vec<(Rank, Rank)>>,
+    pub started: Duration,
+    pub deadline: Duration,
+}
+
 pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
     let body = postcard::to_allocvec(value).expect("wire types are plain data");
     let length = (body.len() as u32).to_le_bytes();
@@ -155,12 +176,12 @@ fn take<T: DeserializeOwned>(bytes: &mut &[u8]) -> Option<T> {
 }
 
 pub(super) fn damaged(key: &str) -> Failure {
-    Failure {
-        kind: FailureKind::PeerFailed,
-        message: format!(
+    Failure::new(
+        FailureKind::PeerFailed,
+        format!(
             "the store holds a truncated or foreign value under {key:?}, perhaps from another \
              release of rankgroups.\n  Run one release on every rank, on a store that nothing \
              else has written that key to."
         ),
-    }
+    )
 }

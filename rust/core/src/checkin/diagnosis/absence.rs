@@ -1,9 +1,11 @@
 //! Members that have not checked in by the deadline.
 
-use super::{INSPECTED, locate_all, timeout};
+use super::{INSPECTED, hosts_of_absent, locate_all, timeout};
 use crate::checkin::counters::Tickets;
+use crate::checkin::hosts::Hosts;
 use crate::checkin::keys::{Keys, Slot};
 use crate::checkin::member::Member;
+use crate::checkin::roll::Roll;
 use crate::checkin::wire::{Decision, Head, Status};
 use crate::checkin::{Epoch, Failure};
 use crate::{Rank, ranks};
@@ -25,7 +27,11 @@ impl Member {
         let mut culprits = roll.absent(&self.config.members);
         let behind = head.size.saturating_sub(tickets.drawn() + 1) as usize;
         let mut lines = vec![self.headline(culprits.len().max(behind), "checked in")];
-        lines.extend(self.whereabouts(&culprits).await);
+        let hosts = self.hosts(&roll).await;
+        if self.config.recurring {
+            self.publish_hosts(head.epoch, &hosts).await;
+        }
+        lines.extend(self.whereabouts(&culprits, &hosts).await);
         if self.has_outwaited(&culprits).await {
             culprits = vec![rank];
         }
@@ -48,7 +54,7 @@ impl Member {
             ));
         }
         lines.extend(self.disagreements(head, &roll).await);
-        Ok(timeout(&culprits, lines))
+        Ok(timeout(&culprits, &hosts, lines))
     }
 
     /// Whether these ranks came, and left again, while this one was suspended.
@@ -82,6 +88,11 @@ impl Member {
             }
         }
         let culprits = ranks::sorted(&culprits);
+        // Each member is on its own here, and the directory of a large job is large.
+        let hosts = match self.roll_is_cheap() || self.watches_leader() {
+            true => self.hosts(&Roll::default()).await,
+            false => Hosts::default(),
+        };
         let mut lines = vec![format!(
             "rank {leader}, which leads {}, opened no attempt for rank {rank} within {} s.",
             self.config.subject,
@@ -99,7 +110,7 @@ impl Member {
                         earlier.message.replace('\n', "\n  ")
                     ));
                     if self.was_suspended() {
-                        return timeout(&[rank], lines);
+                        return timeout(&[rank], &hosts, lines);
                     }
                     break;
                 }
@@ -107,14 +118,15 @@ impl Member {
             lines.push(format!(
                 "Check that rank {leader} is running, and that no two processes share a rank."
             ));
+            lines.extend(hosts_of_absent(&culprits, &hosts));
         } else {
-            lines.extend(self.whereabouts(&culprits).await);
+            lines.extend(self.whereabouts(&culprits, &hosts).await);
         }
-        timeout(&culprits, lines)
+        timeout(&culprits, &hosts, lines)
     }
 
     /// What is known of ranks that are not here.
-    async fn whereabouts(&self, absent: &[Rank]) -> Vec<String> {
+    async fn whereabouts(&self, absent: &[Rank], hosts: &Hosts) -> Vec<String> {
         let (mut lines, mut unseen, mut gone, mut unrouted) = (vec![], vec![], vec![], vec![]);
         let mut chain_ends = Vec::new();
         let (inspected, others) = absent.split_at(absent.len().min(INSPECTED));
@@ -148,12 +160,24 @@ impl Member {
                 ranks::phrase(&unrouted)
             ));
         }
+        lines.extend(hosts_of_absent(
+            &ranks::sorted(&[gone, unrouted].concat()),
+            hosts,
+        ));
         if let [first, rest @ ..] = &unseen[..] {
             let (needs, its) = match rest {
                 [] => (self.groups_needing(*first), "its process"),
                 _ => (String::new(), "their processes"),
             };
             lines.push(format!("{}: never arrived{needs}.", ranks::phrase(&unseen)));
+            lines.extend(hosts_of_absent(&unseen, hosts));
+            let strangers = Vec::from_iter(unseen.iter().copied().filter(|&r| !hosts.knows(r)));
+            if hosts.has_whole_hosts && !strangers.is_empty() {
+                lines.push(format!(
+                    "A whole host is missing, or several: none that came runs {}.",
+                    ranks::phrase(&strangers)
+                ));
+            }
             let store = &self.config.store;
             lines.push(format!(
                 "Check that {its} started, made this call and can reach the store at {store}."

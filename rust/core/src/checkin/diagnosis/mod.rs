@@ -5,6 +5,7 @@ mod mismatch;
 mod stall;
 
 use super::counters::TicketChange;
+use super::hosts::Hosts;
 use super::keys::{Keys, Slot};
 use super::member::Member;
 use super::roll::Roll;
@@ -28,15 +29,35 @@ pub(super) enum Stage {
 }
 
 fn failure(kind: FailureKind, lines: Vec<String>) -> Failure {
-    let message = lines.join("\n  ");
-    Failure { kind, message }
+    Failure::new(kind, lines.join("\n  "))
 }
 
-fn timeout(culprits: &[Rank], lines: Vec<String>) -> Failure {
-    failure(
-        FailureKind::Timeout(ranks::runs(&ranks::sorted(culprits))),
-        lines,
-    )
+fn timeout(culprits: &[Rank], hosts: &Hosts, lines: Vec<String>) -> Failure {
+    let culprits = ranks::sorted(culprits);
+    Failure {
+        hosts: hosts.place(culprits.iter().copied()),
+        ..failure(FailureKind::Timeout(ranks::runs(&culprits)), lines)
+    }
+}
+
+/// Where ranks that have not come should be.
+fn hosts_of_absent(absent: &[Rank], hosts: &Hosts) -> Vec<String> {
+    let (everyone, placement) = (hosts.placement(), hosts.place(absent.iter().copied()));
+    let describe = |entry: &(String, Vec<(Rank, Rank)>)| {
+        let (host, own) = (&entry.0, Vec::from_iter(ranks::in_runs(&entry.1)));
+        match own.len() > 1 && everyone.contains(entry) {
+            true => format!("All of host {host} is missing: {}.", ranks::phrase(&own)),
+            false => format!("Look for {} on host {host}.", ranks::phrase(&own)),
+        }
+    };
+    let mut lines = Vec::from_iter(placement.iter().take(INSPECTED).map(describe));
+    if placement.len() > INSPECTED {
+        lines.push(format!(
+            "Ranks are missing on {} more hosts.",
+            placement.len() - INSPECTED
+        ));
+    }
+    lines
 }
 
 /// `rank 2 on node1`, with gloo's address if there is one.

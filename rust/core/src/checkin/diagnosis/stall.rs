@@ -13,6 +13,7 @@ impl Member {
     /// The deadline passed between *go* and *commit*.
     pub(super) async fn stall(&self, head: &Head, all_had_time: bool) -> Result<Failure, Failure> {
         let roll = self.roll(head).await?;
+        let hosts = self.hosts(&roll).await;
         let (mut silent, connecting) = roll.unconnected();
         silent.retain(|&rank| rank != self.config.rank);
         let mut lines = vec![self.headline(silent.len() + connecting.len(), "connected")];
@@ -23,7 +24,7 @@ impl Member {
                 locate_all(&roll, &last)
             ));
             lines.push("Raise startup_timeout.".into());
-            return Ok(timeout(&last, lines));
+            return Ok(timeout(&last, &hosts, lines));
         }
         if !silent.is_empty() {
             lines.push(format!(
@@ -44,7 +45,7 @@ impl Member {
             ),
         };
         lines.push(advice.into());
-        Ok(timeout(&culprits, lines))
+        Ok(timeout(&culprits, &hosts, lines))
     }
 
     pub fn connect_failure(&self, reason: &str, roll: &Roll) -> Failure {

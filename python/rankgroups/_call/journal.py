@@ -1,0 +1,80 @@
+"""What ``RANKGROUPS_REPORT_DIR`` keeps: a line of JSON as a rank enters a call and leaves it.
+
+The first is there for a job that is killed while it is stuck.
+"""
+
+import json
+import logging
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from rankgroups._checkin.attempt import Call
+from rankgroups._clock import Clock
+from rankgroups.errors import StartupTimeout
+from rankgroups.report import JOURNAL_FORMAT, JOURNAL_VERSION
+
+# In a larger call only the leader lists the members: all of them doing so would be quadratic.
+_LISTED_BY_ALL = 64
+
+_log = logging.getLogger("rankgroups")
+_unwritable: set[str] = set()
+
+
+def enter(call: Call, timeout: float) -> dict[str, Any] | None:
+    """Returns what ``leave`` takes, or ``None`` if no reports are kept."""
+    if not os.environ.get("RANKGROUPS_REPORT_DIR"):
+        return None
+    listed = None if isinstance(call.members, int) else call.members
+    size = call.members if listed is None else len(listed)
+    lists = listed is not None and (len(listed) <= _LISTED_BY_ALL or call.rank == min(listed))
+    entry = {
+        "format": JOURNAL_FORMAT,
+        "version": JOURNAL_VERSION,
+        "world": None if call.world_epoch is None else f"{call.world_epoch:016x}",
+        "call": call.key,
+        "subject": call.subject,
+        "size": size,
+        "members": "all" if listed is None else listed if lists else None,
+        "rank": call.rank,
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "neighbours": list(call.neighbours),
+        "arrived": time.time(),
+        "timeout": timeout,
+    }
+    _write(entry)
+    return entry
+
+
+def leave(entry: dict[str, Any], clock: Clock, error: BaseException | None) -> None:
+    timeout = error if isinstance(error, StartupTimeout) else StartupTimeout("")
+    ending = {
+        "seconds": time.time() - entry["arrived"],
+        "phases": clock.phases,
+        "outcome": "ok" if error is None else type(error).__name__,
+        "error": None if error is None else str(error),
+        "missing_ranks": timeout.missing_ranks,
+        "missing_hosts": timeout.missing_hosts,
+    }
+    _write(entry | ending)
+
+
+def _write(entry: dict[str, Any]) -> None:
+    folder = os.environ.get("RANKGROUPS_REPORT_DIR", "")
+    name = f"{quote(entry['host'], safe='', errors='replace')}-{entry['pid']}.jsonl"
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with Path(folder, name).open("a") as file:
+            file.write(json.dumps(entry) + "\n")
+    except OSError as error:
+        if folder not in _unwritable:
+            _unwritable.add(folder)
+            _log.warning(
+                "no report is kept in RANKGROUPS_REPORT_DIR=%r: %s. Name a folder that every rank "
+                "can write to.",
+                *(folder, error.strerror),
+            )
