@@ -2,6 +2,7 @@
 
 import argparse
 
+from rankgroups._tools.progress import progress
 from rankgroups.cli.common import Output
 from rankgroups.errors import NativeUnavailable
 
@@ -15,23 +16,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    from rankgroups._extension import cache, loader
     from rankgroups._extension.recipe import BuildError
 
+    modules = ["host"] if options.nccl is False else ["host", "nccl"]
     paths: dict[str, str | None] = {}
     lines = []
-    for module, load in (("host", loader.load_host), ("nccl", loader.load_nccl)):
-        if module == "nccl" and options.nccl is False:
-            continue
-        try:
-            recipe = loader.recipe_for(module)
-            if cache.find(recipe) is None:
-                cache.build(recipe)
-            paths[module] = load().path
-            lines.append(f"{module}: {paths[module]}")
-        except (BuildError, NativeUnavailable) as error:
-            if module == "host" or options.nccl:
-                raise NativeUnavailable(f"cannot build the {module} module: {error}") from None
-            paths[module] = None
-            lines.append(f"{module}: not built, because {error}")
+    with progress("build", len(modules)) as begin:
+        for module in modules:
+            begin(f"the {module} module")
+            try:
+                paths[module] = _build(module)
+                lines.append(f"{module}: {paths[module]}")
+            except (BuildError, NativeUnavailable) as error:
+                if module == "host" or options.nccl:
+                    raise NativeUnavailable(f"cannot build the {module} module: {error}") from None
+                paths[module] = None
+                lines.append(f"{module}: not built, because {error}")
     return Output("\n".join(lines), paths)
+
+
+def _build(module: str) -> str:
+    from rankgroups._extension import cache, loader
+
+    recipe = loader.recipe_for(module)
+    if cache.find(recipe) is None:
+        cache.build(recipe)
+    return (loader.load_host() if module == "host" else loader.load_nccl()).path
