@@ -1,6 +1,7 @@
 """Starts local ranks by forking, around a store that is hosted outside them, as torchrun's is."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -28,6 +29,7 @@ FORK = multiprocessing.get_context("fork")
 _BYTES_PER_RANK = 40 << 20
 # torch's store looks up the name of every address, and no query should leave the machine.
 _NO_DNS = "attempts:0"
+_PR_SET_PDEATHSIG = 1
 
 
 class RankFailed(Error):
@@ -44,8 +46,9 @@ def fork(function: Callable[[Connection], None]) -> tuple[BaseProcess, Connectio
 
     def main() -> None:
         ours.close()
-        # The parent ends its children itself.
+        # The parent ends its children itself, and the kernel does if the parent is killed.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         _raise_descriptor_limit()
         function(theirs)
 
