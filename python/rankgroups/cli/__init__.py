@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from rankgroups.cli import bench, build, demo, doctor, plan, report, simulate, status
+from rankgroups.cli import bench, build, demo, doctor, plan, report, selftest, simulate, status
 from rankgroups.cli.common import Output
 from rankgroups.errors import Error, LayoutError
 
@@ -20,6 +20,7 @@ _COMMANDS = {
     "status": status,
     "report": report,
     "doctor": doctor,
+    "selftest": selftest,
     "build": build,
 }
 

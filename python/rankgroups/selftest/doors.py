@@ -1,0 +1,153 @@
+"""The same groups, built by stock torch and through each of rankgroups' doors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import device_mesh as torch_mesh
+
+from rankgroups import device_mesh, routing, startup, subgroup
+from rankgroups._engines import choice
+from rankgroups._torch import devices
+from rankgroups.comm_group import handles_of
+from rankgroups.errors import Error
+from rankgroups.layout import Layout, Mesh
+from rankgroups.selftest.results import Failed
+from rankgroups.selftest.turns import Turn
+
+_WIDEST_TP = 8
+
+
+def axes_for(world_size: int) -> dict[str, int]:
+    widths = [n for n in range(2, min(_WIDEST_TP, world_size // 2) + 1) if world_size % n == 0]
+    return {"dp": world_size // widths[-1], "tp": widths[-1]} if widths else {"tp": world_size}
+
+
+def tuples_for(world_size: int) -> dict[str, list[list[int]]]:
+    """By label: the mesh's axes, and one group that cuts across them."""
+    axes = axes_for(world_size)
+    grid = torch.arange(world_size).view(-1, axes["tp"])
+    rows = {axis: (grid if axis == "tp" else grid.T).tolist() for axis in axes}
+    return {**rows, "uneven": [sorted({0, (world_size - 1) // 2, world_size - 1})]}
+
+
+@dataclass
+class Built:
+    #: A label, a group and the device to try it on, in an order that all ranks share.
+    groups: list[tuple[str, dist.ProcessGroup, torch.device]] = field(default_factory=list)
+    #: What was left to torch, and why.
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, label: str, group: object, device: torch.device) -> None:
+        """Leaves out what a non-member gets."""
+        if isinstance(group, dist.ProcessGroup):
+            self.groups.append((label, group, device))
+
+    def add_mesh(self, mesh: torch_mesh.DeviceMesh, device: torch.device) -> None:
+        for axis in mesh.mesh_dim_names or ():
+            self.add(axis, mesh.get_group(axis), device)
+
+
+def torchs_world(turn: Turn, with_gloo: bool = False, bound: bool = True, **options: Any) -> None:
+    dist.init_process_group(
+        devices.backend_for(turn.device, with_gloo),
+        store=turn.store,
+        rank=turn.rank,
+        world_size=turn.world_size,
+        device_id=turn.device if bound and turn.device.type != "cpu" else None,
+        **options,
+    )
+
+
+def mesh_by(make: Callable[..., torch_mesh.DeviceMesh], turn: Turn) -> torch_mesh.DeviceMesh:
+    axes = axes_for(turn.world_size)
+    return make(turn.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+
+
+def _add_groups(built: Built, make: Callable[..., object], turn: Turn, members_only: bool) -> None:
+    """The uneven group on the device, and on an accelerator every tuple's gloo twin too."""
+    for label, tuples in tuples_for(turn.world_size).items():
+        for ranks in (ranks for ranks in tuples if turn.rank in ranks or not members_only):
+            if label == "uneven":
+                built.add(label, make(ranks), turn.device)
+            if turn.device.type != "cpu":
+                built.add(label, make(ranks, backend="gloo"), devices.CPU)
+
+
+def torchs_calls(turn: Turn) -> Built:
+    built = Built()
+    torchs_world(turn)
+    built.add("world", dist.group.WORLD, turn.device)
+    built.add_mesh(mesh_by(torch_mesh.init_device_mesh, turn), turn.device)
+    _add_groups(built, dist.new_group, turn, members_only=False)
+    try:
+        part = dist.split_group(split_ranks=tuples_for(turn.world_size)["tp"])
+    except RuntimeError as error:
+        # Older versions of torch split on CUDA alone.
+        if turn.device.type == "cuda" or isinstance(error, Error | dist.DistError):
+            raise
+        built.notes.append(f"this torch has no split_group on {turn.device.type}: {error}")
+    else:
+        built.add("tp", part, turn.device)
+    return built
+
+
+def _routed(turn: Turn) -> Built:
+    routing.install()
+    built, report = torchs_calls(turn), routing.routing_report()
+    if report.world is None or not (report.calls or report.skipped):
+        raise Failed(f"torch's calls did not reach rankgroups:\n{report}")
+    calls = (report.world, *report.calls, *report.splits)
+    built.notes += [f"a routed call was left to torch: {c.reason}" for c in calls if not c.routed]
+    return built
+
+
+def _init_dist(turn: Turn, **options: Any) -> Built:
+    uneven = tuples_for(turn.world_size)["uneven"]
+    layout = Layout(Mesh(None, **axes_for(turn.world_size)), uneven=uneven)
+    groups = startup.init_dist(layout, device=turn.device, **options)
+    built = Built(notes=list(groups.report.fallbacks))
+    built.add("world", dist.group.WORLD, turn.device)
+    for group in groups:
+        device_group, twin = handles_of(group)
+        built.add(str(group.label), device_group, turn.device)
+        built.add(str(group.label), twin, devices.CPU)
+    return built
+
+
+def _new_group(turn: Turn) -> Built:
+    built = Built()
+    torchs_world(turn)
+    _add_groups(built, subgroup.new_group, turn, members_only=True)
+    return built
+
+
+def _init_device_mesh(turn: Turn) -> Built:
+    built = Built()
+    mesh = mesh_by(device_mesh.init_device_mesh, turn)
+    built.add("world", dist.group.WORLD, turn.device)
+    built.add_mesh(mesh, turn.device)
+    return built
+
+
+@dataclass(frozen=True)
+class Door:
+    build: Callable[[Turn], Built]
+    #: Whether it refuses the backends that only torch builds.
+    native_only: bool = False
+
+    def refusal(self, device: torch.device) -> str | None:
+        return choice.unsupported(devices.backend_for(device, False)) if self.native_only else None
+
+
+DOORS = {
+    "init_dist": Door(_init_dist),
+    "init_dist, mixed, on demand": Door(
+        lambda turn: _init_dist(turn, mixed=True, connect="on_demand")
+    ),
+    "new_group": Door(_new_group, native_only=True),
+    "init_device_mesh": Door(_init_device_mesh),
+    "routed torch calls": Door(_routed),
+}

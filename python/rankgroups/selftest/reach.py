@@ -1,0 +1,64 @@
+"""Whether every host can open a connection to every other, at the address that gloo will use."""
+
+import contextlib
+import fcntl
+import socket
+import struct
+from concurrent.futures import ThreadPoolExecutor
+
+from rankgroups._store import network
+from rankgroups._store.connection import Connection
+from rankgroups._values import printable
+from rankgroups.selftest.facts import Facts
+from rankgroups.selftest.jobs import Job
+from rankgroups.selftest.results import Failed
+
+_SIOCGIFADDR = 0x8915
+_PROBE_SECONDS = 5.0
+_PROBES_AT_ONCE = 128
+
+
+def check(job: Job, connection: Connection, ranks: list[Facts], timeout: float) -> str:
+    # The store's own host may have reached it over loopback, which is of no use to the others.
+    seen = job.gather("store", lambda _: connection.location(True).store_address, timeout)
+    if remote := next(filter(None, seen), None):
+        connection.rebind(remote)
+    address = _interface_address() or connection.location(True).address
+    with network.listen(address or None, 0) as listener:
+        ports = job.gather("ports", lambda _: [address, listener.getsockname()[1]], timeout)
+        # One rank speaks for all that share a host and an address.
+        speakers: dict[tuple[str, str], int] = {}
+        for own in ranks:
+            speakers.setdefault((own.host, ports[own.rank][0]), own.rank)
+
+        def place(rank: int) -> str:
+            return f"{printable(ranks[rank].host)} ({ports[rank][0]}, rank {rank})"
+
+        def problem(own: Facts, peer: int) -> str | None:
+            try:
+                network.probe(ports[peer][0], ports[peer][1], min(_PROBE_SECONDS, timeout / 2))
+            except OSError as error:
+                return f"{place(own.rank)} cannot reach {place(peer)}: {error.strerror or error}"
+            return None
+
+        def problems(own: Facts) -> list[str]:
+            peers = speakers.values() if own.rank in speakers.values() else ()
+            with ThreadPoolExecutor(_PROBES_AT_ONCE) as pool:
+                return list(filter(None, pool.map(lambda peer: problem(own, peer), peers)))
+
+        found = [line for lines in job.gather("probes", problems, timeout) for line in lines]
+    if found:
+        cure = "Open all TCP ports between these hosts, or name a network that they share in "
+        raise Failed("\n".join([f"{cure}GLOO_SOCKET_IFNAME.", *found]))
+    if len(speakers) == 1:
+        return f"one host, at {address}"
+    return f"each of {len(speakers)} hosts connects to every other"
+
+
+def _interface_address() -> str | None:
+    """The IPv4 address of the first interface in ``GLOO_SOCKET_IFNAME``."""
+    for name in network.gloo_interfaces()[:1]:
+        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as handle:
+            answer = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("40s", name.encode()))
+            return socket.inet_ntoa(answer[20:24])
+    return None

@@ -1,0 +1,90 @@
+"""Times the start-up of one mesh, until each of its groups has summed, beside torch at its best."""
+
+import time
+from collections.abc import Callable
+
+import torch.distributed as dist
+from torch.distributed import device_mesh as torch_mesh
+
+from rankgroups._tools.progress import Step
+from rankgroups._tools.sums import check_sum
+from rankgroups.bench.startup import warm_up
+from rankgroups.comm_group import handles_of
+from rankgroups.layout import Mesh
+from rankgroups.selftest import doors
+from rankgroups.selftest.results import Failed, Results
+from rankgroups.selftest.turns import Turn, Turns
+from rankgroups.startup import init_dist
+
+#: Returns this rank's group of each axis, in the axes' order. Each also holds a gloo backend.
+Contender = Callable[[Turn], list[dist.ProcessGroup]]
+
+# No round starts once the timed turns have taken this long.
+_BUDGET_SECONDS = 45.0
+
+
+def _ours(turn: Turn) -> list[dist.ProcessGroup]:
+    axes = doors.axes_for(turn.world_size)
+    groups = init_dist(Mesh(None, **axes), device=turn.device, mixed=True)
+    return [handles_of(groups[axis])[0] for axis in axes]
+
+
+def _device_mesh(turn: Turn) -> list[dist.ProcessGroup]:
+    doors.torchs_world(turn, with_gloo=True)
+    return doors.mesh_by(torch_mesh.init_device_mesh, turn).get_all_groups()
+
+
+def _lazy_world(turn: Turn) -> list[dist.ProcessGroup]:
+    """An unbound world is lazy in older versions of torch, and newer ones have an option."""
+
+    def lazy() -> object:
+        options = dist.ProcessGroupNCCL.Options()
+        if hasattr(options, "lazy_init"):
+            options.lazy_init = True
+        return options
+
+    doors.torchs_world(turn, with_gloo=True, bound=False, pg_options=lazy())
+    tuples = doors.tuples_for(turn.world_size)
+    made = [
+        dist.new_group(ranks, pg_options=lazy())
+        for axis in doors.axes_for(turn.world_size)
+        for ranks in tuples[axis]
+    ]
+    return [group for group in made if isinstance(group, dist.ProcessGroup)]
+
+
+def contenders_for(kind: str) -> dict[str, Contender]:
+    on_nccl = {"torch, lazy world": _lazy_world} if kind == "cuda" else {}
+    return {"init_dist": _ours, "torch, DeviceMesh": _device_mesh, **on_nccl}
+
+
+def measure(turns: Turns, results: Results, begin: Step) -> str:
+    contenders, start = contenders_for(turns.ranks[0].kind), time.monotonic()
+    names, rounds, spent = list(contenders), 0, 0.0
+    while rounds < results.settings.rounds and spent < _BUDGET_SECONDS:
+        # Each round starts with another contender, so none always follows the same one.
+        for name in (names[(rounds + i) % len(names)] for i in range(len(names))):
+            begin(f"timing {name}")
+            try:
+                samples = turns.take(_timed(contenders[name], start))
+            except Failed as error:
+                raise Failed(f"{name}: {error}", error.trace) from None
+            # Every process reads the same samples, and so stops after the same round.
+            seconds, spent = map(max, zip(*samples, strict=True))
+            results.startup.setdefault(name, []).append(seconds)
+        rounds += 1
+    return f"{rounds} of {results.settings.rounds} rounds"
+
+
+def _timed(contender: Contender, since: float) -> Callable[[Turn], tuple[float, float]]:
+    def main(turn: Turn) -> tuple[float, float]:
+        warm_up()
+        turn.doing = "waiting for the others"
+        start = turn.gate()
+        turn.doing = "building and trying its groups"
+        for group in contender(turn):
+            check_sum(group, dist.get_process_group_ranks(group), turn.device)
+        now = time.monotonic()
+        return now - start, now - since
+
+    return main
