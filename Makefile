@@ -11,7 +11,7 @@ SOURCES := pyproject.toml CMakeLists.txt Cargo.toml Cargo.lock \
 	$(shell find csrc python rust -type f -not -path '*/__pycache__/*')
 
 .PHONY: demo test test-rust test-python test-gpu test-torches test-installs test-megatron \
-	test-frameworks test-conformance test-asan soak lint format
+	test-frameworks test-conformance test-asan offline-bundle test-bundle soak lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/rankgroups demo --engine native
@@ -69,6 +69,18 @@ test-asan: $(VENV)/.installed
 	RANKGROUPS_CXXFLAGS='-fsanitize=address -g -O1' ASAN_OPTIONS=detect_leaks=0 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	$(BIN)/pytest $(addprefix tests/test_,failures.py on_demand.py parity.py new_group.py ordinary.py pauses.py workers.py)
+
+# For a machine that has torch, pytest and a C++ compiler, but no network and no cargo.
+offline-bundle:
+	$(PYTHON) scripts/offline_bundle/make.py
+
+# The bundle over the stand-in, in an empty network namespace. It needs unshare and ip.
+test-bundle: offline-bundle
+	$(PYTHON) -m venv --clear build/bundle
+	build/bundle/bin/pip install --quiet '$(TORCH)' pytest
+	tar -xzf dist/rankgroups-offline.tar.gz -C build/bundle
+	cd build/bundle && unshare --map-root-user --net sh -c \
+		'ip link set lo up && bin/python rankgroups-offline/run.py --stand-in'
 
 soak: $(VENV)/.installed
 	$(BIN)/python scripts/soak.py
