@@ -18,6 +18,7 @@ import harness
 import pytest
 import torch
 import torch.distributed as dist
+from test_hosts import hosts  # noqa: F401
 
 import rankgroups as rg
 from rankgroups._tools.progress import progress
@@ -78,12 +79,10 @@ def test_local_ranks_pass_through_every_door(output):
     assert not [note for note in results["notes"] if "has no split_group" not in note]
     assert list(checks) == [*BASICS, *doors.DOORS, "start-up"]
     assert having(checks, "skipped") == ["reachability"]
-    # Twelve facts of each of these groups: the world, and on 4, 4 and 3 ranks a group and its twin.
-    assert checks["init_dist"]["detail"].startswith(f"{12 * (4 + 2 * 11)} results")
-    assert {name: len(own) for name, own in results["startup"].items()} == {
-        "init_dist": 2,
-        "torch, DeviceMesh": 2,
-    }
+    # 13 facts of each of these groups: the world, and on 4, 4 and 3 ranks a group and its twin.
+    assert checks["init_dist"]["detail"].startswith(f"{13 * (4 + 2 * 11)} results")
+    assert {"init_device_mesh", "torch, DeviceMesh"} <= set(results["startup"])
+    assert {len(rounds) for rounds in results["startup"].values()} == {2}
 
 
 def test_it_runs_under_torchrun(output):
@@ -105,7 +104,7 @@ def test_it_runs_on_nccl_with_several_ranks_to_a_gpu(output, tmp_path, stand_in)
     assert having(checks, "skipped") == ["reachability"]
     assert [own["device"] for own in results["ranks"]] == ["cuda:0"] * 4
     assert [note[:17] for note in results["notes"]] == ["ranks share a GPU"]
-    assert {"init_dist", "torch, DeviceMesh", "torch, lazy world"} <= set(results["startup"])
+    assert {"init_device_mesh", "torch, DeviceMesh", "torch, lazy world"} <= set(results["startup"])
 
 
 @pytest.mark.skipif(gpu.REAL, reason="it counts the stand-in's calls")
@@ -126,7 +125,7 @@ def test_torchs_contenders_split_or_leave_the_world_unconnected(gpu_job):
         return counts
 
     for counts in gpu_job.run(4, rank_main):
-        assert counts["init_dist"] == ([4, 2, 2], 0)
+        assert counts["init_device_mesh"] == counts["init_dist, mixed"] == ([4, 2, 2], 0)
         assert counts["torch, DeviceMesh"] == ([4], 2)
         assert counts["torch, lazy world"] == ([2, 2], 0)
 
@@ -137,13 +136,12 @@ def test_a_door_that_joins_the_wrong_peers_fails_alone(job, output):
 
         only("new_group", "init_device_mesh")
         subgroup.new_group = lambda ranks: dist.group.WORLD
-        doors.tuples_for = lambda _, real=doors.tuples_for: {**real(4), "uneven": [[0, 1], [2, 3]]}
 
     ((status, text),) = launched(job, output, 1, "--ranks=4", *BRIEF, plant=plant)
     assert status == 1
     results, checks = read(output)
     assert (results["ok"], having(checks, "failed")) == (False, ["new_group"])
-    assert having(checks, "skipped") == ["start-up"]
+    assert having(checks, "skipped") == ["reachability", "start-up"]
     assert "wrong peers" in text
     assert "check_sum" in checks["new_group"]["traceback"]
 
@@ -222,6 +220,20 @@ def test_a_host_that_cannot_be_reached_is_named_under_another_launcher(job, outp
     (status, text), _ = launched(job, output, 2, address, plant=plant)
     assert (status, having(read(output)[1], "failed")) == (1, ["reachability"])
     assert "node-0 (127.0.0.1, rank 0) cannot reach node-1 (127.0.0.1, rank 1)" in text
+
+
+def test_two_hosts_whose_names_lead_to_loopback_pass(hosts, output):  # noqa: F811
+    place = {"WORLD_SIZE": "2", "MASTER_ADDR": "node-a", "MASTER_PORT": "29500"}
+    program = (
+        "import sys; from rankgroups.cli import main; from rankgroups.selftest.doors import DOORS;"
+        "[DOORS.pop(name) for name in list(DOORS)[1:]]; sys.exit(main())"
+    )
+    arguments = ("-c", program, "selftest", "--device=cpu", "--output", output, *BRIEF)
+    processes = [hosts.spawn(host, *arguments, RANK=str(host), **place) for host in range(2)]
+    first, second = map(harness.finish, processes)
+    assert (first.returncode, second.returncode) == (0, 0), first.stdout + first.stderr
+    assert "each of 2 hosts connects to every other" in first.stdout
+    assert "GLOO_SOCKET_IFNAME=wire for ranks 0-1 on node-a, node-b" in first.stdout
 
 
 @pytest.mark.parametrize("absent", [0, 1])

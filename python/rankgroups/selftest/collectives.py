@@ -94,6 +94,11 @@ def _send_recv(member: Member) -> list[Tensor]:
     return [received]
 
 
+def _barrier(member: Member) -> list[Tensor]:
+    dist.barrier(member.group)
+    return []
+
+
 COLLECTIVES: dict[str, Callable[[Member], list[Tensor]]] = {
     "all_reduce": _all_reduce,
     "broadcast": _broadcast,
@@ -104,6 +109,7 @@ COLLECTIVES: dict[str, Callable[[Member], list[Tensor]]] = {
     "scatter": _scatter,
     "all_to_all": _all_to_all,
     "send_recv": _send_recv,
+    "barrier": _barrier,
 }
 
 

@@ -1,5 +1,6 @@
 """The same groups, built by stock torch and through each of rankgroups' doors."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,9 +51,11 @@ class Built:
             self.add(axis, mesh.get_group(axis), device)
 
 
-def torchs_world(turn: Turn, with_gloo: bool = False, bound: bool = True, **options: Any) -> None:
+def torchs_world(turn: Turn, bound: bool = True, **options: Any) -> None:
+    if turn.torchs_interface:
+        os.environ["GLOO_SOCKET_IFNAME"] = turn.torchs_interface
     dist.init_process_group(
-        devices.backend_for(turn.device, with_gloo),
+        devices.backend_for(turn.device, with_gloo=False),
         store=turn.store,
         rank=turn.rank,
         world_size=turn.world_size,
@@ -66,31 +69,31 @@ def mesh_by(make: Callable[..., torch_mesh.DeviceMesh], turn: Turn) -> torch_mes
     return make(turn.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
 
 
-def _add_groups(built: Built, make: Callable[..., object], turn: Turn, members_only: bool) -> None:
-    """The uneven group on the device, and on an accelerator every tuple's gloo twin too."""
-    for label, tuples in tuples_for(turn.world_size).items():
-        for ranks in (ranks for ranks in tuples if turn.rank in ranks or not members_only):
-            if label == "uneven":
-                built.add(label, make(ranks), turn.device)
-            if turn.device.type != "cpu":
-                built.add(label, make(ranks, backend="gloo"), devices.CPU)
+def _own_tuples(turn: Turn) -> dict[str, list[int]]:
+    tuples = tuples_for(turn.world_size).items()
+    return {label: ranks for label, each in tuples for ranks in each if turn.rank in ranks}
 
 
 def torchs_calls(turn: Turn) -> Built:
-    built = Built()
+    """The uneven group comes last: torch names the others by how many groups a rank has."""
+    built, tuples, own = Built(), tuples_for(turn.world_size), _own_tuples(turn)
     torchs_world(turn)
     built.add("world", dist.group.WORLD, turn.device)
     built.add_mesh(mesh_by(torch_mesh.init_device_mesh, turn), turn.device)
-    _add_groups(built, dist.new_group, turn, members_only=False)
     try:
-        part = dist.split_group(split_ranks=tuples_for(turn.world_size)["tp"])
+        built.add("tp", dist.split_group(split_ranks=tuples["tp"]), turn.device)
     except RuntimeError as error:
         # Older versions of torch split on CUDA alone.
         if turn.device.type == "cuda" or isinstance(error, Error | dist.DistError):
             raise
         built.notes.append(f"this torch has no split_group on {turn.device.type}: {error}")
-    else:
-        built.add("tp", part, turn.device)
+    for label in tuples if turn.device.type != "cpu" else ():
+        # Every rank joins a group, because in some versions a rank that is left out of a gloo
+        # group splits a bound NCCL world by itself.
+        ranks = own.get(label, [turn.rank])
+        twin = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
+        built.add(label, twin if label in own else None, devices.CPU)
+    built.add("uneven", dist.new_group(tuples["uneven"][0]), turn.device)
     return built
 
 
@@ -120,7 +123,10 @@ def _init_dist(turn: Turn, **options: Any) -> Built:
 def _new_group(turn: Turn) -> Built:
     built = Built()
     torchs_world(turn)
-    _add_groups(built, subgroup.new_group, turn, members_only=True)
+    for label, ranks in _own_tuples(turn).items():
+        built.add(label, subgroup.new_group(ranks), turn.device)
+        if turn.device.type != "cpu":
+            built.add(label, subgroup.new_group(ranks, backend="gloo"), devices.CPU)
     return built
 
 
@@ -139,7 +145,11 @@ class Door:
     native_only: bool = False
 
     def refusal(self, device: torch.device) -> str | None:
-        return choice.unsupported(devices.backend_for(device, False)) if self.native_only else None
+        return (
+            choice.unsupported(devices.backend_for(device, with_gloo=False))
+            if self.native_only
+            else None
+        )
 
 
 DOORS = {

@@ -23,7 +23,7 @@ def check(job: Job, connection: Connection, ranks: list[Facts], timeout: float) 
     seen = job.gather("store", lambda _: connection.location(True).store_address, timeout)
     if remote := next(filter(None, seen), None):
         connection.rebind(remote)
-    address = _interface_address() or connection.location(True).address
+    address = _ipv4_of(network.gloo_interfaces()) or connection.location(True).address
     with network.listen(address or None, 0) as listener:
         ports = job.gather("ports", lambda _: [address, listener.getsockname()[1]], timeout)
         # One rank speaks for all that share a host and an address.
@@ -55,9 +55,17 @@ def check(job: Job, connection: Connection, ranks: list[Facts], timeout: float) 
     return f"each of {len(speakers)} hosts connects to every other"
 
 
-def _interface_address() -> str | None:
-    """The IPv4 address of the first interface in ``GLOO_SOCKET_IFNAME``."""
-    for name in network.gloo_interfaces()[:1]:
+def interface_for_torch(connection: Connection) -> str | None:
+    """The one that routes to the store, if torch would otherwise have gloo listen on loopback."""
+    address = connection.location(True).address
+    if network.gloo_interfaces() or network.is_loopback(address) or network.torchs_address():
+        return None
+    return next((name for _, name in socket.if_nameindex() if _ipv4_of([name]) == address), None)
+
+
+def _ipv4_of(interfaces: list[str]) -> str | None:
+    """The first one's address."""
+    for name in interfaces[:1]:
         with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as handle:
             answer = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("40s", name.encode()))
             return socket.inet_ntoa(answer[20:24])

@@ -49,10 +49,7 @@ def _run_until_stopped(job: Job, results: Results, doctor: hosts.Doctor, begin: 
         results.add(Check(reachability, "skipped", "local ranks use loopback"))
     elif not check(reachability, reach.check, job, job.connection, results.ranks, timeout):
         return
-    if facts.share_a_device(results.ranks):
-        results.note("ranks share a GPU, so the times are not those of a job with one each")
-
-    turns = Turns(job, results.ranks, timeout)
+    turns = _prepare_turns(job, results)
     parity = Parity(turns, results)
     if not check(stock, parity.record_stock):
         return
@@ -64,3 +61,18 @@ def _run_until_stopped(job: Job, results: Results, doctor: hosts.Doctor, begin: 
             passed &= check(name, parity.compare, door)
     if passed:
         results.check(_STARTUP, lambda: timing.measure(turns, results, begin))
+
+
+def _prepare_turns(job: Job, results: Results) -> Turns:
+    ranks, timeout = results.ranks, results.settings.timeout
+    if facts.share_a_device(ranks):
+        results.note("ranks share a GPU, so the times are not those of a job with one each")
+    interface = reach.interface_for_torch(job.connection) if job.connection else None
+    chosen = job.gather("interfaces", lambda _: interface, timeout)
+    for name, own in facts.by_value(zip(ranks, chosen, strict=True)).items():
+        if name:
+            results.note(
+                f"torch's own calls were given GLOO_SOCKET_IFNAME={name} for {facts.who(own)}, "
+                "since the host's name leads to loopback; your jobs need it too"
+            )
+    return Turns(job, ranks, timeout, interface)

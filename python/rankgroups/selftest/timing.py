@@ -10,27 +10,32 @@ from rankgroups._tools.progress import Step
 from rankgroups._tools.sums import check_sum
 from rankgroups.bench.startup import warm_up
 from rankgroups.comm_group import handles_of
+from rankgroups.device_mesh import init_device_mesh
 from rankgroups.layout import Mesh
 from rankgroups.selftest import doors
 from rankgroups.selftest.results import Failed, Results
 from rankgroups.selftest.turns import Turn, Turns
 from rankgroups.startup import init_dist
 
-#: Returns this rank's group of each axis, in the axes' order. Each also holds a gloo backend.
+#: Returns this rank's group of each axis, in the axes' order.
 Contender = Callable[[Turn], list[dist.ProcessGroup]]
 
 # No round starts once the timed turns have taken this long.
 _BUDGET_SECONDS = 45.0
 
 
-def _ours(turn: Turn) -> list[dist.ProcessGroup]:
+def _init_dist(turn: Turn) -> list[dist.ProcessGroup]:
     axes = doors.axes_for(turn.world_size)
     groups = init_dist(Mesh(None, **axes), device=turn.device, mixed=True)
     return [handles_of(groups[axis])[0] for axis in axes]
 
 
-def _device_mesh(turn: Turn) -> list[dist.ProcessGroup]:
-    doors.torchs_world(turn, with_gloo=True)
+def _init_device_mesh(turn: Turn) -> list[dist.ProcessGroup]:
+    return doors.mesh_by(init_device_mesh, turn).get_all_groups()
+
+
+def _torchs_mesh(turn: Turn) -> list[dist.ProcessGroup]:
+    doors.torchs_world(turn)
     return doors.mesh_by(torch_mesh.init_device_mesh, turn).get_all_groups()
 
 
@@ -43,7 +48,7 @@ def _lazy_world(turn: Turn) -> list[dist.ProcessGroup]:
             options.lazy_init = True
         return options
 
-    doors.torchs_world(turn, with_gloo=True, bound=False, pg_options=lazy())
+    doors.torchs_world(turn, bound=False, pg_options=lazy())
     tuples = doors.tuples_for(turn.world_size)
     made = [
         dist.new_group(ranks, pg_options=lazy())
@@ -55,7 +60,8 @@ def _lazy_world(turn: Turn) -> list[dist.ProcessGroup]:
 
 def contenders_for(kind: str) -> dict[str, Contender]:
     on_nccl = {"torch, lazy world": _lazy_world} if kind == "cuda" else {}
-    return {"init_dist": _ours, "torch, DeviceMesh": _device_mesh, **on_nccl}
+    ours = {"init_device_mesh": _init_device_mesh, "init_dist, mixed": _init_dist}
+    return {**ours, "torch, DeviceMesh": _torchs_mesh, **on_nccl}
 
 
 def measure(turns: Turns, results: Results, begin: Step) -> str:

@@ -39,13 +39,15 @@ class Turn:
     store: dist.Store
     #: It may be passed once.
     gate: Gate
+    #: What stock torch needs in ``GLOO_SOCKET_IFNAME``, where rankgroups finds its own way.
+    torchs_interface: str | None = None
     #: What to report if the turn ends now.
     doing: str = "starting its device"
 
 
 class Turns:
-    def __init__(self, job: Job, ranks: list[Facts], timeout: float) -> None:
-        self.ranks, self._timeout = ranks, timeout
+    def __init__(self, job: Job, ranks: list[Facts], timeout: float, interface: str | None) -> None:
+        self.ranks, self._timeout, self._interface = ranks, timeout, interface
         self._arena, self._numbers = job.arena(timeout + _GRACE_SECONDS), itertools.count()
         # Unique among the runs that one store has seen.
         self._run = job.gather("turns", lambda _: os.urandom(8).hex(), timeout)[0]
@@ -73,7 +75,9 @@ class Turns:
         self._set_environment(own)
         watcher = dist.PrefixStore(f"{prefix}/watch", _connect())
         store = dist.PrefixStore(prefix, _connect())
-        turn = Turn(own.rank, len(self.ranks), torch.device(own.device), store, gate)
+        turn = Turn(
+            own.rank, len(self.ranks), torch.device(own.device), store, gate, self._interface
+        )
         results: list[Any] = []
 
         def work() -> None:
