@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import pty
+import signal
 import socket
 import struct
 import sys
@@ -246,6 +247,19 @@ def test_an_absent_rank_is_named_once(job, output, absent):
     assert f"rank {absent} did not answer within 3 s" in text
     assert output.exists() == (absent != 0)
     assert absent == 0 or read(output)[0]["missing_ranks"] == [1]
+
+
+def test_a_rank_that_leaves_after_the_roll_call_is_named_with_its_host(job, output):
+    def plant(rank):
+        from rankgroups.selftest import hosts as checks
+
+        if rank == 1:
+            checks.compare_versions = lambda *_: signal.raise_signal(signal.SIGINT)
+        harness.gather_ranks()
+
+    (status, text), other = launched(job, output, 2, "--timeout=3", plant=plant)
+    assert (status, other) == (1, (130, ""))
+    assert f"rank 1 on {socket.gethostname()} did not answer" in text
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,15 @@ GPU_TESTS = ("test_nccl.py", "test_nccl_routing.py")
 # These plant faults in the stand-in.
 STAND_IN_TESTS = ("test_nccl_faults.py",)
 CORES_PER_TEST, MOST_TESTS_AT_ONCE = 4, 4
+# The bundle's headers complete those of torch's wheels. Any other torch needs its own toolkit.
+CHOOSE_HEADERS = f"""
+import contextlib, os, torch
+from rankgroups._extension import loader, recipe
+os.environ["CUDA_HOME"] = {str(HERE)!r} + "/cuda-" + str(torch.version.cuda).partition(".")[0]
+with contextlib.suppress(recipe.BuildError):
+    loader.recipe_for("nccl")
+    print(os.environ["CUDA_HOME"])
+"""
 
 
 def use_the_bundle(*needed: str) -> None:
@@ -30,17 +39,14 @@ def use_the_bundle(*needed: str) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     if os.access(HERE, os.W_OK):
         os.environ.setdefault("RANKGROUPS_CACHE_DIR", str(HERE / "cache"))
-    cuda = ask("import torch; print(torch.version.cuda)")
-    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
-    headers = HERE / f"cuda-{cuda.partition('.')[0]}"
-    if headers.exists() and not Path(toolkit, "include/crt").exists():
-        os.environ["CUDA_HOME"] = str(headers)
+    if headers := ask(CHOOSE_HEADERS):
+        os.environ["CUDA_HOME"] = headers
 
 
 def ask(program: str) -> str:
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     if result.returncode != 0:
-        sys.exit(f"{sys.executable} cannot run {program!r}:\n{result.stderr}")
+        sys.exit(f"{sys.executable} cannot load torch or rankgroups:\n{result.stderr}")
     return result.stdout.strip()
 
 
@@ -133,7 +139,7 @@ def main() -> int:
         name, began = step.__name__, time.monotonic()
         if step is not build and options.only not in (None, name):
             continue
-        can_run = outcomes.get("build", "passed") == "passed" and began < start + options.limit
+        can_run = began < start + options.limit
         outcomes[name] = step(options, start + options.limit) if can_run else "not run"
         lines.append(f"{name}: {outcomes[name]} ({time.monotonic() - began:.0f} s)")
     place = "the stand-in, which is no GPU" if options.stand_in else "this host's GPUs"

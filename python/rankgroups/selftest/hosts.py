@@ -28,7 +28,7 @@ def call_the_roll(job: Job, results: Results) -> str:
         results.ranks = [Facts(**answer) for answer in error.answers]
         results.missing_ranks = error.missing_ranks
         raise
-    results.ranks = [Facts(**answer) for answer in answers]
+    job.ranks = results.ranks = [Facts(**answer) for answer in answers]
     return f"all {job.world_size} ranks answered"
 
 

@@ -40,6 +40,8 @@ class Job(Protocol):
     reports: bool
     #: The ranks that this process answers for.
     own: list[Facts]
+    #: All ranks, once they have answered the roll call.
+    ranks: list[Facts]
     #: Its connection to a launched job's store.
     connection: Connection | None
 
@@ -59,9 +61,10 @@ def choose(device: str, ranks: int | None, init_method: str | None, timeout: flo
 
 
 def _is_launched() -> bool:
-    """A shell inside a SLURM allocation has a rank too, in a world of one."""
-    sizes = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_PROCID")
-    return any(map(os.environ.get, sizes)) and _environment.world_size() != 1
+    """A shell inside a SLURM allocation has some of its variables too."""
+    named = any(map(os.environ.get, ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE")))
+    by_slurm = all(map(os.environ.get, ("SLURM_PROCID", "SLURM_NTASKS")))
+    return (named or by_slurm) and _environment.world_size() != 1
 
 
 class LocalJob:
@@ -75,6 +78,7 @@ class LocalJob:
         found = facts.survey(device, timeout)
         self.world_size = ranks or max(len(found.accelerators), _LEAST_LOCAL_RANKS)
         self.own = [found.for_rank(rank, rank) for rank in range(self.world_size)]
+        self.ranks = self.own
 
     def opened(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -107,6 +111,7 @@ class LaunchedJob:
         local = _environment.local_rank()
         found = facts.survey(device, timeout)
         self.own = [found.for_rank(self._rank, self._rank if local is None else local)]
+        self.ranks: list[Facts] = []
         self._present = self.world_size
 
     @contextlib.contextmanager
@@ -148,9 +153,11 @@ class LaunchedJob:
         if missing := [rank for rank in range(self.world_size) if rank not in found]:
             # Without rank 0 nobody would print the failure.
             self.reports |= 0 in missing and self._rank == min(found)
+            known = [own for own in self.ranks if own.rank not in found]
+            absent = facts.who(known) if known else _core.rank_phrase(missing)
             raise Absent(
-                f"{_core.rank_phrase(missing)} did not answer within {timeout:g} s.\n"
-                f"Check that each process started and can reach the store at {self._place}.",
+                f"{absent} did not answer within {timeout:g} s.\n"
+                f"Check that each process is running and can reach the store at {self._place}.",
                 missing,
                 answers,
             )
