@@ -116,7 +116,9 @@ def test_torchs_contenders_split_or_leave_the_world_unconnected(gpu_job):
 
         torch.cuda.set_device(gpu.device())
         store, counts = next(dist.rendezvous("env://"))[0], {}
-        for name, contender in timing.contenders_for("cuda").items():
+        contenders = timing.contenders_for("cuda")
+        # Older versions of torch crash on splitting any world but a process's first.
+        for name, contender in {"torch, DeviceMesh": None, **contenders}.items():
             inits, splits = len(gpu.sizes()), len(gpu.calls("split"))
             turn = turns.Turn(rank, 4, gpu.device(), dist.PrefixStore(name, store), None)
             for group in contender(turn):
