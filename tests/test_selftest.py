@@ -27,6 +27,7 @@ from rankgroups.cli import main
 from rankgroups.selftest import doors
 
 BASICS = ["roll call", "versions", "installation", "reachability", "stock torch"]
+NCCL_ONLY = ["init_dist, lazy", "init_dist, partly lazy"]
 BRIEF = ("--rounds=1", "--collectives=all_reduce")
 
 
@@ -79,7 +80,7 @@ def test_local_ranks_pass_through_every_door(output):
     assert (results["ok"], results["mesh"]) == (True, {"dp": 2, "tp": 2})
     assert not [note for note in results["notes"] if "has no split_group" not in note]
     assert list(checks) == [*BASICS, *doors.DOORS, "start-up"]
-    assert having(checks, "skipped") == ["reachability"]
+    assert having(checks, "skipped") == ["reachability", *NCCL_ONLY]
     # 13 facts of each of these groups: the world, and on 4, 4 and 3 ranks a group and its twin.
     assert checks["init_dist"]["detail"].startswith(f"{13 * (4 + 2 * 11)} results")
     assert {"init_device_mesh", "torch, DeviceMesh"} <= set(results["startup"])
@@ -92,7 +93,8 @@ def test_it_runs_under_torchrun(output):
     assert result.returncode == 0, result.stdout + result.stderr
     results, checks = read(output)
     assert json.loads(result.stdout) == results
-    assert having(checks, "passed") == [*BASICS, *doors.DOORS, "start-up"]
+    assert list(checks) == [*BASICS, *doors.DOORS, "start-up"]
+    assert (having(checks, "failed"), having(checks, "skipped")) == ([], NCCL_ONLY)
 
 
 def test_it_runs_on_nccl_with_several_ranks_to_a_gpu(output, tmp_path, stand_in):
@@ -128,9 +130,9 @@ def test_torchs_contenders_split_or_leave_the_world_unconnected(gpu_job):
         return counts
 
     for counts in gpu_job.run(4, rank_main):
-        assert counts["init_device_mesh"] == counts["init_dist, mixed"] == ([4, 2, 2], 0)
+        assert counts["init_device_mesh"] == counts["init_dist"] == ([4, 2, 2], 0)
         assert counts["torch, DeviceMesh"] == ([4], 2)
-        assert counts["torch, lazy world"] == ([2, 2], 0)
+        assert counts["init_dist, lazy world"] == counts["torch, lazy world"] == ([2, 2], 0)
 
 
 def test_a_door_that_joins_the_wrong_peers_fails_alone(job, output):

@@ -15,9 +15,9 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 STEPS = ("selftest", "tests")
-GPU_TESTS = ("test_nccl.py", "test_nccl_routing.py")
+GPU_TESTS = "test_nccl*.py"
 # These plant faults in the stand-in.
-STAND_IN_TESTS = ("test_nccl_faults.py",)
+STAND_IN_TESTS = "test_nccl_faults.py"
 CORES_PER_TEST, MOST_TESTS_AT_ONCE = 4, 4
 # The bundle's headers complete those of torch's wheels. Any other torch needs its own toolkit.
 CHOOSE_HEADERS = f"""
@@ -94,7 +94,8 @@ def selftest(options: argparse.Namespace, deadline: float) -> str:
 
 
 def tests(options: argparse.Namespace, deadline: float) -> str:
-    files = [HERE / "tests" / name for name in GPU_TESTS + STAND_IN_TESTS * options.stand_in]
+    found = sorted((HERE / "tests").glob(GPU_TESTS))
+    files = [path for path in found if options.stand_in or path.name != STAND_IN_TESTS]
     workers = min(len(os.sched_getaffinity(0)) // CORES_PER_TEST, MOST_TESTS_AT_ONCE)
     plugins = ["-p", "pytest_timeout", "-p", "xdist.plugin", "-p", "no:cacheprovider"]
     command = ["-m", "pytest", *plugins, "-v", f"--numprocesses={workers if workers > 1 else 0}"]

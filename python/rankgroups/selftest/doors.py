@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -138,26 +139,27 @@ def _init_device_mesh(turn: Turn) -> Built:
     return built
 
 
+def _unless_native(device: torch.device) -> str | None:
+    return choice.unsupported(devices.backend_for(device, with_gloo=False))
+
+
+def _unless_nccl(device: torch.device) -> str | None:
+    return None if device.type == "cuda" else "it is for NCCL"
+
+
 @dataclass(frozen=True)
 class Door:
     build: Callable[[Turn], Built]
-    #: Whether it refuses the backends that only torch builds.
-    native_only: bool = False
-
-    def refusal(self, device: torch.device) -> str | None:
-        return (
-            choice.unsupported(devices.backend_for(device, with_gloo=False))
-            if self.native_only
-            else None
-        )
+    #: Why it cannot be tried on a device, if it cannot.
+    refusal: Callable[[torch.device], str | None] = lambda _: None
 
 
 DOORS = {
     "init_dist": Door(_init_dist),
-    "init_dist, mixed, on demand": Door(
-        lambda turn: _init_dist(turn, mixed=True, connect="on_demand")
-    ),
-    "new_group": Door(_new_group, native_only=True),
+    "init_dist, mixed, on demand": Door(partial(_init_dist, mixed=True, connect="on_demand")),
+    "init_dist, lazy": Door(partial(_init_dist, lazy=True), _unless_nccl),
+    "init_dist, partly lazy": Door(partial(_init_dist, lazy=["world", "tp"]), _unless_nccl),
+    "new_group": Door(_new_group, _unless_native),
     "init_device_mesh": Door(_init_device_mesh),
     "routed torch calls": Door(_routed),
 }

@@ -23,7 +23,7 @@ def check(job: Job, connection: Connection, ranks: list[Facts], timeout: float) 
     seen = job.gather("store", lambda _: connection.location(True).store_address, timeout)
     if remote := next(filter(None, seen), None):
         connection.rebind(remote)
-    address = _ipv4_of(network.gloo_interfaces()) or connection.location(True).address
+    address = _ipv4_of(network.gloo_interfaces()) or connection.local_address()
     with network.listen(address or None, 0) as listener:
         ports = job.gather("ports", lambda _: [address, listener.getsockname()[1]], timeout)
         # One rank speaks for all that share a host and an address.
@@ -57,7 +57,7 @@ def check(job: Job, connection: Connection, ranks: list[Facts], timeout: float) 
 
 def interface_for_torch(connection: Connection) -> str | None:
     """The one that routes to the store, if torch would otherwise have gloo listen on loopback."""
-    address = connection.location(True).address
+    address = connection.local_address()
     if network.gloo_interfaces() or network.is_loopback(address) or network.torchs_address():
         return None
     return next((name for _, name in socket.if_nameindex() if _ipv4_of([name]) == address), None)

@@ -1,7 +1,8 @@
 """Times the start-up of one mesh, until each of its groups has summed, beside torch at its best."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 
 import torch.distributed as dist
 from torch.distributed import device_mesh as torch_mesh
@@ -24,9 +25,9 @@ Contender = Callable[[Turn], list[dist.ProcessGroup]]
 _BUDGET_SECONDS = 45.0
 
 
-def _init_dist(turn: Turn) -> list[dist.ProcessGroup]:
+def _init_dist(turn: Turn, lazy: Collection[str] = ()) -> list[dist.ProcessGroup]:
     axes = doors.axes_for(turn.world_size)
-    groups = init_dist(Mesh(None, **axes), device=turn.device, mixed=True)
+    groups = init_dist(Mesh(None, **axes), device=turn.device, mixed=True, lazy=lazy)
     return [handles_of(groups[axis])[0] for axis in axes]
 
 
@@ -59,9 +60,15 @@ def _lazy_world(turn: Turn) -> list[dist.ProcessGroup]:
 
 
 def contenders_for(kind: str) -> dict[str, Contender]:
-    on_nccl = {"torch, lazy world": _lazy_world} if kind == "cuda" else {}
-    ours = {"init_device_mesh": _init_device_mesh, "init_dist, mixed": _init_dist}
-    return {**ours, "torch, DeviceMesh": _torchs_mesh, **on_nccl}
+    contenders: dict[str, Contender] = {
+        "init_device_mesh": _init_device_mesh,
+        "init_dist": _init_dist,
+        "torch, DeviceMesh": _torchs_mesh,
+    }
+    if kind == "cuda":
+        contenders["init_dist, lazy world"] = partial(_init_dist, lazy=["world"])
+        contenders["torch, lazy world"] = _lazy_world
+    return contenders
 
 
 def measure(turns: Turns, results: Results, begin: Step) -> str:
