@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import device_mesh as torch_mesh
 
-from rankgroups import device_mesh, routing, startup, subgroup
+from rankgroups import between, device_mesh, routing, startup, subgroup
 from rankgroups._engines import choice
 from rankgroups._torch import devices
 from rankgroups.comm_group import handles_of
@@ -139,6 +139,18 @@ def _init_device_mesh(turn: Turn) -> Built:
     return built
 
 
+def _connect_group(turn: Turn) -> Built:
+    """All ranks once more, beside a default group that must go on working."""
+    built, store = Built(), dist.PrefixStore("apart", turn.store)
+    torchs_world(turn)
+    group = between.connect_group(
+        "selftest", store=store, rank=turn.rank, world_size=turn.world_size, device=turn.device
+    )
+    built.add("world", group, turn.device)
+    built.add("world", dist.group.WORLD, turn.device)
+    return built
+
+
 def _unless_native(device: torch.device) -> str | None:
     return choice.unsupported(devices.backend_for(device, with_gloo=False))
 
@@ -161,5 +173,6 @@ DOORS = {
     "init_dist, partly lazy": Door(partial(_init_dist, lazy=["world", "tp"]), _unless_nccl),
     "new_group": Door(_new_group, _unless_native),
     "init_device_mesh": Door(_init_device_mesh),
+    "connect_group": Door(_connect_group, _unless_native),
     "routed torch calls": Door(_routed),
 }
