@@ -52,8 +52,9 @@ def beside_stock(gpu_job, program):
 def test_a_routed_job_gets_torchs_groups_with_no_more_nccl_calls(gpu_job, backend, bound):
     def program():
         dist.init_process_group(backend, device_id=gpu.device() if bound else None)
-        groups = [dist.group.WORLD, dist.new_group([0, 1]), dist.new_group([1, 2, 3])]
-        return groups + init_device_mesh("cuda", (2, 2)).get_all_groups()
+        # The mesh comes first: up to 2.13 torch names a split by how many groups a rank has.
+        groups = [dist.group.WORLD, *init_device_mesh("cuda", (2, 2)).get_all_groups()]
+        return [*groups, dist.new_group([0, 1]), dist.new_group([1, 2, 3])]
 
     for report in beside_stock(gpu_job, program):
         assert all(call.routed for call in (report.world, *report.calls, *report.splits))
@@ -63,15 +64,16 @@ def test_a_routed_job_gets_torchs_groups_with_no_more_nccl_calls(gpu_job, backen
 @pytest.mark.parametrize("cause", ["options", "NCCL_COMM_SPLIT_SHARE_RESOURCES", "NCCL_COMM_ID"])
 def test_what_only_a_split_can_give_is_left_to_torch(gpu_job, cause):
     def program():
-        from torch.distributed import ProcessGroupNCCL
+        # With `dist` and `config` in one function, cloudpickle would take torch.distributed.config.
+        from torch.distributed import ProcessGroupNCCL, init_process_group, new_group
 
         options = ProcessGroupNCCL.Options()
         if cause == "options":
             options.config.split_share = 1
         else:
             os.environ[cause] = "127.0.0.1:29777" if cause == "NCCL_COMM_ID" else "1"
-        dist.init_process_group("nccl", device_id=gpu.device(), pg_options=options)
-        group = dist.new_group([0, 1, 2, 3])
+        init_process_group("nccl", device_id=gpu.device(), pg_options=options)
+        group = new_group([0, 1, 2, 3])
         assert gpu.calls("split")
         return [group]
 
