@@ -4,10 +4,11 @@ import json
 import os
 import statistics
 
+import gpu
 import harness
 import pytest
 import torch.distributed as dist
-from checks import footprint
+from checks import check_sum, footprint
 
 import rankgroups as rg
 from rankgroups import _core
@@ -26,10 +27,35 @@ def test_every_contender_takes_its_turns(tmp_path):
     assert "round 2/2 workaround" in result.stderr
     results = json.loads(output.read_text())
     contenders = results["startup"][0]["contenders"]
-    assert [(own["status"], len(own["rounds"])) for own in contenders.values()] == [("ok", 2)] * 7
+    assert [(own["status"], len(own["rounds"])) for own in contenders.values()] == [("ok", 2)] * 10
     threads = {name: own["per_rank"]["threads"] for name, own in contenders.items()}
     assert (threads["native"], threads["stock"], threads["workaround"]) == (6, 15, 21)
+    routed, stock = (contenders[name]["rounds"] for name in ("routed", "stock"))
+    speed_up = contenders["routed"]["speed_up"]
+    assert list(speed_up) == ["stock", "tuned"]
+    assert speed_up["stock"]["max"] == max(a / b for a, b in zip(stock, routed, strict=True))
+    assert threads["routed"] < threads["stock"] == threads["tuned"]
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("name", "splits"), [("stock", 4), ("stock-lazy", 0), ("routed", 0)])
+def test_only_stock_on_a_bound_world_splits(gpu_job, name, splits):
+    def main(rank):
+        from rankgroups.bench.contenders import CONTENDERS, Task
+
+        task = Task(rg.Mesh(sp=2, tp=2), [(0, 1), (0, 2), (1, 3), (2, 3)], gpu.device(), "turn")
+        for group, device in CONTENDERS[name].build(task).groups:
+            check_sum(group, dist.get_process_group_ranks(group), device)
+        counts = 4 in gpu.sizes(), len(gpu.calls("split"))
+        dist.destroy_process_group()
+        return counts
+
+    assert gpu_job.run(4, main) == [(name != "stock-lazy", splits)] * 4
+
+
+def test_a_lazy_world_is_refused_without_nccl(capsys):
+    assert main(["bench", "--contenders", "stock-lazy"]) != 0
+    assert "stock-lazy needs NCCL; add --device cuda" in capsys.readouterr().err
 
 
 def test_a_contender_that_times_out_is_reported_as_such():

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from rankgroups import routing
 from rankgroups._torch import devices
 from rankgroups.comm_group import handles_of
+from rankgroups.errors import Error
 from rankgroups.layout import Mesh
 from rankgroups.startup import init_dist
 
@@ -25,7 +28,7 @@ class Task:
     tuples: Sequence[tuple[int, ...]]
     device: torch.device
     #: Keeps this turn's keys apart in a store that outlives it.
-    turn: str
+    turn: str | None
 
 
 @dataclass
@@ -46,18 +49,28 @@ def _native(task: Task, mixed: bool = False) -> Made:
     return made
 
 
-def _init_torch(task: Task, mixed: bool = False) -> int:
+def binding(device: torch.device, lazy: bool) -> dict[str, Any]:
+    """What makes torch connect an NCCL world at once, or only at its first use."""
+    if device.type == "cpu":
+        return {}
+    if not lazy:
+        return {"device_id": device}
+    options: Any = dist.ProcessGroupNCCL.Options()
+    if not hasattr(options, "lazy_init"):
+        return {}
+    options.lazy_init = True
+    return {"pg_options": options}
+
+
+def _init_torch(task: Task, mixed: bool = False, lazy: bool = False) -> int:
     """``init_process_group("env://")``, but for the prefix."""
-    store, rank, world_size = next(dist.rendezvous("env://"))
+    arguments = binding(task.device, lazy)
+    if task.turn is not None:
+        store, rank, size = next(dist.rendezvous("env://"))
+        arguments.update(store=dist.PrefixStore(task.turn, store), rank=rank, world_size=size)
     devices.select(task.device)
-    dist.init_process_group(
-        devices.backend_for(task.device, mixed),
-        store=dist.PrefixStore(task.turn, store),
-        rank=rank,
-        world_size=world_size,
-        device_id=None if task.device.type == "cpu" else task.device,
-    )
-    return int(rank)
+    dist.init_process_group(devices.backend_for(task.device, mixed), **arguments)
+    return dist.get_rank()
 
 
 def _axis_by_axis(made: Made) -> Made:
@@ -71,8 +84,8 @@ def _axis_by_axis(made: Made) -> Made:
     return made
 
 
-def _stock(task: Task, mixed: bool = False) -> Made:
-    rank, made = _init_torch(task, mixed), Made()
+def _stock(task: Task, mixed: bool = False, lazy: bool = False) -> Made:
+    rank, made = _init_torch(task, mixed, lazy), Made()
     for ranks in task.tuples:
         pairs = [(_new_group(ranks), task.device)]
         if not mixed:
@@ -82,9 +95,18 @@ def _stock(task: Task, mixed: bool = False) -> Made:
     return _axis_by_axis(made)
 
 
-def _tuned(task: Task) -> Made:
+def _tuned(task: Task, mixed: bool = False) -> Made:
     os.environ.update(TORCH_GLOO_LAZY_INIT="1", GLOO_ENABLE_STORE_V2_API="1")
-    return _stock(task)
+    return _stock(task, mixed)
+
+
+def _routed(task: Task, mixed: bool = False) -> Made:
+    """A world of ours keeps its keys apart from earlier ones by itself."""
+    routing.install()
+    made, report = _stock(replace(task, turn=None), mixed), routing.routing_report()
+    if not all(call and call.routed for call in (report.world, *report.calls)):
+        raise Error(f"some calls were left to torch, so this is no routed job:\n{report}")
+    return made
 
 
 def _workaround(task: Task) -> Made:
@@ -109,16 +131,25 @@ def _device_mesh(task: Task) -> Made:
 @dataclass(frozen=True)
 class Contender:
     build: Callable[[Task], Made]
-    #: The contender of ours that builds the same groups.
+    #: The contender that builds the same groups with ``init_dist``.
     baseline: str
+    #: Those that run the same code without routing.
+    unrouted: tuple[str, ...] = ()
+    needs_nccl: bool = False
 
 
 CONTENDERS = {
     "native": Contender(_native, "native"),
+    "routed": Contender(_routed, "native", ("stock", "tuned", "stock-lazy")),
     "workaround": Contender(_workaround, "native"),
     "stock": Contender(_stock, "native"),
     "tuned": Contender(_tuned, "native"),
-    "native-mixed": Contender(lambda task: _native(task, mixed=True), "native-mixed"),
-    "stock-mixed": Contender(lambda task: _stock(task, mixed=True), "native-mixed"),
+    "stock-lazy": Contender(partial(_stock, lazy=True), "native", needs_nccl=True),
+    "native-mixed": Contender(partial(_native, mixed=True), "native-mixed"),
+    "routed-mixed": Contender(
+        partial(_routed, mixed=True), "native-mixed", ("stock-mixed", "tuned-mixed")
+    ),
+    "stock-mixed": Contender(partial(_stock, mixed=True), "native-mixed"),
+    "tuned-mixed": Contender(partial(_tuned, mixed=True), "native-mixed"),
     "device-mesh": Contender(_device_mesh, "native-mixed"),
 }

@@ -13,6 +13,8 @@ from rankgroups.errors import LayoutError
 
 FORMAT = "rankgroups-bench"
 VERSION = 1
+#: How the names of our own contenders begin.
+OURS = ("native", "routed")
 
 
 def document(settings: dict[str, Any]) -> dict[str, Any]:
@@ -100,6 +102,8 @@ def _startup(result: dict[str, Any]) -> str:
         )
         phases = (f"{phase} {seconds * 1e3:.1f}" for phase, seconds in own["phases"].items())
         notes.append(f"{name}, median rank's ms: {', '.join(phases)}")
+        for peer, ratio in own.get("speed_up", {}).items():
+            notes.append(f"{peer} takes {_range(ratio, 1, 2)} times as long as {name}")
     axes = ",".join(f"{axis}={size}" for axis, size in result["mesh"].items())
     return "\n".join(
         [f"{axes}: {result['world_size']} ranks", table(header + counts, rows), *notes]
@@ -136,7 +140,7 @@ def plot(results: dict[str, Any], path: str) -> None:
             f" ({own['status']} at {size})" for size, own in runs if "error" in own
         )
         style = "o--" if "mixed" in name or "mesh" in name else "o-"
-        width = 2.5 if name.startswith("native") else 1.2
+        width = 2.5 if name.startswith(OURS) else 1.2
         axes.errorbar(
             [n for n, _ in points], middle, [below, above], fmt=style, lw=width, label=shown
         )

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankgroups import _core
+from rankgroups import _core, routing
 from rankgroups._tools import launch
 from rankgroups._tools.sums import check_sum
 from rankgroups._torch import devices
@@ -33,6 +33,10 @@ def warm_up() -> None:
             store = dist.HashStore()
             with init_dist([(0,)], device="cpu", rank=0, world_size=1, store=store, engine=engine):
                 check_sum(None, [0], devices.CPU)
+        routing.install()
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.destroy_process_group()
+        routing.uninstall()
     # A collection in a child would copy every page that holds an object.
     gc.freeze()
 
@@ -98,6 +102,8 @@ def measure(
             with contextlib.suppress(launch.RankFailed):
                 trips = arena.round_trips(world_size, work(name), GATES)
         results[name] = _summary(own, finished.get(CONTENDERS[name].baseline), trips)
+        if peers := [peer for peer in CONTENDERS[name].unrouted if peer in finished]:
+            results[name]["speed_up"] = {peer: _ratio(finished[peer], own) for peer in peers}
     contenders = {name: results[name] for name in names}
     return {"mesh": mesh.axes, "world_size": world_size, "contenders": contenders}
 
@@ -106,13 +112,15 @@ def _slowest(turns: list[list[Any]], field: str) -> list[float]:
     return [max(sample[field] for sample in turn) for turn in turns]
 
 
+def _ratio(turns: list[list[Any]], others: list[list[Any]]) -> dict[str, float]:
+    pairs = zip(_slowest(turns, "seconds"), _slowest(others, "seconds"), strict=True)
+    return spread([a / b for a, b in pairs])
+
+
 def _summary(
     turns: list[list[Any]], baseline: list[list[Any]] | None, trips: list[int] | None
 ) -> dict[str, Any]:
     seconds, samples = _slowest(turns, "seconds"), [sample for turn in turns for sample in turn]
-    ratios = None
-    if baseline is not None:
-        ratios = [a / b for a, b in zip(seconds, _slowest(baseline, "seconds"), strict=True)]
     per_rank = {
         field: statistics.median(sample[field] for sample in samples)
         for field in ("threads", "descriptors", "memory_bytes", "unshared_bytes")
@@ -121,7 +129,7 @@ def _summary(
         "status": "ok",
         "rounds": seconds,
         "seconds": spread(seconds),
-        "ratio": None if ratios is None else spread(ratios),
+        "ratio": None if baseline is None else _ratio(turns, baseline),
         "floor": spread(_slowest(turns, "floor")),
         "teardown": spread(_slowest(turns, "teardown")),
         "per_rank": {**per_rank, "store_round_trips": None if trips is None else max(trips)},

@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mesh", action="append", help="axes and sizes; may be repeated")
     parser.add_argument(
         "--contenders",
-        help="some of native,workaround,stock,tuned,native-mixed,stock-mixed,device-mesh",
+        help="some of native,routed,workaround,stock,tuned,stock-lazy,native-mixed,routed-mixed,"
+        "stock-mixed,tuned-mixed,device-mesh",
     )
     parser.add_argument("--rounds", type=count, default=5, help="turns each (default: 5)")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
@@ -58,7 +59,9 @@ def run(options: argparse.Namespace) -> Output:
     contenders = [
         item for mesh in results.get("startup", ()) for item in mesh["contenders"].items()
     ]
-    ours_ran = all(own["status"] == "ok" for name, own in contenders if name.startswith("native"))
+    ours_ran = all(
+        own["status"] == "ok" for name, own in contenders if name.startswith(formats.OURS)
+    )
     return Output(formats.render(results), results, ours_ran)
 
 
@@ -75,15 +78,23 @@ def _check_outputs(options: argparse.Namespace) -> None:
         raise LayoutError("--plot needs matplotlib; install rankgroups with its `plot` extra")
 
 
+def _contenders(options: argparse.Namespace) -> list[str]:
+    from rankgroups.bench.contenders import CONTENDERS
+
+    fit = [n for n, own in CONTENDERS.items() if options.device == "cuda" or not own.needs_nccl]
+    names = list(dict.fromkeys(options.contenders.split(",") if options.contenders else fit))
+    for name in names:
+        if _values.choice(name, "contender", tuple(CONTENDERS)) not in fit:
+            raise LayoutError(f"the contender {name} needs NCCL; add --device cuda")
+    return names
+
+
 def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
     """``None`` on the ranks of a cluster that do not report."""
     from rankgroups._tools import launch
     from rankgroups.bench import arena, collectives, planning, startup
-    from rankgroups.bench.contenders import CONTENDERS
 
-    names = list(dict.fromkeys(options.contenders.split(",") if options.contenders else CONTENDERS))
-    for name in names:
-        _values.choice(name, "contender", tuple(CONTENDERS))
+    names = _contenders(options)
     on_cluster = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     defaults = (
         [f"dp={os.environ.get('WORLD_SIZE')}"] if on_cluster else _DEFAULT_MESHES[options.suite]
