@@ -95,7 +95,7 @@ def sockets():
 
 
 @pytest.mark.parametrize("axes", [{"dp": 4, "tp": 4}, {"dp": 4, "pp": 4, "tp": 4}], ids=[16, 64])
-@pytest.mark.parametrize("contender", ["native", "stock"])
+@pytest.mark.parametrize("contender", ["native", "routed", "stock"])
 def test_the_simulation_counts_what_real_ranks_do(job, axes, contender):
     layout = rg.Layout(rg.Mesh(**axes))
     size = layout.smallest_world
@@ -107,6 +107,8 @@ def test_the_simulation_counts_what_real_ranks_do(job, axes, contender):
         if contender == "native":
             groups = [h for g in rg.init_dist(layout) for h in (g.device_group, g.cpu_group)]
         else:
+            if contender == "routed":
+                rg.install()
             dist.init_process_group("gloo")
             made = [(ranks, dist.new_group(ranks)) for ranks in tuples for _ in range(2)]
             groups = [group for ranks, group in made if rank in ranks]
@@ -122,8 +124,8 @@ def test_the_simulation_counts_what_real_ranks_do(job, axes, contender):
         counts = harness.results([job.start(main, r, size, MASTER_PORT=p) for r, p in ports])
         trips = counter.round_trips()
 
-    simulation = _core.Job(layout._core, size, False, False)
-    expected = dict(simulation.native("auto") if contender == "native" else simulation.stock())
+    whole = _core.Job(layout._core, size, False, False)
+    expected = dict(_core.Script(whole, contender, ranks_per_store=0).simulate())
     assert counts == list(zip(expected["threads"], expected["sockets"], strict=True))
     # Who arrives before the leader, and who is kept waiting, varies from run to run.
     simulated = statistics.median(expected["store_round_trips"])

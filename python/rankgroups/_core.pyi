@@ -4,6 +4,7 @@ from typing import TypeAlias, final
 from rankgroups._checkin.attempt import Call
 from rankgroups._store.connection import Location
 
+RANKS_PER_ID: int
 MAX_SIMULATED: int
 MAX_WORLD_SIZE: int
 PREFETCH_LIMIT: int
@@ -234,12 +235,41 @@ class Sighting:
 
 @final
 class Job:
-    """Each method gives every kind of cost with its value on every rank."""
+    """Every rank's communicators."""
 
     def __new__(cls, layout: Layout, world_size: int, gpu: bool, mixed: bool) -> Job: ...
-    def resources(self, connect: str) -> list[tuple[str, list[int]]]: ...
-    def native(self, connect: str) -> list[tuple[str, list[int]]]: ...
-    def stock(self) -> list[tuple[str, list[int]]]: ...
+    def resources(self, connect: str) -> list[tuple[str, list[int]]]:
+        """Every kind of cost, with its value on every rank."""
+
+@final
+class Script:
+    """What each rank of a job asks of the stores, in one way to start it."""
+
+    def __new__(
+        cls,
+        job: Job,
+        setup: str,
+        *,
+        ranks_per_store: int,
+        connect: str = "auto",
+        twins: bool = True,
+        nccl: tuple[bool, int] | None = None,
+    ) -> Script:
+        """``nccl`` is whether the class is nccl2, and how many ranks there are to an id."""
+    @property
+    def world_size(self) -> int: ...
+    def servers(self) -> list[int]: ...
+    def simulate(self) -> list[tuple[str, list[int]]]:
+        """Every kind of cost, with its value on every rank."""
+
+@final
+class Crowd:
+    """The light ranks of one process."""
+
+    def __new__(cls) -> Crowd: ...
+    def run(
+        self, script: Script, part: object, elapsed: float
+    ) -> list[tuple[int, float, str | None, list[int], dict[int, list[int]]]]: ...
 
 def check_rank(rank: int, world_size: int) -> int: ...
 def epoch_prefix(epoch: int) -> str: ...

@@ -20,7 +20,14 @@ class Relay:
 
     def round_trips(self) -> list[int]:
         """Per rank, how often the store has answered since the last call."""
-        self._pipe.send(None)
+        return self._take("round_trips")
+
+    def bytes(self) -> list[int]:
+        """Per rank, how much has passed in both directions since the last call."""
+        return self._take("bytes")
+
+    def _take(self, kind: str) -> list[int]:
+        self._pipe.send(kind)
         counts: Counter[int] = self._pipe.recv()
         return [counts[rank] for rank in range(len(self.ports))]
 
@@ -35,20 +42,22 @@ def relay(store_port: int, world_size: int, round_trip_seconds: float = 0.0) -> 
 
 
 async def _serve(pipe: Connection, store_port: int, world_size: int, delay: float) -> None:
-    counts: Counter[int] = Counter()
+    counts: dict[str, Counter[int]] = {"round_trips": Counter(), "bytes": Counter()}
 
     async def listen(rank: int) -> asyncio.Server:
         async def link(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             answers, requests = await asyncio.open_connection("127.0.0.1", store_port)
             asked = False
 
-            def on_request() -> None:
+            def on_request(length: int) -> None:
                 nonlocal asked
+                counts["bytes"][rank] += length
                 asked = True
 
-            def on_answer() -> None:
+            def on_answer(length: int) -> None:
                 nonlocal asked
-                counts[rank] += asked
+                counts["bytes"][rank] += length
+                counts["round_trips"][rank] += asked
                 asked = False
 
             await asyncio.gather(
@@ -62,16 +71,16 @@ async def _serve(pipe: Connection, store_port: int, world_size: int, delay: floa
     pipe.send([server.sockets[0].getsockname()[1] for server in servers])
     with contextlib.suppress(EOFError):
         while True:
-            await asyncio.to_thread(pipe.recv)
-            pipe.send(counts.copy())
-            counts.clear()
+            asked = counts[await asyncio.to_thread(pipe.recv)]
+            pipe.send(asked.copy())
+            asked.clear()
 
 
 async def _forward(
     reader: asyncio.StreamReader,
     writer: asyncio.StreamWriter,
     delay: float,
-    note: Callable[[], None],
+    note: Callable[[int], None],
 ) -> None:
     writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     in_flight: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue()
@@ -86,7 +95,7 @@ async def _forward(
     delivery = asyncio.create_task(deliver())
     with contextlib.suppress(ConnectionError):
         while data := await reader.read(1 << 16):
-            note()
+            note(len(data))
             in_flight.put_nowait((clock() + delay, data))
     in_flight.put_nowait((0, b""))
     await delivery

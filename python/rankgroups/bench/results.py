@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rankgroups._tools.tables import table
+from rankgroups.bench import store_results
 from rankgroups.errors import LayoutError
 
 FORMAT = "rankgroups-bench"
@@ -36,7 +37,7 @@ def load(paths: Sequence[str]) -> dict[str, Any]:
     for path, other in zip(paths[1:], others, strict=True):
         if other["machine"] != merged["machine"]:
             raise LayoutError(f"{path} is from another machine than {paths[0]}; load it by itself")
-        for suite in other.keys() & {"startup", "collectives", "plan"}:
+        for suite in other.keys() & {"startup", "collectives", "plan", "store"}:
             merged.setdefault(suite, []).extend(other[suite])
     return merged
 
@@ -63,6 +64,7 @@ def render(results: dict[str, Any]) -> str:
     machine = results["machine"]
     sections = [f"torch {machine['torch']}, {machine['cores']} cores of {machine['cpu']}"]
     sections += map(_startup, results.get("startup", ()))
+    sections += map(store_results.render, results.get("store", ()))
     if "collectives" in results:
         sections.append(_collectives(results["collectives"]))
     for plan in results.get("plan", ()):
@@ -124,7 +126,23 @@ def _collectives(results: list[dict[str, Any]]) -> str:
     return f"All-reduce time over that of stock groups\n{table(header, rows)}"
 
 
-def plot(results: dict[str, Any], path: str) -> None:
+def ours_ran(results: dict[str, Any]) -> bool:
+    tables = [mesh["contenders"] for mesh in results.get("startup", ())]
+    tables += [case["setups"] for case in results.get("store", ())]
+    ours = [own for each in tables for name, own in each.items() if name.startswith(OURS)]
+    ours += filter(None, (case["withheld"] for case in results.get("store", ())))
+    return all(own["status"] == "ok" for own in ours)
+
+
+def plot(results: dict[str, Any], path: str, suite: str) -> None:
+    """Draws that suite if the results hold it, and else the other one that has a plot."""
+    if "store" in results and (suite == "store" or "startup" not in results):
+        store_results.plot(results, path, OURS)
+    else:
+        _plot_startup(results, path)
+
+
+def _plot_startup(results: dict[str, Any], path: str) -> None:
     from matplotlib.figure import Figure
 
     meshes = sorted(results["startup"], key=lambda result: result["world_size"])

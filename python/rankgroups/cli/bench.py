@@ -10,7 +10,7 @@ from typing import Any
 
 from rankgroups import _values
 from rankgroups.bench import results as formats
-from rankgroups.cli.common import Output, count, parse_mesh, positive
+from rankgroups.cli.common import Output, add_ranks_per_store, count, parse_mesh, positive
 from rankgroups.errors import LayoutError
 from rankgroups.layout import Layout, core_of
 
@@ -18,6 +18,7 @@ _DEFAULT_MESHES = {
     "startup": ["sp=2,tp=2", "dp=4,tp=4", "dp=4,pp=4,tp=4"],
     "collectives": ["tp=2"],
     "plan": ["dp=256,pp=64,tp=8"],
+    "store": [f"dp={dp},pp=8,tp=8" for dp in (16, 32, 64, 128, 256)],
 }
 
 
@@ -27,8 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--contenders",
         help="some of native,routed,workaround,stock,tuned,stock-lazy,native-mixed,routed-mixed,"
-        "stock-mixed,tuned-mixed,device-mesh",
+        "stock-mixed,tuned-mixed,device-mesh; for --suite store, of native,native-lazy,routed,"
+        "device-mesh,stock,stock-lazy,withheld",
     )
+    parser.add_argument(
+        "--groups", type=count, default=20, help="for each rank of --suite store (default: 20)"
+    )
+    add_ranks_per_store(parser)
     parser.add_argument("--rounds", type=count, default=5, help="turns each (default: 5)")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument(
@@ -52,17 +58,13 @@ def run(options: argparse.Namespace) -> Output:
         return Output("", {})
     if options.output:
         Path(options.output).write_text(json.dumps(results, indent=1) + "\n")
-    if options.plot and "startup" not in results:
-        raise LayoutError(f"{options.load[0]} has no start-up results to plot; leave out --plot")
+    if options.plot and not results.keys() & {"startup", "store"}:
+        raise LayoutError(
+            f"{options.load[0]} has no start-up results to plot, nor the store's; leave out --plot"
+        )
     if options.plot:
-        formats.plot(results, options.plot)
-    contenders = [
-        item for mesh in results.get("startup", ()) for item in mesh["contenders"].items()
-    ]
-    ours_ran = all(
-        own["status"] == "ok" for name, own in contenders if name.startswith(formats.OURS)
-    )
-    return Output(formats.render(results), results, ours_ran)
+        formats.plot(results, options.plot, options.suite)
+    return Output(formats.render(results), results, formats.ours_ran(results))
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
@@ -72,7 +74,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
             raise LayoutError(f"cannot write {path}; name a file in a writable folder")
     if options.plot and Path(options.plot).suffix not in (".png", ".svg", ".pdf"):
         raise LayoutError(f"cannot draw {options.plot}; end the name in .png, .svg or .pdf")
-    if options.plot and options.suite != "startup":
+    if options.plot and options.suite not in ("startup", "store"):
         raise LayoutError(f"--suite {options.suite} has no plot; leave out --plot")
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         raise LayoutError("--plot needs matplotlib; install rankgroups with its `plot` extra")
@@ -89,8 +91,35 @@ def _contenders(options: argparse.Namespace) -> list[str]:
     return names
 
 
+def _measure_store(options: argparse.Namespace) -> dict[str, Any]:
+    from rankgroups.bench import store
+
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        raise LayoutError("--suite store runs on one machine; start it without torchrun")
+    if options.store_latency:
+        raise LayoutError("--suite store measures CPU time; leave out --store-latency")
+    known = (*store.SETUPS, store.WITHHELD)
+    names = list(dict.fromkeys(options.contenders.split(",") if options.contenders else known))
+    for name in names:
+        _values.choice(name, "contender", known)
+    meshes = map(parse_mesh, options.mesh or _DEFAULT_MESHES["store"])
+    cases = [store.Case(mesh, options.groups, options.ranks_per_store) for mesh in meshes]
+    for case in cases:
+        case.find_room()
+    measured = [
+        store.measure(case, names, options.rounds, options.timeout, _progress) for case in cases
+    ]
+    return formats.document({"rounds": options.rounds}) | {"store": measured}
+
+
+def _progress(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
 def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
     """``None`` on the ranks of a cluster that do not report."""
+    if options.suite == "store":
+        return _measure_store(options)
     from rankgroups._tools import launch
     from rankgroups.bench import arena, collectives, planning, startup
 
@@ -121,7 +150,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
 
     def progress(line: str) -> None:
         if place.reports:
-            print(line, file=sys.stderr, flush=True)
+            _progress(line)
 
     if options.suite == "collectives":
         size = Layout(meshes[0]).smallest_world

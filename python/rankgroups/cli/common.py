@@ -44,6 +44,22 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--connect", choices=("auto", "eager", "on_demand"), default="auto")
 
 
+def add_ranks_per_store(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ranks-per-store",
+        type=_block_size,
+        default=_core.RANKS_PER_STORE,
+        metavar="N",
+        help="ranks for each further store, or 0 for none (default: %(default)s)",
+    )
+
+
+def _block_size(text: str) -> int:
+    if text.isdecimal() and int(text) <= _core.MAX_WORLD_SIZE:
+        return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks; pass one, or 0 for none")
+
+
 def job_from(options: argparse.Namespace) -> tuple[Layout, int, _core.Job]:
     """The layout, the world's size and every rank's communicators."""
     layout = _read(options) if options.mesh is None else Layout(parse_mesh(options.mesh))

@@ -2,9 +2,11 @@
 
 import argparse
 
+from rankgroups import _core
 from rankgroups._tools.tables import table
-from rankgroups.cli.common import Output, add_job_arguments, job_from
+from rankgroups.cli.common import Output, add_job_arguments, add_ranks_per_store, job_from
 from rankgroups.errors import LayoutError
+from rankgroups.layout import Layout
 
 # Every pair of an eager group is simulated, which is quadratic.
 _MOST_EAGER_RANKS = 4096
@@ -12,33 +14,45 @@ _MOST_EAGER_RANKS = 4096
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_job_arguments(parser)
+    add_ranks_per_store(parser)
+
+
+def _setups(layout: Layout, device: str) -> list[str]:
+    is_mesh = bool(layout.meshes) and layout == Layout(*layout.meshes)
+    lazy = ["stock-lazy"] * (device == "cuda")
+    return ["native", "routed", "stock", *lazy, *["device-mesh"] * is_mesh]
 
 
 def run(options: argparse.Namespace) -> Output:
-    _, world_size, job = job_from(options)
+    layout, world_size, job = job_from(options)
     if options.connect == "eager" and world_size > _MOST_EAGER_RANKS:
         raise LayoutError(
             f"--connect eager is simulated up to {_MOST_EAGER_RANKS} ranks, not {world_size}; "
             "use auto or on_demand"
         )
-    costs = {
-        engine: {kind: {"most_per_rank": max(each), "total": sum(each)} for kind, each in columns}
-        for engine, columns in (("native", job.native(options.connect)), ("stock", job.stock()))
-    }
-    rows = [
-        (
-            kind.replace("_", " "),
-            *(f"{n:,}" for cost in costs.values() for n in cost[kind].values()),
+    costs = {}
+    for setup in _setups(layout, options.device):
+        script = _core.Script(
+            job, setup, ranks_per_store=options.ranks_per_store, connect=options.connect
         )
-        for kind in costs["native"]
-        if options.device == "cuda" or not kind.startswith("nccl")
-    ]
-    header = ("", "rankgroups per rank", "total", "stock per rank", "total")
-    lines = [
+        costs[setup] = {
+            kind: {"most_per_rank": max(each), "total": sum(each)}
+            for kind, each in script.simulate()
+        }
+    kinds = [k for k in costs["native"] if options.device == "cuda" or not k.startswith("nccl")]
+
+    def section(title: str, figure: str) -> str:
+        rows = [
+            (kind.replace("_", " "), *(f"{cost[kind][figure]:,}" for cost in costs.values()))
+            for kind in kinds
+        ]
+        return table((title, *costs), rows)
+
+    sections = [
         f"Simulated, not measured: {world_size:,} ranks on {options.device}.",
-        "",
-        table(header, rows),
-        "",
-        "Per rank is the busiest. Sockets and threads are gloo's, after a barrier on each group.",
+        section("Busiest rank", "most_per_rank"),
+        section("All ranks", "total"),
+        "Sockets and threads are gloo's, after a barrier on each group."
+        + " device-mesh has no gloo twins." * ("device-mesh" in costs and not options.mixed),
     ]
-    return Output("\n".join(lines), {"simulated": True, "world_size": world_size, **costs})
+    return Output("\n\n".join(sections), {"simulated": True, "world_size": world_size, **costs})

@@ -3,6 +3,7 @@
 mod checkin;
 mod costs;
 mod layout;
+mod light;
 mod messages;
 mod plan;
 mod survey;
@@ -20,9 +21,11 @@ mod _core {
     #[pymodule_export]
     use crate::checkin::{CheckIn, epoch_prefix, later_prefix, serves_store, store_for};
     #[pymodule_export]
-    use crate::costs::{Job, members_only_hang};
+    use crate::costs::{Job, Script, members_only_hang};
     #[pymodule_export]
     use crate::layout::{Layout, Mesh, check_rank, rank_phrase};
+    #[pymodule_export]
+    use crate::light::Crowd;
     #[pymodule_export]
     use crate::messages::{Reply, Request, Verdict};
     #[pymodule_export]
@@ -34,6 +37,8 @@ mod _core {
     const MAX_SIMULATED: u32 = rankgroups_core::costs::MAX_SIMULATED;
     #[pymodule_export]
     const MAX_WORLD_SIZE: u32 = rankgroups_core::MAX_WORLD_SIZE;
+    #[pymodule_export]
+    const RANKS_PER_ID: u32 = rankgroups_core::costs::RANKS_PER_ID;
     #[pymodule_export]
     const RANKS_PER_STORE: u32 = rankgroups_core::checkin::RANKS_PER_STORE;
     #[pymodule_export]
