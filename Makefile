@@ -26,7 +26,7 @@ test-python: $(VENV)/.installed
 
 # The NCCL tests on real GPUs; one is enough.
 test-gpu: $(VENV)/.installed
-	RANKGROUPS_TEST_GPU=1 $(BIN)/pytest tests/test_nccl.py tests/test_nccl_routing.py
+	RANKGROUPS_TEST_GPU=1 $(BIN)/pytest $(addprefix tests/test_,nccl.py nccl_routing.py nccl_lazy.py between_jobs.py)
 
 # The Python tests on every minor release of torch, each in a new environment.
 test-torches:

@@ -58,15 +58,15 @@ def test_each_request_gets_its_own_kind_of_reply(store):
         Request.Add("n", 5),
         Request.Wait("a", 30),
         Request.Fetch(["a", "n"], 30),
-        Request.Connect([b"0"], 30),
+        Request.Connect([], [], [], 30),
         Request.Delete("a"),
         Request.Sleep(0),
     )
-    driver = drive(script, store, lambda _, addresses: seen.extend(addresses))
+    driver = drive(script, store, lambda _, __, addresses: seen.extend(addresses))
     absent, found, _, _, held, total, *_ = script.replies
     assert (absent.value, found.exists, held.value, total.total) == (None, False, b"12", 5)
     assert script.kinds()[6:] == [Reply.Done] * 5
-    assert (seen, store.check(["a"]), driver.error) == ([b"0", b"12", b"5"], False, None)
+    assert (seen, store.check(["a"]), driver.error) == ([b"12", b"5"], False, None)
     assert driver.left_the_store_free
 
 
@@ -90,7 +90,9 @@ def test_a_slow_connect_tells_its_step_and_a_failed_one_its_error(store):
         release.wait(30)
         raise OSError("no route")
 
-    script = Script(Request.Connect([], 0.05), lambda: release.set() or Request.Connect([], 30))
+    script = Script(
+        Request.Connect([], [], [], 0.05), lambda: release.set() or Request.Connect([], [], [], 30)
+    )
     drive(script, store, connect)
     assert (script.replies[0].step, script.replies[1].reason) == (3, "OSError: no route")
 

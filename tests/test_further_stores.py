@@ -27,8 +27,10 @@ def ring(rank, size, new_group):
 
 
 @pytest.mark.parametrize(("setting", "expected"), [("2", [1, 3]), ("3", [2]), ("0", []), ("", [])])
-def test_one_rank_in_so_many_serves_until_the_world_ends(job, setting, expected):
+@pytest.mark.parametrize("carried", [64, 1])
+def test_one_rank_in_so_many_serves_until_the_world_ends(job, setting, expected, carried):
     def main(rank):
+        _core.PREFETCH_LIMIT = carried
         before = baseline()
         with rg.init_dist(rg.Mesh(sp=2, tp=2)) as groups:
             assert servers() == expected

@@ -116,8 +116,10 @@ class Request:
 
     @final
     class Connect(Request):
-        __match_args__ = ("addresses", "until")
+        __match_args__ = ("addresses", "writes", "reads", "until")
         addresses: list[bytes]
+        writes: list[tuple[int, str, bytes]]
+        reads: list[tuple[int, list[str]]]
         until: float
 
     @final

@@ -10,7 +10,7 @@ from torch.distributed import Store
 from rankgroups import _core, _values
 from rankgroups._checkin.driver import Builder, Driver, summary
 from rankgroups._clock import Clock
-from rankgroups._core import Verdict
+from rankgroups._core import Request, Verdict
 from rankgroups._engines.base import Engine, Step, Venue
 from rankgroups._store.connection import Connection, Location
 from rankgroups._store.further import FurtherStores, Server
@@ -182,10 +182,12 @@ class CheckIn:
         clock.lap("prepare")
         machine = self._machine(here, exchange)
 
-        def connect(store: Store, addresses: list[bytes]) -> None:
+        def connect(store: Store, request: Request.Connect, fetched: list[bytes]) -> None:
             self._tainted = True
             clock.lap("check-in")
-            engine.connect(self._venue(machine, store), addresses)
+            venue = self._venue(machine, store)
+            relayed = self._further.relay(request.writes, request.reads)
+            engine.connect(venue, request.addresses + fetched + relayed)
             clock.lap("connect")
 
         error = self._drive(machine, Builder(connect, lambda: engine.step))
@@ -226,8 +228,8 @@ class CheckIn:
 
         def ids(name: str) -> Store:
             # Only in the call that makes the world is every server known to be alive.
-            found = further.require(name) if is_world else None
-            return store if found is None else found.store
+            index = _core.store_for(name, len(further.servers)) if is_world else None
+            return store if index is None else further.require(index)
 
         home = store if self.met_in is self._connection else self._connection.store
         return Venue(store, self.met_in.where, epoch, home, ids)

@@ -10,7 +10,6 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Protocol
 
 from torch.distributed import Store
@@ -23,8 +22,6 @@ from rankgroups._store import calls, network
 _INTERRUPT_SECONDS = 0.6
 _STALL_LOG_SECONDS = 5.0
 _PROBE_SECONDS = 0.1
-# The machine ends every wait itself, however long this process is paused in it.
-_ENDLESS = timedelta(days=20)
 
 _log = logging.getLogger("rankgroups")
 
@@ -37,8 +34,8 @@ class Machine(Protocol):
 
 @dataclass
 class Builder:
-    #: Takes a store that is not otherwise in use, and the peers' addresses.
-    connect: Callable[[Store, list[bytes]], None]
+    #: Takes a store that is not otherwise in use, the request, and the addresses fetched for it.
+    connect: Callable[[Store, Request.Connect, list[bytes]], None]
     #: The index of the step that ``connect`` is in.
     step: Callable[[], int]
 
@@ -223,11 +220,11 @@ class Driver:
     ) -> Reply | Exception:
         try:
             if isinstance(request, Request.Wait):
-                store.wait([request.key], _ENDLESS)
+                store.wait([request.key], calls.ENDLESS)
             elif isinstance(request, Request.Fetch):
                 self._addresses = store.multi_get(request.keys)
             else:
-                self._builder.connect(store, request.addresses + self._addresses)
+                self._builder.connect(store, request, self._addresses)
         except Exception as error:
             connecting = isinstance(request, Request.Connect)
             return Reply.Failed(summary(error)) if connecting else error.with_traceback(None)

@@ -7,6 +7,9 @@ from typing import Protocol
 import torch.distributed as dist
 from torch.distributed import Store
 
+#: For waits that a deadline of ours ends, however long this process is paused in them.
+ENDLESS = timedelta(days=20)
+
 
 class OpenStore(Protocol):
     def __call__(

@@ -68,12 +68,19 @@ class FurtherStores:
         index = _core.store_for(name, len(self.servers))
         return None if index is None else self.servers[index]
 
-    def require(self, name: str) -> Connection | None:
-        """The store for ``name``, if there are any. It blocks, and suits a worker thread."""
-        if (server := self._server_for(name)) is None:
-            return None
+    def relay(
+        self, writes: list[tuple[int, str, bytes]], reads: list[tuple[int, list[str]]]
+    ) -> list[bytes]:
+        """Writes to the stores of these indices, and then reads, blocking for each key."""
+        for index, key, value in writes:
+            self.require(index).set(key, value)  # type: ignore[arg-type]
+        return [value for index, keys in reads for value in self.require(index).multi_get(keys)]
+
+    def require(self, index: int) -> Store:
+        """It blocks, and suits a worker thread."""
+        server = self.servers[index]
         try:
-            return self._connections.get(server) or self._connect(server)
+            return (self._connections.get(server) or self._connect(server)).store
         except dist.DistError as error:
             raise PeerFailed(
                 f"rank {self._rank} cannot reach the further store at {server}. If that rank is "
@@ -102,6 +109,7 @@ class FurtherStores:
     def _connect(self, server: Server) -> Connection:
         limit = timedelta(seconds=_CONNECT_SECONDS)
         store = self._opener(server.address, server.port, False, None, limit, True, False)
+        store.set_timeout(calls.ENDLESS)
         connection = Connection(store, self._rank, self._world_size)
         connection.where = str(server)
         return self._connections.setdefault(server, connection)

@@ -1,7 +1,6 @@
 """Measure start-up against stock torch: on local ranks, or under torchrun on a cluster."""
 
 import argparse
-import importlib.util
 import json
 import os
 import sys
@@ -10,7 +9,14 @@ from typing import Any
 
 from rankgroups import _values
 from rankgroups.bench import results as formats
-from rankgroups.cli.common import Output, add_ranks_per_store, count, parse_mesh, positive
+from rankgroups.cli.common import (
+    Output,
+    add_ranks_per_store,
+    check_outputs,
+    count,
+    parse_mesh,
+    positive,
+)
 from rankgroups.errors import LayoutError
 from rankgroups.layout import Layout, core_of
 
@@ -69,15 +75,9 @@ def run(options: argparse.Namespace) -> Output:
 
 def _check_outputs(options: argparse.Namespace) -> None:
     """Before measuring, which takes minutes."""
-    for path in map(Path, filter(None, (options.output, options.plot))):
-        if path.is_dir() or not os.access(path.absolute().parent, os.W_OK):
-            raise LayoutError(f"cannot write {path}; name a file in a writable folder")
-    if options.plot and Path(options.plot).suffix not in (".png", ".svg", ".pdf"):
-        raise LayoutError(f"cannot draw {options.plot}; end the name in .png, .svg or .pdf")
+    check_outputs(options.output, options.plot)
     if options.plot and options.suite not in ("startup", "store"):
         raise LayoutError(f"--suite {options.suite} has no plot; leave out --plot")
-    if options.plot and importlib.util.find_spec("matplotlib") is None:
-        raise LayoutError("--plot needs matplotlib; install rankgroups with its `plot` extra")
 
 
 def _contenders(options: argparse.Namespace) -> list[str]:

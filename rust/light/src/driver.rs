@@ -114,8 +114,20 @@ impl Driver {
                 self.ask(port, Query::append(&key, &value)).await?;
             }
             Request::Delete { key } => drop(self.ask(port, Query::delete(&key)).await?),
-            Request::Connect { addresses, .. } => {
+            Request::Connect {
+                addresses, relay, ..
+            } => {
                 drop(addresses);
+                for (store, key, value) in relay.writes {
+                    self.links
+                        .ask(self.further[store], Query::set(&key, &value))
+                        .await?;
+                }
+                for (store, keys) in relay.reads {
+                    for query in [Query::wait(&keys), Query::multi_get(&keys)] {
+                        self.links.ask(self.further[store], query).await?;
+                    }
+                }
                 for (name, ops) in inits {
                     self.perform(self.port_for(name), ops).await?;
                 }

@@ -7,19 +7,54 @@ use rankgroups_core::checkin::{self as core, FailureKind, Outcome, Placement};
 /// Times are seconds on the call's clock.
 #[pyclass(frozen, module = "rankgroups._core")]
 pub enum Request {
-    Exists { key: String },
-    Peek { key: String },
-    Set { key: String, value: Vec<u8> },
-    Append { key: String, value: Vec<u8> },
-    SetOnce { key: String, value: Vec<u8> },
-    Add { key: String, amount: i64 },
-    Delete { key: String },
-    Wait { key: String, until: f64 },
-    Fetch { keys: Vec<String>, until: f64 },
-    Connect { addresses: Vec<Vec<u8>>, until: f64 },
-    Probe { beacons: Vec<(String, u16)> },
-    Sleep { until: f64 },
-    Log { message: String },
+    Exists {
+        key: String,
+    },
+    Peek {
+        key: String,
+    },
+    Set {
+        key: String,
+        value: Vec<u8>,
+    },
+    Append {
+        key: String,
+        value: Vec<u8>,
+    },
+    SetOnce {
+        key: String,
+        value: Vec<u8>,
+    },
+    Add {
+        key: String,
+        amount: i64,
+    },
+    Delete {
+        key: String,
+    },
+    Wait {
+        key: String,
+        until: f64,
+    },
+    Fetch {
+        keys: Vec<String>,
+        until: f64,
+    },
+    Connect {
+        addresses: Vec<Vec<u8>>,
+        writes: Vec<(usize, String, Vec<u8>)>,
+        reads: Vec<(usize, Vec<String>)>,
+        until: f64,
+    },
+    Probe {
+        beacons: Vec<(String, u16)>,
+    },
+    Sleep {
+        until: f64,
+    },
+    Log {
+        message: String,
+    },
 }
 
 impl From<core::Request> for Request {
@@ -41,8 +76,14 @@ impl From<core::Request> for Request {
                 keys,
                 until: until.as_secs_f64(),
             },
-            Core::Connect { addresses, until } => Self::Connect {
+            Core::Connect {
                 addresses,
+                relay,
+                until,
+            } => Self::Connect {
+                addresses,
+                writes: relay.writes,
+                reads: relay.reads,
                 until: until.as_secs_f64(),
             },
             Core::Probe { beacons } => Self::Probe {

@@ -11,7 +11,7 @@ use super::request::{Reply, Request};
 use super::roll::Roll;
 use super::store::Blocking;
 use super::wire::{Decision, Head, Note, Parcel, Position};
-use super::{Failure, Step};
+use super::{Failure, Relay, Step};
 use crate::name::digest;
 use crate::ranks;
 
@@ -38,11 +38,16 @@ impl Member {
         self.set_deadline(reported.clamp(timeout, self.now().max(timeout) + OVERTIME));
 
         let (mut carried, mut keys) = (Vec::new(), Vec::new());
-        for &(shelf, rank) in &self.config.wanted {
-            match parcel.take(shelf, rank) {
-                Some(addresses) => carried.push(addresses),
-                None => keys.push(Keys::addresses(head.epoch, shelf, rank)),
+        let mut relay = Relay::default();
+        if parcel.servers.is_empty() || self.config.carries {
+            for &(shelf, rank) in &self.config.wanted {
+                match parcel.take(shelf, rank) {
+                    Some(addresses) => carried.push(addresses),
+                    None => keys.push(Keys::addresses(head.epoch, shelf, rank)),
+                }
             }
+        } else {
+            relay = self.relay(head.epoch, parcel.servers.len());
         }
         let mut task = match keys {
             keys if keys.is_empty() => Task::Connect,
@@ -67,6 +72,7 @@ impl Member {
                 Task::Connect => match self
                     .ask(Request::Connect {
                         addresses: std::mem::take(&mut carried),
+                        relay: std::mem::take(&mut relay),
                         until,
                     })
                     .await

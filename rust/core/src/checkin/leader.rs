@@ -99,7 +99,8 @@ impl Member {
             slowest: roll.slowest(),
             addresses: roll.into_addresses(),
         };
-        self.decide(head, Slot::Go, Decision::Go(parcel)).await
+        self.decide(head, Slot::Go, Decision::Go(parcel.into()))
+            .await
     }
 
     /// Only the leader reads the roll while waiting; its members read this summary.

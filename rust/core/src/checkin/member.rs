@@ -87,9 +87,9 @@ impl Member {
                 self.log(warning).await;
             }
             self.log_latecomer(parcel.slowest.as_ref()).await;
-            self.io.mailbox().servers = std::mem::take(&mut parcel.servers);
+            self.io.mailbox().servers = parcel.servers.clone();
             self.io.mailbox().slowest = parcel.slowest.take();
-            return self.connect(&head, parcel).await;
+            return self.connect(&head, *parcel).await;
         }
         // After *go* a slow peer may still read the addresses, so they stay for the next epoch.
         self.withdraw(head.epoch, false).await;
@@ -122,7 +122,7 @@ impl Member {
             let value = wire::encode(&(rank, self.config.terms.excerpt()));
             self.ask(Request::SetOnce { key, value }).await;
         }
-        let record = Signature::Arrived(Record {
+        let record = Signature::Arrived(Box::new(Record {
             rank,
             identity: self.config.identity.clone(),
             started: self.config.started,
@@ -134,7 +134,7 @@ impl Member {
                 (self.config.carried().iter()).map(|(shelf, value)| (*shelf, value.clone().into())),
             ),
             serves: self.config.serves.clone(),
-        });
+        }));
         self.append(Keys::slot(head.epoch, Slot::Roll), &record)
             .await;
         for (shelf, value) in self.config.shelved() {

@@ -52,7 +52,7 @@ pub use keys::Keys;
 pub use leases::Leases;
 pub use machine::{Machine, Time};
 pub use request::{Reply, Request, WrongReply};
-pub use servers::{RANKS_PER_STORE, Server, serves, store_for};
+pub use servers::{RANKS_PER_STORE, Relay, Server, serves, store_for};
 pub use survey::{Sighting, State, survey};
 pub use terms::{Origin, Terms};
 

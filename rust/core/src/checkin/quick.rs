@@ -60,7 +60,7 @@ impl Member {
         } else if drawn == head.size {
             let roll = self.roll(head).await.unwrap_or_default();
             self.quick_parcel(head, roll)
-                .map_or(Decision::Superseded, Decision::Go)
+                .map_or(Decision::Superseded, |parcel| Decision::Go(parcel.into()))
         } else if self.wait(&Keys::slot(head.epoch, Slot::Go), until).await {
             return self.decision(head.epoch, Slot::Go).await;
         } else {

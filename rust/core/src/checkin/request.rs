@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Beacon;
+use super::{Beacon, Relay};
 
 /// What the driver must do next.
 ///
@@ -56,6 +56,8 @@ pub enum Request {
     Connect {
         /// The peers' addresses that came with *go*, in the first such request.
         addresses: Vec<Vec<u8>>,
+        /// How to get the others, before building. It too is in the first request alone.
+        relay: Relay,
         until: Duration,
     },
     /// Try to connect to each, briefly: [`Reply::Probed`].

@@ -37,7 +37,7 @@ impl Roll {
         let mut roll = Self::default();
         for signature in wire::decode_all(key, bytes)? {
             match signature {
-                Signature::Arrived(record) => roll.records.push(record),
+                Signature::Arrived(record) => roll.records.push(*record),
                 Signature::Note(rank, note) => drop(roll.notes.insert(rank, note)),
             }
         }

@@ -1,11 +1,14 @@
 //! Further stores. In a large job some ranks each serve one, and later calls are spread over them.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
+use super::keys::Keys;
 use super::member::Member;
 use super::request::Request;
 use super::roll::Roll;
-use super::{Beacon, Identity};
+use super::{Beacon, Epoch, Identity};
 use crate::Rank;
 use crate::name::digest;
 
@@ -16,6 +19,14 @@ pub struct Server {
     pub rank: Rank,
     pub host: String,
     pub port: Beacon,
+}
+
+/// How a large world's addresses reach their readers: each rank writes its own to the further store
+/// of its block, and reads its peers' from theirs. Stores go by their index.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Relay {
+    pub writes: Vec<(usize, String, Vec<u8>)>,
+    pub reads: Vec<(usize, Vec<String>)>,
 }
 
 /// Whether `rank` serves a further store. With `ranks_per_store` at 0 none does.
@@ -29,6 +40,24 @@ pub fn store_for(name: &str, count: usize) -> Option<usize> {
 }
 
 impl Member {
+    pub(super) fn relay(&self, epoch: Epoch, stores: usize) -> Relay {
+        let config = &self.config;
+        let store = |rank: Rank| rank as usize * stores / config.members.size() as usize;
+        let mut reads: BTreeMap<usize, Vec<String>> = BTreeMap::new();
+        for &(shelf, peer) in &config.wanted {
+            let keys = reads.entry(store(peer)).or_default();
+            keys.push(Keys::addresses(epoch, shelf, peer));
+        }
+        let writes = config.addresses.iter().map(|(shelf, value)| {
+            let key = Keys::addresses(epoch, *shelf, config.rank);
+            (store(config.rank), key, value.clone())
+        });
+        Relay {
+            writes: writes.collect(),
+            reads: reads.into_iter().collect(),
+        }
+    }
+
     /// The servers on the roll that the leader can reach. Where it can reach none on another host
     /// a firewall is likely, so those on its own host do not count either.
     pub(super) async fn reachable_servers(&self, roll: &Roll) -> Vec<Server> {

@@ -32,7 +32,7 @@ pub(super) struct Head {
 /// The first frame under a decision's key counts; more may have been appended.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Decision {
-    Go(Parcel),
+    Go(Box<Parcel>),
     Commit,
     Fail(Failure),
     /// The head has moved on. This is also what wakes a waiter on any other key.
@@ -80,7 +80,7 @@ pub(super) struct Record {
 /// What members append to the roll.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Signature {
-    Arrived(Record),
+    Arrived(Box<Record>),
     Note(Rank, Note),
 }
 

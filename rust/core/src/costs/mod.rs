@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crate::Rank;
 use crate::checkin::simulation::{Simulation, Traffic};
-use crate::checkin::{Beacon, store_for};
+use crate::checkin::{Beacon, Relay, store_for};
 use crate::exchange::{Exchange, PREFETCH_LIMIT, Shelf, neighbours};
 use job::Communicator;
 use script::{KEY_BYTES, address_bytes};
@@ -76,16 +76,7 @@ impl Script {
             return Vec::from_iter(ranks.map(|rank| self.stock(rank, splits)));
         }
         let servers = self.servers();
-        let mut all = Vec::from_iter(ranks.map(|rank| {
-            let mut costs = self.resources(rank);
-            let users = self.held_by(rank);
-            let users = users.filter(|c| self.initialises(c) || self.is_a_later_call(c));
-            let stores = users.map(|c| store_for(&c.name, servers.len()));
-            for store in BTreeSet::from_iter(stores.chain([None])) {
-                costs.add(HANDSHAKE, store);
-            }
-            costs
-        }));
+        let mut all = Vec::from_iter(ranks.map(|rank| self.resources(rank)));
         for first in &self.job.communicators {
             if self.builds(first) && self.starts_a_call(first) {
                 self.check_in(first, &servers, &mut all);
@@ -161,7 +152,45 @@ impl Script {
         }
         while let Some(trace) = simulation.next_exit() {
             assert_eq!(trace.outcome, Some(Ok(())), "a healthy check-in commits");
-            all[first.members.at(trace.process as u32) as usize].add(trace.traffic, store);
+            let rank = first.members.at(trace.process as u32);
+            let costs = &mut all[rank as usize];
+            costs.add(trace.traffic, store);
+            if first.number == 0 {
+                self.connect(rank, &trace.relay, servers.len(), costs);
+            }
+        }
+    }
+
+    /// Counts a rank's connections to all the stores that it uses, and its relayed addresses, whose
+    /// length it takes to be that of its own.
+    fn connect(&self, rank: Rank, relay: &Relay, servers: usize, costs: &mut Costs) {
+        let users = self.held_by(rank);
+        let users = users.filter(|c| self.initialises(c) || self.is_a_later_call(c));
+        let mut stores = BTreeSet::from_iter(users.map(|c| store_for(&c.name, servers)));
+        let mut longest = 0;
+        let mut add = |store: usize, round_trips: u64, bytes: usize| {
+            stores.insert(Some(store));
+            let traffic = Traffic {
+                requests: round_trips.max(1),
+                round_trips,
+                bytes: bytes as u64,
+            };
+            costs.add(traffic, Some(store));
+        };
+        for (store, key, value) in &relay.writes {
+            longest = longest.max(value.len());
+            add(*store, 0, key.len() + value.len());
+        }
+        for (store, keys) in &relay.reads {
+            add(
+                *store,
+                2,
+                keys.iter().map(|key| 2 * key.len() + longest).sum(),
+            );
+        }
+        stores.insert(None);
+        for store in stores {
+            costs.add(HANDSHAKE, store);
         }
     }
 

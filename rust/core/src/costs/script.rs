@@ -166,7 +166,7 @@ impl Script {
                 pid: 100_000 + rank,
                 address: "10.0.0.1".into(),
                 route: Route::Network("10.0.0.1".into()),
-                beacon: None,
+                ..Identity::default()
             },
             nonce: WORLD_EPOCH,
             timeout: self.timeout,

@@ -9,7 +9,9 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashSet};
 use std::time::Duration;
 
-use super::{Beacon, Config, Epoch, FailureKind, Machine, Outcome, Reply, Request, Server, Time};
+use super::{
+    Beacon, Config, Epoch, FailureKind, Machine, Outcome, Relay, Reply, Request, Server, Time,
+};
 
 pub use store::{Store, Traffic};
 
@@ -46,6 +48,8 @@ pub struct Trace {
     pub connected_to: Vec<Vec<u8>>,
     pub logs: Vec<String>,
     pub traffic: Traffic,
+    /// What it asked of further stores, which are not simulated.
+    pub relay: Relay,
 }
 
 /// What a process does at its next event.
@@ -255,7 +259,14 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
                 }
                 (*until, reply)
             }
-            Request::Connect { addresses, until } => {
+            Request::Connect {
+                addresses,
+                relay,
+                until,
+            } => {
+                if process.connecting.is_none() {
+                    process.trace.relay = relay.clone();
+                }
                 if self.keep_addresses && process.connecting.is_none() {
                     process.fetched.extend(addresses.iter().cloned());
                 }
