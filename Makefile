@@ -10,7 +10,7 @@ CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 SOURCES := pyproject.toml CMakeLists.txt Cargo.toml Cargo.lock \
 	$(shell find csrc python rust -type f -not -path '*/__pycache__/*')
 
-.PHONY: demo test test-rust test-python test-gpu test-torches test-installs test-megatron \
+.PHONY: demo test test-rust test-python test-gpu test-torches test-installs test-megatron test-sglang \
 	test-frameworks test-conformance test-asan offline-bundle test-bundle soak lint format
 
 demo: $(VENV)/.installed
@@ -43,6 +43,13 @@ test-installs: $(VENV)/.torch
 FRAMEWORK_VENVS = $(if $(FRAMEWORKS),$(if $(filter vllm,$(FRAMEWORKS)),vllm),vllm)
 test-frameworks: $(patsubst %,.venv-%/.routed,frameworks $(FRAMEWORK_VENVS))
 	.venv-frameworks/bin/python scripts/frameworks/check.py $(FRAMEWORKS)
+
+# connect_group against SGLang's own function, with only the packages that importing it takes.
+test-sglang: $(VENV)/.installed
+	$(BIN)/pip install --quiet --upgrade --target $(VENV)/sglang --no-deps sglang==1.0.1
+	$(BIN)/pip install --quiet --upgrade --target $(VENV)/sglang \
+		aiohttp meteorjson msgspec psutil pybase64 pyzmq requests
+	PYTHONPATH=$(VENV)/sglang $(BIN)/python scripts/check_sglang.py
 
 test-megatron:
 	$(MAKE) test-frameworks FRAMEWORKS='megatron megatron-nccl megatron-nccl-bound'

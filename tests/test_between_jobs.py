@@ -1,6 +1,7 @@
 """connect_group, for processes that belong to different jobs or to none."""
 
 import os
+import pickle
 import sys
 from datetime import timedelta
 
@@ -13,6 +14,7 @@ from checks import all_are, baseline, check_sum, footprint, logged, raised
 from torch.distributed import distributed_c10d as c10d
 
 import rankgroups as rg
+from rankgroups._torch import features
 
 
 @pytest.fixture
@@ -197,7 +199,11 @@ def test_on_a_bound_world_it_never_splits(gpu_job, address, backend):
     def main(rank):
         dist.init_process_group("nccl", device_id=gpu.device())
         if rank:
-            group = rg.connect_group("w", address, rank=rank - 1, world_size=2, backend=backend)
+            options = features.nccl_options(None, "", "", [], timedelta(minutes=1))
+            if hasattr(options, "lazy_init"):
+                options.lazy_init = True
+            place = {"rank": rank - 1, "world_size": 2, "backend": backend}
+            group = rg.connect_group("w", address, pg_options=options, **place)
             assert (gpu.sizes(), group.bound_device_id) == ([3, 2], gpu.device())
             exercise(group, gpu.device())
             if backend:
@@ -245,3 +251,41 @@ def test_the_examples_lose_an_engine_rank_name_it_and_go_on(address):
     assert [result.returncode for result in results] == [0] * 3, trainer.stderr + engine.stderr
     assert "engine rank 1 has version 6" in engine.stdout
     assert "engine rank 2 has version 6" in replacement[0].stdout
+
+
+def test_the_job_never_takes_it_for_a_group_of_its_own_ranks(job, address):
+    def main(rank):
+        from torch.distributed import _functional_collectives as functional
+        from torch.distributed.device_mesh import DeviceMesh
+
+        rg.init_dist([])
+        mesh = DeviceMesh("cpu", [0, 1], _init_backend=False)
+        mesh._dim_group_names = ["from an earlier job"]
+        link = rg.connect_group("w", address, rank=rank // 2, world_size=2) if rank != 1 else None
+        restored = pickle.loads(pickle.dumps(mesh))
+        pair = dist.new_group([0, 1])
+        rg.new_group([0, 1])
+        if rank < 2:
+            assert restored.get_group() is pair
+            assert c10d._find_pg_by_ranks_and_tag("", [0, 1]) is pair
+            assert functional.all_reduce(torch.tensor([rank + 1]), "sum", [0, 1]).item() == 3
+        dist.barrier()
+        if rank == 0:
+            os._exit(0)
+        if rank == 2:
+            with pytest.raises(RuntimeError, match=r"closed|reset"):
+                dist.all_reduce(torch.ones(1), group=link)
+
+    harness.results([job.start(main, rank, 3) for rank in range(3)][1:])
+
+
+def test_connecting_again_releases_peers_that_wait_in_the_old_group(job, address):
+    def main(rank):
+        group = rg.connect_group("w", address, rank=rank, world_size=2, timeout=1000)
+        if rank == 0:
+            with pytest.raises(RuntimeError):
+                dist.barrier(group)
+        dist.destroy_process_group(group)
+        exercise(rg.connect_group("w", address, rank=rank, world_size=2))
+
+    job.run(2, main)

@@ -1,5 +1,8 @@
 """NCCL communicators that are initialised at first use."""
 
+import time
+from datetime import timedelta
+
 import gpu
 import pytest
 import torch
@@ -60,6 +63,8 @@ def test_a_member_that_misses_the_first_use_is_named(gpu_job):
             return groups["tp"].cpu_group.group_name
         with pytest.raises(RuntimeError) as error:
             use(groups["tp"].device_group)
+        with pytest.raises(RuntimeError, match="first use has failed"):
+            use(groups["tp"].device_group)
         assert sizes() == []
         return str(error.value)
 
@@ -82,6 +87,18 @@ def test_a_routed_job_is_lazy_on_request_and_its_calls_wait_for_nobody(gpu_job):
         dist.destroy_process_group()
 
     gpu_job.run(4, main, RANKGROUPS_LAZY="1")
+
+
+def test_a_routed_first_use_is_as_patient_as_torchs(gpu_job):
+    def main(rank):
+        rg.install()
+        dist.init_process_group("nccl", device_id=gpu.device())
+        group = dist.new_group(timeout=timedelta(seconds=2))
+        time.sleep(5 * rank)
+        use(group)
+        dist.destroy_process_group()
+
+    gpu_job.run(2, main, RANKGROUPS_LAZY="1")
 
 
 def test_the_first_use_may_come_in_a_compiled_function(gpu_job):

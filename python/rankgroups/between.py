@@ -1,6 +1,10 @@
 """``connect_group``: one group for the processes of separately launched jobs."""
 
-from typing import SupportsIndex, cast
+import contextlib
+import copy
+import weakref
+from datetime import timedelta
+from typing import Any, SupportsIndex, cast
 
 import torch
 import torch.distributed as dist
@@ -11,6 +15,11 @@ from rankgroups._engines import choice
 from rankgroups._engines.base import Settings
 from rankgroups._torch import devices, features, registry
 from rankgroups.errors import LayoutError
+
+_UNUSED_TAG = 2**31 - 1
+_MOMENT = timedelta(milliseconds=1)
+
+_latest: weakref.WeakValueDictionary[str, dist.ProcessGroup] = weakref.WeakValueDictionary()
 
 
 def connect_group(
@@ -52,11 +61,34 @@ def connect_group(
     # Without a check-in it must connect when its peers do, and torch's do so only if bound.
     bound = chosen.type != "cpu" and (bool(check_in) or asked_device is not None)
     settings = Settings(own, size, chosen, bound, spelt, True, _values.duration(timeout, "timeout"))
-    settings.pg_options, settings.name = pg_options, name
+    settings.pg_options, settings.name = _eager(pg_options) if check_in else pg_options, name
     asked = request.apart(source, settings, _values.duration(startup_timeout, "startup_timeout"))
-    if not check_in:
-        return unchecked.run(asked, store or init_method or "env://")
-    return cast(dist.ProcessGroup, pipeline.run(asked).world)
+    if (earlier := _latest.pop(name, None)) is not None:
+        _hang_up(earlier)
+    if check_in:
+        _latest[name] = group = cast(dist.ProcessGroup, pipeline.run(asked).world)
+    else:
+        _latest[name] = group = unchecked.run(asked, store or init_method or "env://")
+    return group
+
+
+def _eager(options: Any) -> object:
+    """A first use calls the roll in the default group, which these members do not share."""
+    if getattr(options, "lazy_init", False):
+        options = copy.copy(options)
+        options.lazy_init = False
+    return options
+
+
+def _hang_up(destroyed: dist.ProcessGroup) -> None:
+    """gloo keeps a destroyed group's sockets open while any variable holds it, and peers in a
+    collective would wait for this process until their timeout. A timeout here closes them all.
+    """
+    for backend in features.backends_of(destroyed):
+        peers = range(destroyed.size()) if backend.name() == "gloo" else ()
+        for peer in filter(destroyed.rank().__ne__, peers):
+            with contextlib.suppress(RuntimeError):
+                backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(_MOMENT)
 
 
 def _require_free(name: object) -> None:

@@ -19,7 +19,7 @@ from rankgroups._engines import choice, nccl
 from rankgroups._engines.base import WORLD_NAME, Built, Communicator, Engine, Settings, Venue
 from rankgroups._engines.nothing import NoEngine
 from rankgroups._engines.stock import StockEngine
-from rankgroups._torch import devices
+from rankgroups._torch import devices, features
 from rankgroups.errors import Error
 from rankgroups.report import Report
 
@@ -54,7 +54,7 @@ class Result:
 def run(asked: Request) -> Result:
     """Builds a request's groups on every member, or on none."""
     request.check(asked)
-    if not asked.is_apart:
+    if not asked.world.is_apart:
         asked.settings.connect = request.connect_mode(asked.settings.connect)
     world = asked.world
     if world.exists:
@@ -103,7 +103,7 @@ def _build(
         engine = _engine(name, asked, planned)
         call.ranks_per_store = (
             _environment.ranks_per_store()
-            if makes_world and name == "native" and not asked.is_apart
+            if makes_world and name == "native" and not asked.world.is_apart
             else 0
         )
         clock.lap("plan")
@@ -149,10 +149,10 @@ def _call(asked: Request, groups: list[_core.PlannedGroup]) -> attempt.Call:
     world, series = asked.world, asked.series
     key = groups[0].name if series is None else f"{series}-{world.calls[series]}"
     # Ranks that have made a world together need no second warning about their launchers.
-    is_known = world.epoch is not None or asked.is_apart
+    is_known = world.epoch is not None or asked.world.is_apart
     hints = [*asked.hints, *(() if is_known else _environment.launch_ids())]
     return attempt.Call(
-        key if world.exists else asked.settings.name if asked.is_apart else "world",
+        key if world.exists else asked.settings.name if asked.world.is_apart else "world",
         world.epoch,
         asked.subject,
         asked.members or asked.settings.world_size,
@@ -172,6 +172,10 @@ def _engine(
     name: str, asked: Request, planned: list[tuple[_core.PlannedGroup, list[Communicator]]]
 ) -> Engine:
     settings, makes_world = asked.settings, not asked.world.exists
+    first_use = asked.startup_timeout
+    if asked.unrouted_key is not None and not asked.world.has_own_startup_timeout:
+        # Under torch the first member waits in NCCL's init for as long as it takes.
+        first_use = max(first_use, features.default_timeout("gloo"))
     if name == "none":
         return NoEngine()
     if name == "torch":
@@ -179,15 +183,15 @@ def _engine(
         return StockEngine(settings, everyones.groups(), makes_world, asked.startup_timeout)
     shared = [spec for group, specs in planned if len(group.ranks) > 1 for spec in specs]
     world = [settings.world()] if makes_world else []
-    return _native_engine(settings, world + shared, asked.startup_timeout)
+    return _native_engine(settings, world + shared, asked.startup_timeout, first_use)
 
 
 def _native_engine(
-    settings: Settings, specs: Sequence[Communicator], patience: timedelta
+    settings: Settings, specs: Sequence[Communicator], patience: timedelta, first_use: timedelta
 ) -> Engine:
     from rankgroups._engines.native import NativeEngine
 
-    return NativeEngine(settings, specs, patience, functools.partial(_call_the_roll, patience))
+    return NativeEngine(settings, specs, patience, functools.partial(_call_the_roll, first_use))
 
 
 def _terms(settings: Settings, engine: Engine) -> list[tuple[str, str]]:
@@ -223,6 +227,9 @@ def _check_in_and_commit(
         # Peers count on a commit, so it is honoured even on the way out with Ctrl-C.
         if check_in.epoch is not None:
             built = world.commit(plan, asked.series, engine, check_in.epoch, check_in.takes_lease)
+        elif not asked.all_or_nothing:
+            # torch counts a call that fails too, so a late member's is not taken for the next.
+            world.use_up(plan, asked.series)
     return built
 
 
@@ -232,7 +239,7 @@ def _build_one_rank(
     """Such a group has nobody to check in with."""
     if (world := made_in()) is None or not world.exists:
         raise Error("this group's world has been destroyed; call init_dist again")
-    engine = _native_engine(settings, specs, timedelta())
+    engine = _native_engine(settings, specs, timedelta(), timedelta())
     _connect_alone(engine, world, attempt.new_epoch())
     return [made.group for made in world.register(engine).values()]
 

@@ -47,11 +47,6 @@ class Request:
     #: Whether the call commits on all members or on none, which torch's own calls do not.
     all_or_nothing: bool = True
 
-    @property
-    def is_apart(self) -> bool:
-        """Whether it is for a group between jobs."""
-        return self.settings.name != WORLD_NAME
-
 
 def for_all_ranks(
     subject: str,
@@ -118,6 +113,7 @@ def apart(
     """
     asked = for_new_world(f'connect_group "{settings.name}"', source, settings, startup_timeout)
     asked.engine, asked.selects_device, asked.world.job = "native", False, None
+    asked.world.is_apart = True
     settings.lazy = settings.checks_collectives = False
     return asked
 

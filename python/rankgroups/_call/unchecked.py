@@ -45,7 +45,7 @@ def run(asked: Request, source: str | Store) -> ProcessGroup:
             error = PeerFailed(f"rank {settings.rank} failed in {asked.subject}: {reason}")
         error.retryable = not isinstance(cause, dial.NoAnswer)
         raise error from None
-    registry.register(group, opened[0], spec.backend, spec.ranks)
+    registry.register_apart(group, opened[0], spec.backend)
     return group
 
 

@@ -45,6 +45,8 @@ class World:
     epoch: int | None = None
     #: Whether a routed call made it, which shows that every rank is routed.
     is_routed: bool = False
+    #: Whether it is a group between jobs, which never becomes the default one.
+    is_apart: bool = False
     #: Why routed calls are left to torch, if the ranks found that out on making the world.
     native_unavailable: str | None = None
     occurrences: _core.Occurrences = field(default_factory=_core.Occurrences)
@@ -82,9 +84,7 @@ class World:
         takes_lease: bool = False,
     ) -> dict[str, Built]:
         """Uses up a call's names, and makes its groups known to torch."""
-        self.occurrences.commit(plan)
-        if series is not None:
-            self.calls[series] += 1
+        self.use_up(plan, series)
         built = self.register(engine)
         if WORLD_NAME in built:
             self.epoch = epoch
@@ -96,6 +96,11 @@ class World:
             self._leases[epoch] = weakref.WeakSet(made.group for made in built.values())
         return built
 
+    def use_up(self, plan: _core.Plan, series: str | None) -> None:
+        self.occurrences.commit(plan)
+        if series is not None:
+            self.calls[series] += 1
+
     def register(self, engine: Engine) -> dict[str, Built]:
         built = engine.commit()
         for name, made in built.items():
@@ -103,6 +108,8 @@ class World:
                 registry.register_world(
                     made.group, made.store, made.report.backend, self.init_method
                 )
+            elif made.store is not None and self.is_apart:
+                registry.register_apart(made.group, made.store, made.report.backend)
             elif made.store is not None:
                 registry.register(made.group, made.store, made.report.backend, made.report.ranks)
         patches.after_unpickling_a_mesh(meshes.relink)

@@ -8,7 +8,7 @@ from datetime import timedelta
 from torch.distributed import Store
 
 from rankgroups import _core, _values
-from rankgroups._checkin.driver import Builder, Driver, summary
+from rankgroups._checkin.driver import INTERRUPT_SECONDS, Builder, Driver, summary
 from rankgroups._clock import Clock
 from rankgroups._core import Request, Verdict
 from rankgroups._engines.base import Engine, Step, Venue
@@ -49,6 +49,8 @@ class Call:
     #: Whether the next attempt is the quick check-in, and whether that ends in a commit.
     quick: bool = False
     commits: bool = True
+    #: The quick check-in that came before the next attempt.
+    quick_attempt: _core.CheckIn | None = None
     job: str | None = None
     #: The ranks on this one's host.
     neighbours: Sequence[int] = ()
@@ -111,18 +113,20 @@ class CheckIn:
         except BaseException as error:
             if self.epoch is None:
                 self._engine.cancel()
+            if not isinstance(error, Exception) and self._call.quick and not self._tainted:
+                # A quick check-in cannot say why it has ended.
+                self._call.quick = False
+                self.announce(error, INTERRUPT_SECONDS)
             if isinstance(error, Error):
                 error.retryable = not self._tainted
                 if not self._speaks:
                     _abridge(error)
             raise
 
-    def announce(self, error: Exception) -> None:
+    def announce(self, error: BaseException, patience: float = _NOTICE_SECONDS) -> None:
         """Tells the peers, if they can be reached soon, that this rank will not be joining them."""
-        seconds, self._clock = (
-            self._clock.remaining(),
-            Clock(min(self._clock.remaining(), _NOTICE_SECONDS)),
-        )
+        seconds = self._clock.remaining()
+        self._clock = Clock(min(seconds, patience))
         try:
             self._open(timedelta(seconds=seconds + 1))
         except Error:
@@ -193,6 +197,7 @@ class CheckIn:
         error = self._drive(machine, Builder(connect, lambda: engine.step))
         if self.epoch is not None:
             return
+        call.quick_attempt = machine if call.quick else None
         call.quick, joined = False, machine.epoch() is not None
         if (verdict := machine.verdict()) is not None:
             self._speaks = machine.speaks()
@@ -237,7 +242,7 @@ class CheckIn:
     def _leave_further_store(self, error: Exception | None, joined: bool) -> None:
         if error is not None and not isinstance(error, RuntimeError | OSError):
             raise error
-        self._further.give_up(self._call.key)
+        self._further.give_up(self._call.key, self._clock)
         if joined:
             raise PeerFailed(
                 f"rank {self._call.rank} lost the further store at {self.met_in.where} in "

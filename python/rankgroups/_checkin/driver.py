@@ -19,7 +19,7 @@ from rankgroups._core import Reply, Request
 from rankgroups._store import calls, network
 
 # How long Ctrl-C gives the machine to tell its peers.
-_INTERRUPT_SECONDS = 0.6
+INTERRUPT_SECONDS = 0.6
 _STALL_LOG_SECONDS = 5.0
 _PROBE_SECONDS = 0.1
 
@@ -90,7 +90,7 @@ class Driver:
             self._watch(self._machine.store_is_lost_at)
         except BaseException as interruption:
             self._abort(summary(interruption))
-            limit = self._clock.now() + _INTERRUPT_SECONDS
+            limit = self._clock.now() + INTERRUPT_SECONDS
             self._watch(lambda: limit)
             raise
         finally:
@@ -130,7 +130,7 @@ class Driver:
             self._abort("it stopped waiting for the store")
         elif Request.Connect not in self._blocking:
             for worker in self._workers:
-                worker.join(_INTERRUPT_SECONDS)
+                worker.join(INTERRUPT_SECONDS)
             self.abandoned = bool(self._busy)
         self._connections = []
 

@@ -3,6 +3,8 @@
 import itertools
 import sys
 import weakref
+from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from typing import cast
 
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups._engines.base import Communicator, RollCall
+from rankgroups._torch import features
 from rankgroups.errors import Error
 
 _tokens = itertools.count()
@@ -20,6 +23,8 @@ class FirstUse:
     def __init__(self, spec: Communicator, prefix: str, call_the_roll: RollCall) -> None:
         self._spec, self._prefix, self._call_the_roll = spec, prefix, call_the_roll
         self._token = next(_tokens)
+        self._group: Callable[[], ProcessGroup | None] = lambda: None
+        self._failure: str | None = None
 
     def store(self, home: Store, index: int, patience: timedelta) -> Store:
         """What the backend is to be constructed with."""
@@ -29,12 +34,22 @@ class FirstUse:
         return _host.lazy_id_store(home, index, patience, _meet, self._token)
 
     def attach(self, group: ProcessGroup) -> None:
-        _by_group[group] = self
+        self._group, _by_group[group] = weakref.ref(group), self
 
     def meet(self, pair: str) -> Store:
-        ranks = self._spec.ranks
-        members = tuple(ranks[int(index)] for index in pair.split(":")) if pair else tuple(ranks)
-        return dist.PrefixStore(self._prefix, self._call_the_roll(self._spec, members))
+        spec, group = self._spec, self._group()
+        if self._failure is not None:
+            # torch has counted the attempt, so this rank's ids would no longer be its peers'.
+            raise Error(f"this group's first use has failed, so make a new one: {self._failure}")
+        members = [spec.ranks[int(index)] for index in pair.split(":")] if pair else spec.ranks
+        # The program may have changed the timeout since.
+        timeout = (group and features.timeout_of(group)) or spec.timeout
+        try:
+            store = self._call_the_roll(replace(spec, timeout=timeout), tuple(members))
+        except BaseException as error:
+            self._failure = str(error) or type(error).__name__
+            raise
+        return dist.PrefixStore(self._prefix, store)
 
 
 # The C++ holds only a number, since it cannot release a Python object wherever torch drops it.

@@ -33,8 +33,9 @@ def split_group(arguments: dict[str, Any], stock: Callable[[], Any], record: rea
         return stock()
 
     on_nccl = choice.uses_nccl([backend])
-    if on_nccl and _is_better_built_afresh(parent, backend, arguments):
-        made = _build_afresh(parent, own, backend, arguments)
+    childs = str(arguments.get("backend") or backend)
+    if on_nccl and _is_better_built_afresh(parent, childs, arguments):
+        made = _build_afresh(parent, own, childs, arguments)
     else:
         # NCCL's split blocks for the whole parent, and gloo's for the child alone.
         _call_the_roll(parent, tuple(everyone) if on_nccl else own, backend, arguments)
@@ -78,7 +79,7 @@ def _is_better_built_afresh(
     given = arguments["pg_options"]
     return (
         (getattr(options, "lazy_init", False) or _is_lazy_on_request(parent))
-        and arguments.get("backend") is None
+        and features.libraries(backend) <= features.libraries(dist.get_backend(parent))
         and not (reasons.in_backend(backend, given) or reasons.shares_resources(backend, given))
     )
 

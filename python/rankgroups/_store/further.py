@@ -103,7 +103,7 @@ class FurtherStores:
         try:
             return dial.by_deadline(work, patience)
         except (OSError, dist.DistError, dial.NoAnswer):
-            self.give_up(name)
+            self.give_up(name, clock)
             return None
 
     def _connect(self, server: Server) -> Connection:
@@ -114,8 +114,10 @@ class FurtherStores:
         connection.where = str(server)
         return self._connections.setdefault(server, connection)
 
-    def give_up(self, name: str) -> None:
+    def give_up(self, name: str, clock: Clock) -> None:
         """For now: the next call that needs this store tries it afresh."""
+        # The time that it has cost is no member's fault.
+        clock.restart()
         if (server := self._server_for(name)) is None:
             return
         self._connections.pop(server, None)

@@ -58,7 +58,9 @@ def _group_for(mesh: Any, dim: int, name: str) -> ProcessGroup | None:
     fitting = [
         group
         for group in registry.all_groups()
-        if group.size() == len(own) and set(dist.get_process_group_ranks(group)) == own
+        if not registry.is_apart(group)
+        and group.size() == len(own)
+        and set(dist.get_process_group_ranks(group)) == own
     ]
     description = f"mesh_{mesh.mesh_dim_names[dim]}" if mesh.mesh_dim_names else f"mesh_dim_{dim}"
 

@@ -40,6 +40,33 @@ def register(group: ProcessGroup, store: Store, backend: str, ranks: Sequence[in
     patches.salt_with(_torchs_groups)
 
 
+class _RanksApart(dict[int, int]):
+    """A group between jobs has only its own ranks. When a collective fails, torch also looks this
+    process's rank in the default group up here, and would raise that in place of the failure.
+    """
+
+    def __init__(self, group: ProcessGroup) -> None:
+        super().__init__(_indices(range(group.size())))
+        self._own = group.rank()
+
+    def __contains__(self, rank: object) -> bool:
+        return super().__contains__(rank) or (dist.is_initialized() and rank == dist.get_rank())
+
+    def __missing__(self, rank: int) -> int:
+        return self._own
+
+
+def register_apart(group: ProcessGroup, store: Store, backend: str) -> None:
+    """Its ranks are not the job's, so nothing may find it by them or record them."""
+    _list(group, store, backend, _RanksApart(group), [f"user:{group.group_name}"])
+    _ours.add(group)
+    patches.salt_with(_torchs_groups)
+
+
+def is_apart(group: ProcessGroup) -> bool:
+    return isinstance(c10d._world.pg_group_ranks.get(group), _RanksApart)
+
+
 def register_world(
     group: ProcessGroup, store: Store, backend: str, init_method: str | None
 ) -> None:
@@ -55,29 +82,34 @@ def register_world(
 
 
 @functools.cache
-def _described(backend: str) -> tuple[str, Any, str]:
-    config = features.backend_config(backend)
-    return dist.Backend(backend), config, str(config)
+def _described(backend: str) -> tuple[str, str]:
+    return dist.Backend(backend), str(features.backend_config(backend))
 
 
 def _enter(group: ProcessGroup, store: Store, backend: str, ranks: Sequence[int]) -> None:
+    _list(group, store, backend, _indices(ranks), [f"ptd:{group.group_name}", ""])
+    if hasattr(c10d, "_maybe_attach_flight_recorder"):
+        c10d._maybe_attach_flight_recorder(group, features.backend_config(backend), list(ranks))
+
+
+def _list(
+    group: ProcessGroup, store: Store, backend: str, indices: dict[int, int], tags: list[str]
+) -> None:
     world, name = c10d._world, group.group_name
-    (spelt, config, config_text), tag = _described(backend), f"ptd:{name}"
+    spelt, config = _described(backend)
     world.pg_map[group] = (spelt, store)
     world.pg_names[group] = name
-    world.pg_group_ranks[group] = _indices(ranks)
-    world.pg_backend_config[group] = config_text
-    world.pg_to_tag[group] = tag
-    for key in ("", tag):
-        world.tags_to_pg.setdefault(key, []).append(group)
+    world.pg_group_ranks[group] = indices
+    world.pg_backend_config[group] = config
+    world.pg_to_tag[group] = tags[0]
+    for tag in tags:
+        world.tags_to_pg.setdefault(tag, []).append(group)
     bindings._register_process_group(name, group)
 
     if hasattr(c10d, "NanCheckHook") and os.environ.get("TORCH_DIST_NAN_CHECK") == "1":
         c10d.NanCheckHook.attach(group)
     if hasattr(c10d, "HealthCheckHook"):
         c10d.HealthCheckHook.attach(group)
-    if hasattr(c10d, "_maybe_attach_flight_recorder"):
-        c10d._maybe_attach_flight_recorder(group, config, list(ranks))
 
 
 def non_member(ranks: Sequence[int]) -> Any:

@@ -1,13 +1,17 @@
 """Measure start-up against stock torch: on local ranks, or under torchrun on a cluster."""
 
 import argparse
+import contextlib
+import functools
 import json
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rankgroups import _values
+from rankgroups._tools.progress import Step, progress
 from rankgroups.bench import results as formats
 from rankgroups.cli.common import (
     Output,
@@ -106,14 +110,17 @@ def _measure_store(options: argparse.Namespace) -> dict[str, Any]:
     cases = [store.Case(mesh, options.groups, options.ranks_per_store) for mesh in meshes]
     for case in cases:
         case.find_room()
-    measured = [
-        store.measure(case, names, options.rounds, options.timeout, _progress) for case in cases
-    ]
+    with _progress(len(cases) * len(names) * options.rounds) as done:
+        measured = [store.measure(c, names, options.rounds, options.timeout, done) for c in cases]
     return formats.document({"rounds": options.rounds}) | {"store": measured}
 
 
-def _progress(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+@contextlib.contextmanager
+def _progress(steps: int, shown: bool = True) -> Iterator[Step]:
+    """A bar on a terminal, and a line for each step in a log."""
+    with progress("bench", steps, shown) as bar:
+        is_log = shown and not sys.stderr.isatty()
+        yield functools.partial(print, file=sys.stderr, flush=True) if is_log else bar
 
 
 def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
@@ -148,19 +155,17 @@ def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
     if on_cluster:
         place = arena.ClusterArena(options.timeout)
 
-    def progress(line: str) -> None:
-        if place.reports:
-            _progress(line)
-
     if options.suite == "collectives":
         size = Layout(meshes[0]).smallest_world
-        progress(f"timing all-reduces on {size} ranks")
-        results["collectives"] = collectives.measure(place, size, options.rounds, collectives.SIZES)
+        with _progress(1, place.reports) as begin:
+            begin(f"timing all-reduces on {size} ranks")
+            measured = collectives.measure(place, size, options.rounds, collectives.SIZES)
+        results["collectives"] = measured
     else:
-        results["startup"] = [
-            startup.measure(
-                place, mesh, names, options.rounds, options.device, not options.no_count, progress
-            )
-            for mesh in meshes
-        ]
+        counts = not options.no_count
+        with _progress(len(meshes) * len(names) * (options.rounds + counts), place.reports) as done:
+            results["startup"] = [
+                startup.measure(place, mesh, names, options.rounds, options.device, counts, done)
+                for mesh in meshes
+            ]
     return results if place.reports else None

@@ -52,6 +52,7 @@ struct Call<'py> {
     quick: bool,
     commits: bool,
     neighbours: Vec<Rank>,
+    quick_attempt: Option<PyRef<'py, CheckIn>>,
     steps: Vec<(String, String, Option<Labelled>)>,
     unrouted_key: Option<String>,
     leases: (u64, Vec<Epoch>, Vec<Epoch>),
@@ -127,6 +128,10 @@ impl CheckIn {
                 commits: call.commits,
                 on_further_store: here.is_further,
             }),
+            signers: call
+                .quick_attempt
+                .map(|earlier| earlier.machine().signers())
+                .unwrap_or_default(),
             members,
             rank: call.rank,
             subject: call.subject,

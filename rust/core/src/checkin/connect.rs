@@ -137,7 +137,7 @@ impl Member {
                 .identities()
                 .filter(|&(rank, _)| !roll.has_connected(rank));
             let dead = self
-                .find_dead(head, Vec::from_iter(behind).into_iter())
+                .find_dead(head.pulse, Vec::from_iter(behind).into_iter())
                 .await;
             (!dead.is_empty()).then(|| self.death(&roll, &dead))
         } else {

@@ -65,6 +65,9 @@ impl Member {
                 next_report = self.next_pulse();
                 let awaited = format!("rank {leader}, which opens each attempt");
                 self.report_wait(found, leader, &awaited).await;
+                if let Some(failure) = self.signers_death().await {
+                    return Err(failure);
+                }
             }
             if woken {
                 // Somebody who gave up has opened the door, so it no longer blocks.
@@ -107,7 +110,7 @@ impl Member {
                 Some(_) => Duration::ZERO,
             };
             let leader_is_silent =
-                self.now() > lookout.changed + self.longest_silence(head) + first_look;
+                self.now() > lookout.changed + self.longest_silence(head.pulse) + first_look;
             if self.must_stop() {
                 return self
                     .give_up(head, Stage::Gathering { leader_is_silent })

@@ -69,9 +69,10 @@ impl Member {
             if self.head_has_moved(head.epoch).await? {
                 return self.decide(head, Slot::Go, Decision::Superseded).await;
             }
-            let roll = self.roll(head).await?;
+            let mut roll = self.roll(head).await?;
             self.publish_progress(head, &roll).await;
-            let dead = self.find_dead(head, roll.identities()).await;
+            roll.fill_from(&self.config.signers.0);
+            let dead = self.find_dead(head.pulse, roll.identities()).await;
             if !dead.is_empty() {
                 return self.fail(head, Slot::Go, self.death(&roll, &dead)).await;
             }

@@ -42,17 +42,30 @@ impl Member {
     pub(super) async fn leaders_death(&mut self, head: &Head) -> Result<Option<Failure>, Failure> {
         let leader = (self.config.members.lowest(), &head.leader);
         let watched = self.watches_leader().then_some(leader);
-        let dead = self.find_dead(head, watched.into_iter()).await;
+        let dead = self.find_dead(head.pulse, watched.into_iter()).await;
         if dead.is_empty() {
             return Ok(None);
         }
         Ok(Some(self.death(&self.roll(head).await?, &dead)))
     }
 
+    /// Takes one look at a leader that signed the quick check-in, and has not opened the full one.
+    pub(super) async fn signers_death(&mut self) -> Option<Failure> {
+        let leader = self
+            .config
+            .signers
+            .0
+            .record(self.config.members.lowest())?
+            .clone();
+        let watched = [(leader.rank, &leader.identity)].into_iter();
+        let dead = self.find_dead(self.pulse(), watched).await;
+        (!dead.is_empty()).then(|| self.death(&self.config.signers.0, &dead))
+    }
+
     /// Takes one look at members that have signed the roll, and returns those that are dead.
     pub(super) async fn find_dead<'a>(
         &mut self,
-        head: &Head,
+        pulse: Duration,
         members: impl Iterator<Item = (Rank, &'a Identity)>,
     ) -> Vec<Rank> {
         let reachable =
@@ -84,7 +97,7 @@ impl Member {
             match earlier.remove(&rank) {
                 // It is alive behind a firewall, and its place goes to another.
                 Some((_, then)) if then != status => {}
-                Some((since, _)) if now > since + self.time_to_die(head) => dead.push(rank),
+                Some((since, _)) if now > since + self.time_to_die(pulse) => dead.push(rank),
                 suspect => drop(
                     self.watch
                         .suspects
@@ -97,8 +110,8 @@ impl Member {
     }
 
     /// Never short, however short the leader's pulse: a busy host can hold a process up.
-    fn time_to_die(&self, head: &Head) -> Duration {
-        self.longest_silence(head).max(self.grace() * 2) + self.longest_first_look()
+    fn time_to_die(&self, pulse: Duration) -> Duration {
+        self.longest_silence(pulse).max(self.grace() * 2) + self.longest_first_look()
     }
 
     /// Another host's loopback address would lead to this host.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::member::Member;
 use super::request::{Kind, Reply, Request, WrongReply};
-use super::{Config, Epoch, Outcome, Rank, Server, Slowest};
+use super::{Config, Epoch, Outcome, Rank, Server, Signers, Slowest};
 
 /// How long the store may be silent past the deadline, and once the outcome is known. Both are
 /// longer than the protocol then waits for any peer.
@@ -42,6 +42,7 @@ pub(super) struct Mailbox {
     pub servers: Vec<Server>,
     pub slowest: Option<Slowest>,
     pub speaks: bool,
+    pub signers: Signers,
 }
 
 #[derive(Clone, Default)]
@@ -153,6 +154,11 @@ impl Machine {
     /// The further stores that came with *go*.
     pub fn servers(&self) -> Vec<Server> {
         self.io.mailbox().servers.clone()
+    }
+
+    /// What a quick check-in that has not succeeded passes on to the full one.
+    pub fn signers(&self) -> Signers {
+        self.io.mailbox().signers.clone()
     }
 
     pub fn slowest(&self) -> Option<Slowest> {

@@ -51,6 +51,7 @@ pub use hosts::Placement;
 pub use keys::Keys;
 pub use leases::Leases;
 pub use machine::{Machine, Time};
+pub use quick::Signers;
 pub use request::{Reply, Request, WrongReply};
 pub use servers::{RANKS_PER_STORE, Relay, Server, serves, store_for};
 pub use survey::{Sighting, State, survey};
@@ -147,6 +148,8 @@ pub struct Config {
     pub keys: Keys,
     /// Only for keys within a world.
     pub quick: Option<Quick>,
+    /// From the quick check-in that came before this full one.
+    pub signers: Signers,
     pub members: Members,
     pub rank: Rank,
     /// What is being built, as in `waiting in {subject}`.

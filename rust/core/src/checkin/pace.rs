@@ -66,8 +66,8 @@ impl Member {
     }
 
     /// A member that has shown a sign of life shows the next within this time.
-    pub(super) fn longest_silence(&self, head: &Head) -> Duration {
-        head.pulse * 3 + self.slack()
+    pub(super) fn longest_silence(&self, pulse: Duration) -> Duration {
+        pulse * 3 + self.slack()
     }
 
     pub(super) fn must_stop(&self) -> bool {

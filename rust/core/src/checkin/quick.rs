@@ -10,11 +10,16 @@ use super::counters::TicketChange;
 use super::keys::{Keys, Slot};
 use super::member::Member;
 use super::roll::Roll;
-use super::wire::{Decision, Head, Parcel};
+use super::wire::{Decision, Head, Note, Parcel};
 use super::{Failure, FailureKind, Identity, Origin, Quick};
 
 /// A call that outwaits this moves to the job's own store, which a large job has to spare.
 const PATIENCE_ON_A_FURTHER_STORE: Duration = Duration::from_secs(20);
+
+/// Those that signed a quick check-in and had not left it. One that then never comes to the full
+/// check-in may have died, which its beacon shows.
+#[derive(Debug, Clone, Default)]
+pub struct Signers(pub(super) Roll);
 
 impl Member {
     /// Returns the epoch's head with *go*, or else fails with [`FailureKind::NotQuick`].
@@ -37,6 +42,11 @@ impl Member {
             self.set_deadline(until);
         }
         let Ok(Decision::Go(mut parcel)) = self.quick_go(&head, until).await else {
+            self.note(&head, Note::AwaitingGo).await;
+            if self.leads() || self.watches_leader() || self.roll_is_cheap() {
+                let roll = self.roll(&head).await.unwrap_or_default();
+                self.io.mailbox().signers = Signers(roll.without_notes());
+            }
             self.withdraw(head.epoch, false).await;
             return Err(Failure::new(FailureKind::NotQuick, String::new()));
         };

@@ -11,7 +11,7 @@ use crate::{Members, Rank, ranks};
 /// In larger groups only one member at a time reads the roll: all of them would be quadratic.
 const CHEAP_ROLL: u32 = 256;
 
-#[derive(Default)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct Roll {
     /// By ascending rank.
     pub records: Vec<Record>,
@@ -108,6 +108,23 @@ impl Roll {
     /// The ranks that have said nothing since they signed.
     pub fn never_heard_from(&self, except: &[Rank]) -> Vec<Rank> {
         self.ranks_where(|r| !self.notes.contains_key(&r.rank) && !except.contains(&r.rank))
+    }
+
+    /// Only the ranks that have said nothing since they signed.
+    pub fn without_notes(mut self) -> Self {
+        let notes = std::mem::take(&mut self.notes);
+        self.records.retain(|r| !notes.contains_key(&r.rank));
+        self
+    }
+
+    /// Adds the other roll's records of ranks that this one lacks.
+    pub fn fill_from(&mut self, other: &Self) {
+        let lacking = other
+            .records
+            .iter()
+            .filter(|r| self.record(r.rank).is_none());
+        self.records.extend(Vec::from_iter(lacking.cloned()));
+        self.records.sort_by_key(|record| record.rank);
     }
 
     pub fn has_connected(&self, rank: Rank) -> bool {

@@ -223,7 +223,9 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
             if !process.machine.outcome().is_some_and(not_quick) {
                 return false;
             }
-            process.machine = Machine::new(process.full.take().expect("it was quick"));
+            let mut full = process.full.take().expect("it was quick");
+            full.signers = process.machine.signers();
+            process.machine = Machine::new(full);
             if let Some((_, Fault::Abort)) = process
                 .fault
                 .take_if(|f| f.1 == Fault::Abort && f.0 < process.steps)

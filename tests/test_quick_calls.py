@@ -1,0 +1,95 @@
+"""Later calls, which first try the quick check-in."""
+
+import os
+import signal
+import threading
+from datetime import timedelta
+
+import gpu
+import harness
+import pytest
+import torch.distributed as dist
+from checks import all_are, check_sum, raised
+
+import rankgroups as rg
+from rankgroups import _clock
+from rankgroups.bench.relay import relay
+
+FURTHER_STORES = pytest.mark.parametrize("ranks_per_store", ["0", "2"])
+
+
+def routed_world():
+    rg.install()
+    dist.init_process_group("gloo")
+    dist.barrier()
+
+
+@FURTHER_STORES
+def test_a_routed_call_that_fails_is_counted_as_under_torch(job, ranks_per_store):
+    def main(rank):
+        routed_world()
+        if rank == 2:
+            harness.side_store().wait(["failed 0", "failed 1"])
+        raised(dist.new_group, timeout=timedelta(seconds=2))
+        harness.side_store().set(f"failed {rank}", "")
+        check_sum(dist.new_group(), range(3))
+
+    job.run(3, main, RANKGROUPS_RANKS_PER_STORE=ranks_per_store)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_member_that_dies_early_in_a_call_is_named_long_before_the_deadline(job, victim):
+    def main(rank):
+        routed_world()
+        if rank == victim:
+            threading.Timer(0.6, os._exit, [0]).start()
+        elif rank == 2:
+            harness.side_store().wait(["dead"])
+        return raised(dist.new_group)
+
+    ranks = [job.start(main, rank, 3) for rank in range(3)]
+    ranks.pop(victim).process.join(harness.DEADLINE)
+    job.store.set("dead", "")
+    all_are(harness.results(ranks), rg.PeerFailed, f"rank {victim} on", "died in")
+
+
+def test_ctrl_c_in_a_quick_wait_reaches_the_peers(job):
+    def main(rank):
+        routed_world()
+        if rank == 0:
+            return raised(dist.new_group)
+        if rank == 1:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 2)
+            with pytest.raises(KeyboardInterrupt):
+                dist.new_group()
+        return harness.side_store().wait(["end"])
+
+    ranks = [job.start(main, rank, 3, RANKGROUPS_RANKS_PER_STORE="2") for rank in range(3)]
+    errors = harness.results(ranks[:1])
+    job.store.set("end", "")
+    harness.results(ranks[1:])
+    all_are(errors, rg.PeerFailed, "rank 1 on", "KeyboardInterrupt")
+
+
+@pytest.mark.parametrize(("setup", "most"), [("init_dist", 17), ("world", 11), ("routed", 26)])
+def test_round_trips_on_an_nccl_cube(job, gpu_job, setup, most):
+    def main(rank):
+        os.environ["MASTER_PORT"] = str(ports[rank])
+        # Ranks that share two cores are late for each other, and a late rank polls.
+        now = _clock.Clock.now
+        _clock.Clock.now = lambda clock: now(clock) / 1000
+        if setup == "init_dist":
+            groups = [group.device_group for group in rg.init_dist(rg.Mesh(dp=2, pp=2, tp=2))]
+        else:
+            rg.install()
+            dist.init_process_group("nccl", device_id=gpu.device())
+            pairs = [sorted([rank, rank ^ bit]) for bit in (1, 2, 4) if setup == "routed"]
+            groups = list(map(dist.new_group, pairs))
+        for group in groups:
+            check_sum(group, dist.get_process_group_ranks(group), gpu.device())
+
+    with relay(job.store.port, 8) as counter:
+        ports = counter.ports
+        gpu_job.run(8, main, TORCH_NCCL_DUMP_ON_TIMEOUT="0")
+        assert max(counter.round_trips()) == most
