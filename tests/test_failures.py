@@ -231,7 +231,8 @@ def test_a_foreign_head_is_an_error(job, value):
 )
 def test_damaged_addresses_are_an_error(job, damage):
     def main(rank):
-        append = dist.Store.append
+        # In a smaller call they would be on the roll, under its checksum.
+        _core.PREFETCH_LIMIT, append = 1, dist.Store.append
         if rank == 1:
             dist.Store.append = lambda store, key, value: append(
                 store, key, damage(value) if "/now/" in key else value

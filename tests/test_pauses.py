@@ -108,9 +108,8 @@ def test_a_pause_at_any_step_splits_nothing_and_is_owned_up_to(victim, door, con
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_death_after_signing_in_is_raised_long_before_the_deadline(victim):
-    # The first answers come before it has signed. Nothing is known of it then, until the deadline.
     with ThreadPoolExecutor(7) as pool:
-        steps = range(4, 11)
+        steps = range(1, 8)
         outcomes = list(
             pool.map(lambda s: strike_at(s, victim, "new_group", signal.SIGKILL, 1000), steps)
         )

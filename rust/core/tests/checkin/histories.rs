@@ -248,12 +248,12 @@ fn attempts_never_mix_members_agree_and_a_healthy_job_finishes() {
 
 #[test]
 fn finished_attempts_leave_no_pile_of_keys() {
-    // A world leaves its ten shared keys, and an address per rank, until the next replaces them.
+    // A world leaves twelve shared keys, and an address per rank, until the next replaces them.
     let quick = Some(Quick {
         commits: true,
         on_further_store: false,
     });
-    for (recurring, quick, most) in [(true, None, 10 + 4), (false, None, 0), (false, quick, 0)] {
+    for (recurring, quick, most) in [(true, None, 12 + 4), (false, None, 0), (false, quick, 0)] {
         let mut history = History::new(1);
         history.quick = quick;
         (history.size, history.recurring, history.shelf) = (4, recurring, Shelf::Now);
@@ -278,6 +278,7 @@ fn any_damage_to_any_value_ends_in_an_outcome() {
         {
             let value = history.simulation.store.values.get_mut(key).unwrap();
             match history.rng.u8(..3) {
+                _ if value.is_empty() => value.push(0),
                 0 => value.truncate(history.rng.usize(..value.len())),
                 1 => *history.rng.choice(value.iter_mut()).unwrap() ^= 0x10,
                 _ => {}
