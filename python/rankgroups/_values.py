@@ -3,7 +3,7 @@
 import math
 import operator
 import reprlib
-from collections.abc import Iterable, Mapping, Set, Sized
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from datetime import timedelta
 from numbers import Real
 from typing import Any
@@ -38,8 +38,18 @@ def is_collection(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
 
+def _are_plain_ranks(ranks: Sequence[Any]) -> bool:
+    return (
+        0 < len(ranks) <= MAX_WORLD_SIZE
+        and {*map(type, ranks)} == {int}
+        and 0 <= min(ranks) <= max(ranks) < MAX_WORLD_SIZE
+    )
+
+
 def rank_tuple(values: Any) -> tuple[int, ...]:
     """Keeps the order, which is the group-rank order. A set has none, and is sorted."""
+    if type(values) in (list, tuple) and _are_plain_ranks(values):
+        return tuple(values)
     if not is_collection(values) or getattr(values, "ndim", 1) == 0:
         raise LayoutError(
             f"{reprlib.repr(values)} is not a tuple of ranks; write groups as in [(0, 1), (2, 3)]"
@@ -50,7 +60,7 @@ def rank_tuple(values: Any) -> tuple[int, ...]:
             f"{reprlib.repr(values)} is too long; a world has at most {MAX_WORLD_SIZE} ranks"
         )
     ranks = tuple(values)
-    if not all(type(rank) is int and rank.bit_length() < 32 for rank in ranks):
+    if not _are_plain_ranks(ranks):
         what = f"a rank in {reprlib.repr(ranks)}"
         ranks = tuple(integer(rank, what) for rank in ranks)
     return tuple(sorted(ranks)) if isinstance(values, Set) else ranks

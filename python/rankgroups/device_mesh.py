@@ -50,7 +50,9 @@ def init_device_mesh(
         for label, (_, options) in overrides.items()
         if features.is_nccl_options(options)
     }
-    if any(map(choice.unsupported, settings.backends)) or (adopted and features.delegates_groups()):
+    if any(map(choice.unsupported, settings.backends)) or (
+        adopted and features.delegates_groups(asked.world.group())
+    ):
         given = None if backend_override is None else dict(backend_override)
         dims = None if mesh_dim_names is None else tuple(mesh_dim_names)
         return torch_mesh.init_device_mesh(

@@ -3,6 +3,9 @@
 It imports no torch at its top, so that it can be used while an import of torch is finishing.
 """
 
+from __future__ import annotations
+
+import functools
 import multiprocessing.util
 import os
 import reprlib
@@ -85,6 +88,13 @@ class RoutingReport:
         return "\n".join(lines)
 
 
+@functools.cache
+def _route(function: str) -> Any:
+    from rankgroups import _routes
+
+    return getattr(_routes, function)
+
+
 class _Router:
     def __init__(self) -> None:
         self.installed = False
@@ -92,20 +102,20 @@ class _Router:
             name: deque(maxlen=_KEPT_CALLS) for name in _PATCHES
         }
         self.skipped = 0
+        #: The process that has settled whether it reports.
         self._reporter: int | None = None
 
     def handler(self, function: str) -> patches.Handler:
+        record = functools.partial(self._record, function)
+
         def handle(arguments: dict[str, Any], stock: Callable[[], Any]) -> Any:
             if patches.is_unrouted():
                 return stock()
-            from rankgroups import _routes
-
             try:
-                return getattr(_routes, function)(
-                    arguments, stock, lambda *call: self._record(function, *call)
-                )
+                return _route(function)(arguments, stock, record)
             finally:
-                self._report_at_exit()
+                if self._reporter != os.getpid():
+                    self._report_at_exit()
 
         return handle
 
@@ -117,10 +127,10 @@ class _Router:
 
     def _report_at_exit(self) -> None:
         """All ranks take the same paths, so rank 0 speaks for the job."""
-        if self._reporter == os.getpid() or os.environ.get("RANKGROUPS_REPORT", "0") in ("", "0"):
-            return
         dist = sys.modules["torch.distributed"]
-        if dist.is_initialized() and dist.get_rank() == 0:
+        if os.environ.get("RANKGROUPS_REPORT", "0") in ("", "0"):
+            self._reporter = os.getpid()
+        elif dist.is_initialized() and dist.get_rank() == 0:
             self._reporter, size = os.getpid(), dist.get_world_size()
 
             def report() -> None:

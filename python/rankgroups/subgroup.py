@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from rankgroups import _core, _values
-from rankgroups._call import pipeline, request, world
+from rankgroups._call import pipeline, request
+from rankgroups._call import world as worlds
 from rankgroups._engines import choice
 from rankgroups._torch import devices, features, registry
 from rankgroups.errors import LayoutError
@@ -34,17 +34,26 @@ def new_group(
     not. ``timeout`` also bounds the wait for members, which otherwise has the world's start-up
     timeout. ``use_local_synchronization`` makes no difference.
     """
+    if (world := worlds.current()) is None:
+        raise LayoutError(
+            "Default process group has not been initialized; call init_dist or "
+            "init_process_group before new_group"
+        )
     asked = request_for(
-        ranks, timeout, backend, pg_options, group_desc or None, device_id, sort_ranks
+        world, ranks, timeout, backend, pg_options, group_desc or None, device_id, sort_ranks
     )
-    return (
-        registry.non_member(asked)
-        if isinstance(asked, tuple)
-        else pipeline.run(asked).groups[0].first()
-    )
+    if isinstance(asked, tuple):
+        return registry.non_member(asked)
+    name = asked.settings.backend
+    if choice.unsupported(name) or features.delegates_groups(world.group()):
+        raise LayoutError(
+            f"rankgroups does not build {name!r} groups; use torch.distributed.new_group"
+        )
+    return pipeline.run(asked).groups[0].first()
 
 
 def request_for(
+    world: worlds.World,
     ranks: Ranks | None,
     timeout: _values.Seconds | None,
     backend: str | None,
@@ -54,33 +63,16 @@ def request_for(
     sort_ranks: bool,
 ) -> request.Request | tuple[int, ...]:
     """The request that a member makes; for any other rank, the members."""
-    default = dist.group.WORLD
-    if default is None:
-        raise LayoutError(
-            "Default process group has not been initialized; call init_dist or "
-            "init_process_group before new_group"
-        )
-    limit = _values.duration(timeout, "timeout")
-    members = _members(ranks, default.size(), sort_ranks)
-    device = _device(devices.parse(device_id), worlds_device())
+    default = world.group()
+    limit, size = _values.duration(timeout, "timeout"), default.size()
+    members = _members(ranks, size, sort_ranks)
+    device = None if device_id is None else _device(devices.parse(device_id), world.accelerator)
     if members:
-        _core.Layout([], [(label, members, False)]).check(default.size())
+        _core.Layout([], [(label, members, False)]).check(size)
     if default.rank() not in members:
         return members
-    name = dist.Backend(backend or dist.get_backend())
-    if choice.unsupported(name) or features.delegates_groups():
-        raise LayoutError(
-            f"rankgroups does not build {name!r} groups; use torch.distributed.new_group"
-        )
-    return request.for_members(members, label, name, limit, device, pg_options)
-
-
-def worlds_device() -> torch.device | None:
-    """The accelerator that the world was made for, even if a lazy world is not bound to it."""
-    state, default = world.current(), dist.group.WORLD
-    assert state is not None
-    assert default is not None
-    return default.bound_device_id or (None if state.device == devices.CPU else state.device)
+    name = features.spelt(backend or world.backend)
+    return request.for_members(members, label, name, limit, device or world.accelerator, pg_options)
 
 
 def _members(ranks: Ranks | None, world_size: int, sort: bool) -> tuple[int, ...]:
@@ -96,4 +88,4 @@ def _device(asked: torch.device | None, bound: torch.device | None) -> torch.dev
         raise LayoutError(f"device_id {asked} has no index; pass one such as {asked.type}:0")
     if asked is not None and bound is not None and asked != bound:
         raise LayoutError(f"device_id {asked} is not the world's device; pass {bound}, or none")
-    return asked or bound
+    return asked

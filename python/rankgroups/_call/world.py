@@ -1,6 +1,7 @@
 """What rankgroups remembers for as long as torch's default group lives."""
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -20,7 +21,7 @@ from rankgroups._engines.base import WORLD_NAME, Built, Engine
 from rankgroups._store.calls import peek
 from rankgroups._store.connection import Connection
 from rankgroups._store.further import FurtherStores
-from rankgroups._torch import features, meshes, patches, registry
+from rankgroups._torch import devices, features, meshes, patches, registry
 
 _LINGER_SECONDS = 3.0
 
@@ -56,6 +57,21 @@ class World:
     _parting: "weakref.finalize[..., ProcessGroup] | None" = None
     _holder: int = field(default_factory=new_epoch)
     _leases: dict[int, weakref.WeakSet[ProcessGroup]] = field(default_factory=dict)
+
+    def group(self) -> ProcessGroup:
+        """Only while it exists."""
+        group = self._group()
+        assert group is not None
+        return group
+
+    @functools.cached_property
+    def backend(self) -> str:
+        return str(dist.get_backend(self.group()))
+
+    @property
+    def accelerator(self) -> torch.device | None:
+        """The one that the world was made for, even if a lazy world is not bound to it."""
+        return self.group().bound_device_id or (None if self.device == devices.CPU else self.device)
 
     @property
     def exists(self) -> bool:
@@ -141,6 +157,8 @@ def current() -> World | None:
     group = dist.group.WORLD
     if group is None:
         return None
+    if known := _worlds.get(group):
+        return known
     with _lock:
         if group not in _worlds:
             connection = Connection(registry.store_of(group), group.rank(), group.size())

@@ -6,14 +6,18 @@ wait is late, a new worker takes over on a further connection, and the old one s
 wait's owner.
 """
 
+import contextlib
+import functools
 import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from torch.distributed import Store
 
+from rankgroups import _threads
 from rankgroups._clock import TICK_SECONDS, Clock
 from rankgroups._core import Reply, Request
 from rankgroups._store import calls, network
@@ -22,6 +26,7 @@ from rankgroups._store import calls, network
 INTERRUPT_SECONDS = 0.6
 _STALL_LOG_SECONDS = 5.0
 _PROBE_SECONDS = 0.1
+_DONE = Reply.Done()
 
 _log = logging.getLogger("rankgroups")
 
@@ -51,10 +56,17 @@ class _Blocking:
     """A wait, a fetch or a connect that is under way."""
 
     until: float
-    late: Callable[[], Reply]
-    #: Whether the worker that is blocked in it still runs the machine.
-    leading: bool = True
+    is_connect: bool
     result: Reply | Exception | None = None
+
+
+#: Wakes one thread. A ring that comes before the sleep ends it at once.
+_Bell = SimpleQueue[None]
+
+
+def _sleep(bell: _Bell, seconds: float) -> None:
+    with contextlib.suppress(Empty):
+        bell.get(timeout=max(seconds, 0))
 
 
 class Driver:
@@ -73,8 +85,12 @@ class Driver:
         self._taken = {0} if store_is_busy else set()
         self._busy: set[int] = set()
         self._blocking: dict[type[Request], _Blocking] = {}
-        self._changed = threading.Condition()
-        self._workers: list[threading.Thread] = []
+        #: What the worker that runs the machine is blocked in.
+        self._leading: _Blocking | None = None
+        self._lock = threading.Lock()
+        self._watcher_bell: _Bell = SimpleQueue()
+        self._worker_bell: _Bell = SimpleQueue()
+        self._workers: list[threading.Lock] = []
         self._nudged = self._finished = False
         #: Whether the machine ran out of time with a request still under way.
         self.abandoned = False
@@ -104,66 +120,66 @@ class Driver:
 
     def _watch(self, limit: Callable[[], float]) -> None:
         stall_log = _STALL_LOG_SECONDS
-        with self._changed:
-            while not self._finished and (now := self._clock.now()) < limit():
-                wake = min(limit(), now + TICK_SECONDS)
-                blocked = next((b for b in self._blocking.values() if b.leading), None)
+        while not self._finished and (now := self._clock.now()) < (end := limit()):
+            wake = min(end, now + TICK_SECONDS)
+            with self._lock:
+                blocked = self._leading
                 if blocked is not None and (self._nudged or now >= blocked.until):
-                    blocked.leading = self._nudged = False
-                    self._hand_over(blocked.late())
+                    self._leading, self._nudged = None, False
+                    self._hand_over(self._late(blocked))
                 elif blocked is not None:
                     wake = min(wake, blocked.until)
-                elif now - self._last_step > stall_log:
-                    stall_log += min(stall_log, 60)
-                    _log.warning("still waiting for an answer from the store at %s", self._where)
-                self._changed.wait(wake - now)
+            if blocked is None and now - self._last_step > stall_log:
+                stall_log += min(stall_log, 60)
+                _log.warning("still waiting for an answer from the store at %s", self._where)
+            _sleep(self._watcher_bell, wake - now)
+
+    def _late(self, blocking: _Blocking) -> Reply:
+        return Reply.Connecting(self._builder.step()) if blocking.is_connect else Reply.Late()
 
     def _abort(self, reason: str) -> None:
         self._machine.abort(reason)
-        with self._changed:
-            self._nudged = True
-            self._changed.notify_all()
+        self._nudged = True
+        self._worker_bell.put(None)
 
     def _stop(self) -> None:
         if not self._finished:
             self.abandoned = True
             self._abort("it stopped waiting for the store")
         elif Request.Connect not in self._blocking:
-            for worker in self._workers:
-                worker.join(INTERRUPT_SECONDS)
+            for ended in self._workers:
+                ended.acquire(timeout=INTERRUPT_SECONDS)
             self.abandoned = bool(self._busy)
         self._connections = []
 
     def _hand_over(self, reply: Reply | None) -> None:
-        worker = threading.Thread(target=self._work, args=[reply], name="rankgroups", daemon=True)
-        self._workers.append(worker)
-        worker.start()
+        self._workers.append(_threads.start(functools.partial(self._work, reply)))
 
     def _work(self, reply: Reply | None) -> None:
+        resume, clock = self._machine.resume, self._clock
         try:
             while True:
-                self._last_step = self._clock.now()
-                request = self._machine.resume(self._last_step, self._clock.suspended, reply)
+                self._last_step = clock.now()
+                request = resume(self._last_step, clock.suspended, reply)
                 if request is None or self.abandoned:
                     break
                 if (reply := self._serve(request)) is None:
                     return
         except Exception as error:
             self.error = error.with_traceback(None)
-        with self._changed:
-            self._finished = True
-            self._changed.notify_all()
+        self._finished = True
+        self._watcher_bell.put(None)
 
     def _serve(self, request: Request) -> Reply | None:
         """``None`` if another worker has taken over meanwhile."""
         match request:
-            case Request.Peek(key):
-                return Reply.Value(calls.peek(self._store(), key))
-            case Request.Append(key, value):
-                self._store().append(key, value)  # type: ignore[attr-defined]
-            case Request.Add(key, amount):
-                return Reply.Sum(self._store().add(key, amount))
-            case Request.Wait() | Request.Fetch() | Request.Connect():
+            case Request.Append():
+                self._store().append(request.key, request.value)  # type: ignore[attr-defined]
+            case Request.Add():
+                return Reply.Sum(self._store().add(request.key, request.amount))
+            case Request.Peek():
+                return Reply.Value(calls.peek(self._store(), request.key))
+            case Request.Wait() | Request.Connect() | Request.Fetch():
                 return self._block(request)
             case Request.Set(key, value):
                 self._store().set(key, value)  # type: ignore[arg-type]
@@ -176,19 +192,20 @@ class Driver:
             case Request.Probe(beacons):
                 return Reply.Probed(network.listening(beacons, _PROBE_SECONDS))
             case Request.Sleep(until):
-                with self._changed:
-                    self._changed.wait(until - self._clock.now())
+                _sleep(self._worker_bell, until - self._clock.now())
             case Request.Log(message):
                 _log.warning("%s", message)
             case _:
                 raise TypeError(f"the check-in made the unknown request {request!r}")
-        return Reply.Done()
+        return _DONE
 
     def _store(self) -> Store:
         return self._connections[self._idle()]
 
     def _idle(self) -> int:
-        index = min(set(range(len(self._connections) + 1)) - self._busy - self._taken)
+        index = 0
+        while index in self._busy or index in self._taken:
+            index += 1
         if index == len(self._connections):
             self._connections.append(calls.another_connection(self._connections[0]))
         return index
@@ -197,22 +214,20 @@ class Driver:
         kind = type(request)
         if kind in self._blocking:
             return self._rejoin(kind, request.until)
-        index, blocking = self._idle(), _Blocking(request.until, Reply.Late)
-        if kind is Request.Connect:
-            blocking.late = lambda: Reply.Connecting(self._builder.step())
+        index, blocking = self._idle(), _Blocking(request.until, kind is Request.Connect)
         store = self._connections[index]
-        with self._changed:
-            self._busy.add(index)
-            self._blocking[kind] = blocking
-            if self._nudged or request.until < self._clock.now() + TICK_SECONDS:
-                self._changed.notify_all()
+        self._busy.add(index)
+        self._blocking[kind] = self._leading = blocking
+        if self._nudged or blocking.until < self._last_step + TICK_SECONDS:
+            self._watcher_bell.put(None)
         result = self._perform(request, store)
-        with self._changed:
+        with self._lock:
             self._busy.remove(index)
             blocking.result = result
-            if blocking.leading:
+            if self._leading is blocking:
+                self._leading = None
                 return self._collect(kind)
-            self._changed.notify_all()
+        self._worker_bell.put(None)
         return None
 
     def _perform(
@@ -228,17 +243,14 @@ class Driver:
         except Exception as error:
             connecting = isinstance(request, Request.Connect)
             return Reply.Failed(summary(error)) if connecting else error.with_traceback(None)
-        return Reply.Done()
+        return _DONE
 
     def _rejoin(self, kind: type[Request], until: float) -> Reply:
         blocking = self._blocking[kind]
-        with self._changed:
-            while (
-                blocking.result is None and not self._nudged and (now := self._clock.now()) < until
-            ):
-                self._changed.wait(until - now)
-            self._nudged = False
-            return blocking.late() if blocking.result is None else self._collect(kind)
+        while blocking.result is None and not self._nudged and (now := self._clock.now()) < until:
+            _sleep(self._worker_bell, until - now)
+        self._nudged = False
+        return self._late(blocking) if blocking.result is None else self._collect(kind)
 
     def _collect(self, kind: type[Request]) -> Reply:
         result = self._blocking.pop(kind).result

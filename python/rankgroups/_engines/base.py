@@ -135,7 +135,7 @@ class Settings:
         return self.lazy if isinstance(self.lazy, bool) else label in self.lazy
 
     def _options(self, *keys: object) -> object:
-        if not isinstance(self.pg_options, Mapping):
+        if self.pg_options is None or not isinstance(self.pg_options, Mapping):
             return self.pg_options
         return next(
             (self.pg_options[key] for key in reversed(keys) if key in self.pg_options), None

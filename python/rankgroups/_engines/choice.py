@@ -1,5 +1,6 @@
 """Which engine builds a call's groups, and loading what it needs."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 
@@ -16,17 +17,22 @@ _warned: set[str] = set()
 
 def unsupported(backend: str) -> str | None:
     """Why the native engine does not build this backend, if it does not."""
-    for kind, name in features.backend_map(backend).items():
-        if name != "gloo" and (kind, name) != ("cuda", "nccl"):
-            return f"rankgroups builds gloo and NCCL, not {backend}"
+    if not _is_ours(backend):
+        return f"rankgroups builds gloo and NCCL, not {backend}"
     for name in features.libraries(backend):
         if features.is_replaced(name):
             return f"the program has registered its own {name} backend"
     return None
 
 
+@functools.cache
+def _is_ours(backend: str) -> bool:
+    served = features.backend_map(backend).items()
+    return all(name == "gloo" or (kind, name) == ("cuda", "nccl") for kind, name in served)
+
+
 def uses_nccl(backends: Sequence[str]) -> bool:
-    return any("nccl" in features.libraries(backend) for backend in backends)
+    return "nccl" in frozenset().union(*map(features.libraries, backends))
 
 
 def load(backends: Sequence[str]) -> list[str]:

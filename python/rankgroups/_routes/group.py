@@ -1,22 +1,21 @@
 """``new_group``."""
 
-import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
 from rankgroups import _environment, subgroup
 from rankgroups._call import pipeline, request
 from rankgroups._call import world as worlds
-from rankgroups._engines import choice
 from rankgroups._routes import reasons
 from rankgroups._torch import features, patches, registry
 from rankgroups.errors import LayoutError
 
-_KNOWN = (
+_KNOWN = {
     "ranks",
     "timeout",
     "backend",
@@ -26,30 +25,31 @@ _KNOWN = (
     "group_desc",
     "device_id",
     "sort_ranks",
-)
+}
 
 
 def new_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reasons.Record) -> Any:
     world = worlds.current()
     if world is None:
         return stock()
-    backend, ranks = (
-        str(dist.Backend(arguments["backend"] or dist.get_backend())),
-        arguments["ranks"],
-    )
-    if isinstance(ranks, Iterator):
+    backend, ranks = features.spelt(arguments["backend"] or world.backend), arguments["ranks"]
+    if type(ranks) is not list and isinstance(ranks, Iterator):
         ranks = arguments["ranks"] = list(ranks)
+        stock = functools.partial(cast(Any, patches.new_group.original()), **arguments)
     asked: request.Request | tuple[int, ...] | None = None
-    if not (reason := _reason(arguments, backend)):
-        options = arguments["backend_options"] if choice.uses_nccl([backend]) else None
+    if not (reason := _reason(world, arguments, backend)):
+        options = arguments["backend_options"] if "nccl" in features.libraries(backend) else None
+        timeout, device = arguments["timeout"], arguments["device_id"]
         sort = arguments.get("sort_ranks", True)
-        with contextlib.suppress(LayoutError):
+        try:
             asked = subgroup.request_for(
-                ranks, arguments["timeout"], backend, options, None, arguments["device_id"], sort
+                world, ranks, timeout, backend, options, None, device, sort
             )
+        except LayoutError:
+            reason = reasons.UNUSUAL
     if asked is None:
         group = stock()
-        record(None if ranks is None else tuple(ranks), backend, None, reason or reasons.UNUSUAL)
+        record(None if ranks is None else tuple(ranks), backend, None, reason)
         return group
 
     if isinstance(asked, tuple) and arguments["use_local_synchronization"]:
@@ -92,7 +92,7 @@ def patience(world: worlds.World, timeout: timedelta | None, backend: str) -> ti
     return max(world.startup_timeout, features.default_timeout(backend))
 
 
-def _reason(arguments: dict[str, Any], backend: str) -> str | None:
+def _reason(world: worlds.World, arguments: dict[str, Any], backend: str) -> str | None:
     if arguments["pg_tag"]:
         return "torch looks tagged groups up by their tag"
     if (
@@ -103,7 +103,7 @@ def _reason(arguments: dict[str, Any], backend: str) -> str | None:
     options = arguments["backend_options"]
     return (
         reasons.in_arguments(patches.new_group, arguments, _KNOWN)
-        or reasons.in_world()
+        or reasons.in_world(world)
         or reasons.in_backend(backend, options)
         or reasons.shares_resources(backend, options)
     )

@@ -3,13 +3,13 @@ them take the same path.
 """
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Set
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from rankgroups._call import world as worlds
+from rankgroups._call.world import World
 from rankgroups._engines import choice
 from rankgroups._torch import features
 from rankgroups._torch.patches import Patch
@@ -21,12 +21,12 @@ Record = Callable[..., None]
 UNUSUAL = "its arguments are for torch to judge"
 
 
-def in_arguments(patch: Patch, arguments: dict[str, Any], known: Collection[str]) -> str | None:
+def in_arguments(patch: Patch, arguments: dict[str, Any], known: Set[str]) -> str | None:
     timeout = arguments.get("timeout")
     if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta()):
         return UNUSUAL
     for name in arguments.keys() - known:
-        if arguments[name] != patch.defaults()[name]:
+        if name not in patch.defaults or arguments[name] != patch.defaults[name]:
             return f"rankgroups does not know the argument {name}"
     return None
 
@@ -36,7 +36,7 @@ def in_backend(backend: str, options: object) -> str | None:
         return "torchcomms is switched on"
     if reason := choice.unsupported(backend):
         return reason
-    if choice.uses_nccl([backend]):
+    if "nccl" in features.libraries(backend):
         if not dist.is_nccl_available() or not (
             options is None or features.is_nccl_options(options)
         ):
@@ -48,13 +48,11 @@ def in_backend(backend: str, options: object) -> str | None:
     return None
 
 
-def in_world() -> str | None:
-    if features.delegates_groups():
+def in_world(world: World) -> str | None:
+    if features.delegates_groups(world.group()):
         return "the default group makes its own subgroups"
-    if dist.get_backend() in ("fake", "mpi"):
-        return f"a {dist.get_backend()} world has no store to meet in"
-    world = worlds.current()
-    assert world is not None
+    if world.backend in ("fake", "mpi"):
+        return f"a {world.backend} world has no store to meet in"
     if method := world.connection.missing_method():
         return f"the store has no {method}"
     return world.native_unavailable
@@ -62,8 +60,9 @@ def in_world() -> str | None:
 
 def shares_resources(backend: str, options: object) -> str | None:
     """A fresh communicator would take the memory that a split one is to share."""
-    default = dist.group.WORLD
-    if default is None or default.bound_device_id is None or not choice.uses_nccl([backend]):
+    if "nccl" not in features.libraries(backend):
+        return None
+    if (default := dist.group.WORLD) is None or default.bound_device_id is None:
         return None
     parents = getattr(features.backend_of(default, default.bound_device_id), "options", None)
     configs = [getattr(each, "config", None) for each in (options, parents)]

@@ -7,25 +7,27 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rankgroups import _core, _values, subgroup
+from rankgroups import _core, _values
 from rankgroups._call import pipeline, request
+from rankgroups._call import world as worlds
 from rankgroups._engines import choice, first_use
 from rankgroups._routes import group as groups
 from rankgroups._routes import reasons
 from rankgroups._torch import features, patches, registry
 
-_KNOWN = ("parent_pg", "split_ranks", "timeout", "pg_options", "group_desc", "backend")
+_KNOWN = {"parent_pg", "split_ranks", "timeout", "pg_options", "group_desc", "backend"}
 
 
 def split_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reasons.Record) -> Any:
     parent = arguments["parent_pg"] or dist.group.WORLD
-    if not isinstance(parent, dist.ProcessGroup) or not registry.is_registered(parent):
+    world = worlds.current()
+    if not (world and isinstance(parent, dist.ProcessGroup) and registry.is_registered(parent)):
         return stock()
     backend, everyone = dist.get_backend(parent), dist.get_process_group_ranks(parent)
     own = _own_part(arguments["split_ranks"], everyone)
     reason = (
         reasons.in_arguments(patches.split_group, arguments, _KNOWN)
-        or reasons.in_world()
+        or reasons.in_world(world)
         or choice.unsupported(backend)
     )
     if own is None or reason:
@@ -34,8 +36,8 @@ def split_group(arguments: dict[str, Any], stock: Callable[[], Any], record: rea
 
     on_nccl = choice.uses_nccl([backend])
     childs = str(arguments.get("backend") or backend)
-    if on_nccl and _is_better_built_afresh(parent, childs, arguments):
-        made = _build_afresh(parent, own, childs, arguments)
+    if on_nccl and _is_better_built_afresh(world, parent, childs, arguments):
+        made = _build_afresh(world, parent, own, childs, arguments)
     else:
         # NCCL's split blocks for the whole parent, and gloo's for the child alone.
         _call_the_roll(parent, tuple(everyone) if on_nccl else own, backend, arguments)
@@ -72,29 +74,33 @@ def _call_the_roll(
 
 
 def _is_better_built_afresh(
-    parent: dist.ProcessGroup, backend: str, arguments: dict[str, Any]
+    world: worlds.World, parent: dist.ProcessGroup, backend: str, arguments: dict[str, Any]
 ) -> bool:
     """A split would first have to connect a lazy parent, which may never be needed."""
     options = getattr(features.backend_of(parent, parent.bound_device_id), "options", None)
     given = arguments["pg_options"]
     return (
-        (getattr(options, "lazy_init", False) or _is_lazy_on_request(parent))
+        (getattr(options, "lazy_init", False) or _is_lazy_on_request(world, parent))
         and features.libraries(backend) <= features.libraries(dist.get_backend(parent))
         and not (reasons.in_backend(backend, given) or reasons.shares_resources(backend, given))
     )
 
 
-def _is_lazy_on_request(parent: dist.ProcessGroup) -> bool:
+def _is_lazy_on_request(world: worlds.World, parent: dist.ProcessGroup) -> bool:
     """torch refuses to split a group that is lazy only because it has no device."""
-    return first_use.is_lazy(parent) and subgroup.worlds_device() is not None
+    return first_use.is_lazy(parent) and world.accelerator is not None
 
 
 def _build_afresh(
-    parent: dist.ProcessGroup, own: tuple[int, ...], backend: str, arguments: dict[str, Any]
+    world: worlds.World,
+    parent: dist.ProcessGroup,
+    own: tuple[int, ...],
+    backend: str,
+    arguments: dict[str, Any],
 ) -> Any:
     if not own:
         return dist.GroupMember.NON_GROUP_MEMBER
-    device, timeout = parent.bound_device_id or subgroup.worlds_device(), arguments["timeout"]
+    device, timeout = parent.bound_device_id or world.accelerator, arguments["timeout"]
     options = arguments["pg_options"] or features.backend_of(parent, device).options
     asked = request.for_members(own, None, backend, timeout, device, options)
     return groups.build(asked, timeout, arguments["group_desc"] or f"{parent.group_desc}:split", "")

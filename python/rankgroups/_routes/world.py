@@ -14,7 +14,7 @@ from rankgroups._routes import reasons
 from rankgroups._store import calls, endpoint, network
 from rankgroups._torch import devices, features, patches
 
-_KNOWN = (
+_KNOWN = {
     "backend",
     "init_method",
     "timeout",
@@ -24,7 +24,7 @@ _KNOWN = (
     "group_name",
     "pg_options",
     "device_id",
-)
+}
 
 
 class _LeftToTorch(Exception):

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import logging
 import socket
-import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -13,6 +12,7 @@ from typing import TypeVar, cast
 import torch.distributed as dist
 from torch.distributed import Store
 
+from rankgroups import _threads
 from rankgroups._clock import TICK_SECONDS, Clock
 from rankgroups._store import network
 from rankgroups._store.calls import OpenStore, open_stock_store
@@ -72,12 +72,11 @@ def by_deadline(function: Callable[[], Result], clock: Clock) -> Result:
         except Exception as error:
             errors.append(error)
 
-    thread = threading.Thread(target=work, name="rankgroups-store", daemon=True)
     clock.watch(True)
     try:
-        thread.start()
-        while thread.is_alive() and clock.now() < clock.timeout + 1:
-            thread.join(TICK_SECONDS)
+        ended = _threads.start(work)
+        while not ended.acquire(timeout=TICK_SECONDS) and clock.now() < clock.timeout + 1:
+            pass
     finally:
         clock.watch(False)
     if not results:

@@ -61,6 +61,12 @@ def libraries(backend: str) -> frozenset[str]:
     return frozenset(backend_map(backend).values())
 
 
+@functools.cache
+def spelt(backend: str) -> str:
+    """As torch's tables hold it."""
+    return str(dist.Backend(backend))
+
+
 def default_init_method() -> str | None:
     return cast(str | None, getattr(c10d, "_default_pg_init_method", None))
 
@@ -110,12 +116,12 @@ def gloo_can_connect_late() -> bool:
 
 
 def uses_torchcomms() -> bool:
-    return bool(getattr(c10d, "_use_torchcomms_enabled", bool)())
+    return bool(vars(c10d).get("_use_torchcomms_enabled", bool)())
 
 
-def delegates_groups() -> bool:
+def delegates_groups(default: ProcessGroup) -> bool:
     """Whether something other than c10d's own backends makes the world's subgroups."""
-    return type(dist.group.WORLD) is not ProcessGroup or uses_torchcomms()
+    return type(default) is not ProcessGroup or uses_torchcomms()
 
 
 def has_context(device: torch.device) -> bool:

@@ -3,6 +3,8 @@
 It imports no torch at its top, so that it can be used while an import of torch is finishing.
 """
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import gc
@@ -27,7 +29,7 @@ def _c10d() -> types.ModuleType:
 
 
 def _forward(*args: Any, _rankgroups: Callable[..., Any], **kwargs: Any) -> Any:
-    return _rankgroups(*args, **kwargs)
+    return _rankgroups(args, kwargs)
 
 
 def _copy(function: types.FunctionType, scope: dict[str, Any] | None = None) -> types.FunctionType:
@@ -36,6 +38,28 @@ def _copy(function: types.FunctionType, scope: dict[str, Any] | None = None) -> 
     )
     twin.__kwdefaults__, twin.__annotations__ = function.__kwdefaults__, function.__annotations__
     return twin
+
+
+def _arguments() -> dict[str, Any]:
+    return locals()
+
+
+def _binder(function: types.FunctionType) -> Callable[..., dict[str, Any]]:
+    """Takes what ``function`` takes, and returns it by name, defaults included. ``inspect`` would
+    need longer for this than torch does for a non-member's whole call.
+    """
+    code, binder = function.__code__, _copy(function, globals())
+    stars = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    count = code.co_argcount + code.co_kwonlyargcount + stars.bit_count()
+    binder.__code__ = _arguments.__code__.replace(
+        co_argcount=code.co_argcount,
+        co_posonlyargcount=code.co_posonlyargcount,
+        co_kwonlyargcount=code.co_kwonlyargcount,
+        co_nlocals=count,
+        co_varnames=code.co_varnames[:count],
+        co_flags=_arguments.__code__.co_flags | stars,
+    )
+    return binder
 
 
 def _within(wrapper: Any) -> Iterator[object]:
@@ -83,17 +107,15 @@ class Patch:
                 f"this torch has no {self.name}, so its calls cannot be routed; upgrade "
                 "rankgroups, or call init_dist"
             )
-        signature = inspect.signature(original)
+        bind = _binder(original)
 
-        def dispatch(*args: Any, **kwargs: Any) -> Any:
+        def dispatch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            stock = functools.partial(original, *args, **kwargs)
             try:
-                bound = signature.bind(*args, **kwargs)
+                arguments = bind(*args, **kwargs)
             except TypeError:
-                bound = None
-            if bound is None:
-                return original(*args, **kwargs)
-            bound.apply_defaults()
-            return handler(bound.arguments, lambda: original(*bound.args, **bound.kwargs))
+                arguments = None
+            return stock() if arguments is None else handler(arguments, stock)
 
         target.__kwdefaults__ = {"_rankgroups": dispatch}
         target.__code__ = _forward.__code__.replace(co_name=self.name)
@@ -105,10 +127,14 @@ class Patch:
             self._target.__kwdefaults__ = self._original.__kwdefaults__
             vars(self._target).pop("__wrapped__", None)
 
+    @functools.cached_property
     def defaults(self) -> dict[str, Any]:
+        """Of the arguments that have one."""
         original = self.original()
-        parameters = inspect.signature(original).parameters if original else {}
-        return {name: parameter.default for name, parameter in parameters.items()}
+        assert original is not None
+        code, values = original.__code__, original.__defaults__ or ()
+        names = code.co_varnames[code.co_argcount - len(values) : code.co_argcount]
+        return dict(zip(names, values, strict=True)) | (original.__kwdefaults__ or {})
 
 
 init_process_group = Patch("init_process_group")

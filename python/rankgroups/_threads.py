@@ -1,0 +1,25 @@
+"""Daemon threads for calls that may block for ever.
+
+Every start-up needs some, so they are bare: ``threading.Thread`` costs more than a round trip to
+the store, and makes its caller wait for the thread to run.
+"""
+
+import _thread
+from collections.abc import Callable
+
+
+def start(function: Callable[[], None]) -> _thread.LockType:
+    """Returns a lock that is released once ``function`` has ended, and the thread holds nothing
+    of it.
+    """
+    ended = _thread.allocate_lock()
+    ended.acquire()
+    _thread.start_new_thread(_run, ([function], ended))
+    return ended
+
+
+def _run(holder: list[Callable[[], None]], ended: _thread.LockType) -> None:
+    try:
+        holder.pop()()
+    finally:
+        ended.release()
