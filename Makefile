@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # Which torch a new $(VENV) gets, as a pip requirement.
 TORCH ?= torch
+# How many Python tests run at once. They mostly wait for deadlines.
+JOBS ?= 2
 TORCH_VERSIONS ?= 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
 
 BIN := $(VENV)/bin
@@ -22,7 +24,7 @@ test-rust:
 	cargo test --locked
 
 test-python: $(VENV)/.installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(JOBS)
 
 # The NCCL tests on real GPUs; one is enough.
 test-gpu: $(VENV)/.installed

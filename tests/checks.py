@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import rankgroups as rg
+from rankgroups._clock import Clock
 
 KEEPS_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
 
@@ -80,3 +81,9 @@ def random_layout(seed, world_size, shuffled):
         label = rng.choice([None, None, "a", "b"])
         parts.append({label: ranks} if label else ranks)
     return rg.Layout(*parts)
+
+
+def never_be_late():
+    """For counting round trips: ranks that share cores are late for each other, and then poll."""
+    now = Clock.now
+    Clock.now = lambda clock: now(clock) / 1000

@@ -8,7 +8,7 @@ import gpu
 import harness
 import pytest
 import torch.distributed as dist
-from checks import check_sum, footprint
+from checks import check_sum, footprint, never_be_late
 
 import rankgroups as rg
 from rankgroups import _core
@@ -103,6 +103,7 @@ def test_the_simulation_counts_what_real_ranks_do(job, axes, contender):
 
     def main(rank):
         harness.gather_ranks()
+        never_be_late()
         threads_before, sockets_before = footprint()[0], sockets()
         if contender == "native":
             groups = [h for g in rg.init_dist(layout) for h in (g.device_group, g.cpu_group)]

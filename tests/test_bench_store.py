@@ -9,11 +9,11 @@ import harness
 import pytest
 import torch
 import torch.distributed as dist
-from checks import check_sum
+from checks import check_sum, never_be_late
 from torch.distributed.device_mesh import init_device_mesh
 
 import rankgroups as rg
-from rankgroups import _clock, _core
+from rankgroups import _core
 from rankgroups._torch import features
 from rankgroups.bench import light, room, store
 from rankgroups.bench.contenders import binding
@@ -32,9 +32,7 @@ def real_rank(setup, mesh, layout, ports):
     def main(rank):
         os.environ["MASTER_PORT"] = str(ports[rank])
         os.environ["LOCAL_RANK"] = str(rank % torch.cuda.device_count())
-        # Ranks that share two cores are late for each other, which light ranks never are.
-        now = _clock.Clock.now
-        _clock.Clock.now = lambda clock: now(clock) / 1000
+        never_be_late()
         torch.cuda.set_device(gpu.device())
         if setup.startswith("native"):
             lazy = {"lazy": ["world"]} if setup == "native-lazy" else {}

@@ -1,6 +1,7 @@
 """Random programs of torch's own calls end the same on stock groups and on ours."""
 
 import random
+import time
 from datetime import timedelta
 
 import harness
@@ -84,6 +85,8 @@ def point_to_point(operation, number, group, first, second, own):
     # The first gives up and tries again; the second sends only then.
     if rank == second:
         side.wait([f"gave up {number}"])
+        # On stock gloo too, a send waits out its timeout if it overtakes the news of the close.
+        time.sleep(0.5)
         return fails(lambda: dist.send(own, peer, group))
     outcomes = [
         fails(lambda: dist.irecv(box, peer, group).wait(timedelta(seconds=0.1))) for _ in range(2)

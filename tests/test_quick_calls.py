@@ -9,10 +9,9 @@ import gpu
 import harness
 import pytest
 import torch.distributed as dist
-from checks import all_are, check_sum, raised
+from checks import all_are, check_sum, never_be_late, raised
 
 import rankgroups as rg
-from rankgroups import _clock
 from rankgroups.bench.relay import relay
 
 FURTHER_STORES = pytest.mark.parametrize("ranks_per_store", ["0", "2"])
@@ -76,9 +75,7 @@ def test_ctrl_c_in_a_quick_wait_reaches_the_peers(job):
 def test_round_trips_on_an_nccl_cube(job, gpu_job, setup, most):
     def main(rank):
         os.environ["MASTER_PORT"] = str(ports[rank])
-        # Ranks that share two cores are late for each other, and a late rank polls.
-        now = _clock.Clock.now
-        _clock.Clock.now = lambda clock: now(clock) / 1000
+        never_be_late()
         if setup == "init_dist":
             groups = [group.device_group for group in rg.init_dist(rg.Mesh(dp=2, pp=2, tp=2))]
         else:
