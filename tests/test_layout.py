@@ -105,6 +105,8 @@ def test_ranges_lists_and_numpy_integers_are_accepted(layout):
         (lambda: None, r"None is not a layout"),
         (lambda: rg.Mesh(sp=2, tp=3), r"Mesh\(sp=2, tp=3\) has 6 ranks but the world has 4"),
         (lambda: rg.Mesh(tp=2), r"has 2 ranks but the world has 4.*ranks="),
+        (lambda: rg.Mesh(**{"\udcff": 4}), r"axis '\\udcff' is not valid Unicode"),
+        (lambda: rg.Layout({"\udcff": (0, 1)}), r"label '\\udcff' is not valid Unicode"),
         (lambda: rg.Mesh(tp=0), r"tp=0 is not positive"),
         (lambda: rg.Mesh(dp=-1, tp=0), r"tp=0 is not positive"),
         (lambda: rg.Mesh(dp=-1, tp=-1), r"Mesh\(dp=-1, tp=-1\) has several axes of -1"),

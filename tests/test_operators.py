@@ -137,7 +137,8 @@ def test_status_follows_later_calls_to_the_rank_that_is_in_none(job):
 
 def test_status_refuses_what_is_no_store():
     assert "has ended" in command("status", f"tcp://127.0.0.1:{harness.free_port()}", status=1)
-    assert "pass tcp://host:port" in command("status", "file:///tmp/store", status=2)
+    for address in ("file:///tmp/store", "localhost"):
+        assert "pass tcp://host:port" in command("status", address, status=2)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         address = f"127.0.0.1:{mute.getsockname()[1]}"
         assert "cannot read" in command("status", address, "--timeout=1", status=1)
@@ -147,29 +148,34 @@ def test_reports_keep_failed_and_good_attempts(job, tmp_path):
     def main(rank):
         harness.gather_ranks()
         if rank != 3:
-            raised(rg.init_dist, [], startup_timeout=3)
+            assert "\x1b" not in str(raised(rg.init_dist, [], startup_timeout=3))
             harness.side_store().set(f"failed {rank}", "")
         harness.side_store().wait([f"failed {rank}" for rank in range(3)])
         rg.init_dist([])
         rg.new_group([0, 3], group_desc=ODD)
 
     folder, plot, trace = tmp_path / "new" / "reports", tmp_path / "a.svg", tmp_path / "a.json"
-    job.run(4, on_host(main, ODD + "{}"), RANKGROUPS_REPORT_DIR=str(folder))
+    job.run(4, on_host(main, "\udcff\n" + ODD + "{}"), RANKGROUPS_REPORT_DIR=str(folder))
     failed, world, later = command("report", folder, "--json")["attempts"]
-    assert (failed["outcome"], failed["missing_hosts"]) == ("StartupTimeout", {ODD + "1": [3]})
+    host = "\\udcff\\n" + ODD.replace("\x1b", "\\x1b")
+    assert (failed["outcome"], failed["missing_hosts"]) == ("StartupTimeout", {host + "1": [3]})
     assert [len(attempt["ranks"]) for attempt in (failed, world, later)] == [3, 4, 2]
     assert {"check-in", "connect"} <= world["ranks"][0]["phases"].keys()
 
-    (folder / "cut.jsonl").write_text('{"format": "rankgroups-rep')
+    line = json.loads(next(folder.iterdir()).read_text().splitlines()[0])
+    wrong = [{"arrived": "x"}, {"neighbours": None}, {"phases": []}, {"host": 3}, {"size": 1 << 40}]
+    lines = [*(json.dumps(line | field) for field in wrong), '{"format": "rankgroups-rep']
+    (folder / "cut.jsonl").write_text("\n".join(lines))
+    (folder / "folder.jsonl").mkdir()
     text = command("report", folder, "--plot", plot, "--trace", trace)
     assert "\x1b" not in text
     assert "<b>/..1: rank 3" in text
-    assert "1 lines could not be read" in text
+    assert "6 lines could not be read" in text
     assert "&lt;b&gt;" in plot.read_text()
     events = json.loads(trace.read_text())["traceEvents"]
     assert {e["args"]["name"] for e in events if e["name"] == "process_name"} == {
-        ODD + "0",
-        ODD + "1",
+        host + "0",
+        host + "1",
     }
     assert [e["tid"] - 1 for e in events if e["name"].startswith("missing")] == [3]
 
@@ -186,6 +192,22 @@ def test_a_job_that_is_killed_while_stuck_leaves_its_evidence(job, tmp_path):
         rank.process.kill()
     (attempt,) = command("report", tmp_path, "--json")["attempts"]
     assert (attempt["outcome"], attempt["missing_hosts"]) == ("unfinished", {"node1": [3]})
+
+
+def test_a_rank_that_comes_first_after_a_kill_counts_for_the_restart(tmp_path):
+    call = {"format": "rankgroups-report", "version": 1, "world": None, "call": "world", "size": 4}
+    call |= {
+        "subject": "init_dist",
+        "members": "all",
+        "host": "a",
+        "neighbours": [],
+        "timeout": 600,
+    }
+    arrivals = [(1, 10), (2, 11), (3, 12), (0, 60), (1, 61), (2, 62)]
+    lines = [json.dumps(call | {"rank": rank, "pid": at, "arrived": at}) for rank, at in arrivals]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    attempts = command("report", tmp_path, "--json")["attempts"]
+    assert [attempt["missing_ranks"] for attempt in attempts] == [[0], [3]]
 
 
 def test_a_folder_that_cannot_be_written_costs_one_warning(job, tmp_path):

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from datetime import timedelta
 
 import gpu
@@ -36,6 +37,30 @@ def test_a_routed_call_that_fails_is_counted_as_under_torch(job, ranks_per_store
     job.run(3, main, RANKGROUPS_RANKS_PER_STORE=ranks_per_store)
 
 
+@pytest.mark.parametrize("routed", [True, False])
+@pytest.mark.parametrize("failing", [[0, 1, 2], [0], [2]])
+def test_a_call_that_fails_before_its_check_in_leaves_the_next_alone(job, routed, failing):
+    def main(rank):
+        routed_world()
+        new_group = dist.new_group if routed else rg.new_group
+        for _ in range(3):
+            raised(new_group, backend="nccl" if rank in failing else "gloo")
+            check_sum(new_group(), range(3))
+
+    job.run(3, main, CUDA_VISIBLE_DEVICES="")
+
+
+def test_a_slow_call_leaves_no_thread_that_cannot_be_joined(job):
+    def main(rank):
+        routed_world()
+        if rank == 0:
+            raised(dist.new_group, timeout=timedelta(seconds=4))
+        dist.barrier()
+        return [thread.name for thread in threading.enumerate()]
+
+    assert job.run(2, main) == [["MainThread"]] * 2
+
+
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_member_that_dies_early_in_a_call_is_named_long_before_the_deadline(job, victim):
     def main(rank):
@@ -44,6 +69,8 @@ def test_a_member_that_dies_early_in_a_call_is_named_long_before_the_deadline(jo
             threading.Timer(0.6, os._exit, [0]).start()
         elif rank == 2:
             harness.side_store().wait(["dead"])
+            # Any sooner, and the quick check-in would pass and the connections fail instead.
+            time.sleep(2)
         return raised(dist.new_group)
 
     ranks = [job.start(main, rank, 3) for rank in range(3)]

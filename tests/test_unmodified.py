@@ -101,6 +101,7 @@ def test_a_routed_world_looks_like_torchs(arguments, tmp_path):
     "arguments",
     [
         {"backend": "nonsense"},
+        {"backend": ""},
         {"backend": "gloo", "timeout": 5},
         {"backend": "gloo", "init_method": "nonsense://"},
         {"backend": "gloo", "init_method": "env://", "store": "here"},
@@ -122,6 +123,24 @@ def test_bad_arguments_get_torchs_own_error(job, arguments):
             dist.init_process_group("gloo")
         with pytest.raises(ValueError, match=r"out of range|within the world_size"):
             dist.new_group([1])
+
+    job.run(1, main)
+
+
+def test_bad_arguments_of_new_group_get_torchs_own_error(job):
+    def errors():
+        found = []
+        for arguments in [{"ranks": []}, {"backend": ["gloo"]}, {"group_desc": 5}, {"unknown": 1}]:
+            with pytest.raises((ValueError, TypeError, AssertionError)) as caught:
+                dist.new_group(**arguments)
+            found.append((caught.type, str(caught.value)[:60]))
+        return found
+
+    def main(rank):
+        dist.init_process_group("gloo")
+        expected = errors()
+        rg.install()
+        assert errors() == expected
 
     job.run(1, main)
 

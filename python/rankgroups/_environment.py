@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -75,6 +76,11 @@ def parse_integer(text: str, what: str) -> int:
     except ValueError:
         raise LayoutError(f"{what} is {text!r}; set it to an integer") from None
     return _values.integer(number, what)
+
+
+def host() -> str:
+    """This host's name, fit for peers and for terminals."""
+    return _values.printable(socket.gethostname())
 
 
 def job_id() -> str | None:

@@ -5,6 +5,7 @@ the store, and makes its caller wait for the thread to run.
 """
 
 import _thread
+import threading
 from collections.abc import Callable
 
 
@@ -22,4 +23,6 @@ def _run(holder: list[Callable[[], None]], ended: _thread.LockType) -> None:
     try:
         holder.pop()()
     finally:
+        # Logging lists the thread, and a program that joins every listed thread would fail on it.
+        vars(threading)["_active"].pop(_thread.get_ident(), None)
         ended.release()

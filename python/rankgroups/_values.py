@@ -87,7 +87,16 @@ def by_host(placement: Iterable[tuple[str, Iterable[tuple[int, int]]]]) -> dict[
 
 def printable(text: str) -> str:
     """A user's text for a terminal: what would move the cursor or start a line is escaped."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def label(text: str, what: str) -> str:
+    """Bytes that are no UTF-8, as from a command line, cannot be sent to peers."""
+    if text.encode(errors="replace").decode() != text:
+        raise LayoutError(f"{what} {text!r} is not valid Unicode; write it in UTF-8")
+    return text
 
 
 def choice(value: str, what: str, allowed: tuple[str, ...]) -> str:

@@ -27,7 +27,9 @@ class Mesh:
 
     def __init__(self, /, ranks: Ranks | None = None, **axes: SupportsIndex) -> None:
         self._axes = {
-            axis: _values.integer(n, f"mesh axis {_values.printable(axis)}")
+            _values.label(axis, "the mesh axis"): _values.integer(
+                n, f"mesh axis {_values.printable(axis)}"
+            )
             for axis, n in axes.items()
         }
         self._ranks = None if ranks is None else _values.rank_tuple(ranks)
@@ -143,7 +145,7 @@ class Layout:
             for key, value in part.items():
                 if not isinstance(key, str):
                     raise LayoutError(f"the label {key!r} is not a string; name groups with text")
-                self._add(value, key, host_only)
+                self._add(value, _values.label(key, "the label"), host_only)
         else:
             self._add_collection(part, label, host_only)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from rankgroups import _core, _values
 from rankgroups._call import pipeline, request
@@ -71,7 +72,7 @@ def request_for(
         _core.Layout([], [(label, members, False)]).check(size)
     if default.rank() not in members:
         return members
-    name = features.spelt(backend or world.backend)
+    name = dist.Backend(backend) if backend else world.backend
     return request.for_members(members, label, name, limit, device or world.accelerator, pg_options)
 
 

@@ -6,12 +6,12 @@ The first is there for a job that is killed while it is stuck.
 import json
 import logging
 import os
-import socket
 import time
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from rankgroups import _environment
 from rankgroups._checkin.attempt import Call
 from rankgroups._clock import Clock
 from rankgroups.errors import StartupTimeout
@@ -40,7 +40,7 @@ def enter(call: Call, timeout: float) -> dict[str, Any] | None:
         "size": size,
         "members": "all" if listed is None else listed if lists else None,
         "rank": call.rank,
-        "host": socket.gethostname(),
+        "host": _environment.host(),
         "pid": os.getpid(),
         "neighbours": list(call.neighbours),
         "arrived": time.time(),
@@ -65,7 +65,7 @@ def leave(entry: dict[str, Any], clock: Clock, error: BaseException | None) -> N
 
 def _write(entry: dict[str, Any]) -> None:
     folder = os.environ.get("RANKGROUPS_REPORT_DIR", "")
-    name = f"{quote(entry['host'], safe='', errors='replace')}-{entry['pid']}.jsonl"
+    name = f"{quote(entry['host'], safe='')}-{entry['pid']}.jsonl"
     try:
         os.makedirs(folder, exist_ok=True)
         with Path(folder, name).open("a") as file:

@@ -112,6 +112,8 @@ def _build(
             attempt.CheckIn(
                 call, world.connection, world.further, NoEngine(), Clock(clock.timeout)
             ).announce(error)
+        if not asked.all_or_nothing:
+            world.use_up(plan, asked.series)
         raise
 
     if makes_world:

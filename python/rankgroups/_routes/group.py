@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from types import NoneType
 from typing import Any, cast
 
 import torch.distributed as dist
@@ -32,7 +33,8 @@ def new_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reaso
     world = worlds.current()
     if world is None:
         return stock()
-    backend, ranks = features.spelt(arguments["backend"] or world.backend), arguments["ranks"]
+    given, ranks = arguments["backend"], arguments["ranks"]
+    backend = str(dist.Backend(given)) if given else world.backend
     if type(ranks) is not list and isinstance(ranks, Iterator):
         ranks = arguments["ranks"] = list(ranks)
         stock = functools.partial(cast(Any, patches.new_group.original()), **arguments)
@@ -46,10 +48,10 @@ def new_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reaso
                 world, ranks, timeout, backend, options, None, device, sort
             )
         except LayoutError:
-            reason = reasons.UNUSUAL
-    if asked is None:
+            asked = None
+    if asked is None or asked == ():
         group = stock()
-        record(None if ranks is None else tuple(ranks), backend, None, reason)
+        record(None if ranks is None else tuple(ranks), backend, None, reason or reasons.UNUSUAL)
         return group
 
     if isinstance(asked, tuple) and arguments["use_local_synchronization"]:
@@ -93,6 +95,8 @@ def patience(world: worlds.World, timeout: timedelta | None, backend: str) -> ti
 
 
 def _reason(world: worlds.World, arguments: dict[str, Any], backend: str) -> str | None:
+    if not isinstance(arguments["group_desc"], (str, NoneType)):
+        return reasons.UNUSUAL
     if arguments["pg_tag"]:
         return "torch looks tagged groups up by their tag"
     if (

@@ -58,6 +58,8 @@ def _request(arguments: dict[str, Any]) -> request.Request:
     try:
         device = _device(arguments["device_id"])
         default = device and dist.Backend.default_device_backend_map.get(device.type)
+        if not (arguments["backend"] or arguments["backend"] is None):
+            raise _LeftToTorch(reasons.UNUSUAL)
         backend = dist.Backend(arguments["backend"] or default or "undefined")
         reason = reasons.in_arguments(patches.init_process_group, arguments, _KNOWN)
         if reason := reason or reasons.in_backend(backend, options):

@@ -10,6 +10,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import Store
 
+from rankgroups import _environment
 from rankgroups._clock import Clock
 from rankgroups._store import calls, dial, network
 from rankgroups._store.endpoint import (
@@ -156,7 +157,7 @@ class Connection:
         remote = self._address is not None and not network.is_loopback(self._address)
         agent = isinstance(self._endpoint, TcpEndpoint) and self._endpoint.agent
         return Location(
-            host=socket.gethostname(),
+            host=_environment.host(),
             pid=os.getpid(),
             address=address,
             on_loopback=bool(address) and network.is_loopback(address),

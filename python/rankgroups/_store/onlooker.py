@@ -54,6 +54,7 @@ class Onlooker:
         except (OSError, dist.DistError, dial.NoAnswer) as error:
             cause = str(error).partition("\n")[0] or f"no answer within {self._timeout:g} s"
             raise Error(
-                f"cannot read a store at {self}: {cause}.\n  Pass the job's MASTER_ADDR and "
-                "MASTER_PORT. If those are right, the job has ended, or its rank 0 has not come."
+                f"cannot read a store at {self}: {cause.rstrip('.?')}.\n"
+                "  Pass the job's MASTER_ADDR and MASTER_PORT. If those are right, the job has "
+                "ended, or its rank 0 has not come."
             ) from None

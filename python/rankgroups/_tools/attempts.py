@@ -1,11 +1,13 @@
 """Reads the files in a ``RANKGROUPS_REPORT_DIR``, and puts the ranks' lines together by attempt."""
 
 import json
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from rankgroups._core import MAX_WORLD_SIZE
 from rankgroups.errors import LayoutError
 from rankgroups.report import JOURNAL_FORMAT, JOURNAL_VERSION
 
@@ -65,7 +67,7 @@ def load(folder: str) -> tuple[list[Attempt], int]:
     visits: dict[tuple[object, ...], Visit] = {}
     damaged = 0
     try:
-        for path in sorted(Path(folder).glob("*.jsonl")):
+        for path in sorted(filter(Path.is_file, Path(folder).glob("*.jsonl"))):
             for line in path.read_bytes().splitlines():
                 if (visit := _visit(line, path)) is None:
                     damaged += 1
@@ -89,29 +91,69 @@ def _visit(line: bytes, path: Path) -> Visit | None:
             return None
         version = entry["version"]
         if version == JOURNAL_VERSION:
-            return Visit(**{f.name: entry[f.name] for f in fields(Visit) if f.name in entry})
-    except (ValueError, LookupError, TypeError, RecursionError):
+            visit = Visit(**{f.name: entry[f.name] for f in fields(Visit) if f.name in entry})
+            return visit if _is_sound(visit) else None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
     raise LayoutError(
         f"{path} is version {version!r}, and this release reads {JOURNAL_VERSION}; upgrade it"
     )
 
 
+def _is_sound(visit: Visit) -> bool:
+    """It may raise too, for a field of the wrong shape."""
+    listed = [] if visit.members in ("all", None) else visit.members or []
+    ranks = [visit.rank, visit.size, *listed, *visit.neighbours, *visit.missing_ranks]
+    ranks += [rank for own in visit.missing_hosts.values() for rank in own]
+    times = [visit.arrived, visit.timeout, visit.seconds or 0, *visit.phases.values()]
+    texts = [
+        visit.call,
+        visit.subject,
+        visit.host,
+        visit.outcome,
+        visit.world or "",
+        visit.error or "",
+    ]
+    return (
+        all(type(rank) is int and 0 <= rank <= MAX_WORLD_SIZE for rank in [*ranks, visit.pid])
+        and all(map(math.isfinite, times))
+        and all(isinstance(text, str) for text in texts)
+    )
+
+
 def _attempts(visits: list[Visit]) -> list[Attempt]:
     """An attempt ends when a rank comes a second time, or when all before have left."""
     attempts: list[Attempt] = []
+    restarts: list[tuple[Attempt, Attempt]] = []
     latest: dict[tuple[str | None, str], tuple[Attempt, set[int], float]] = {}
     for visit in visits:
         attempt, ranks, end = latest.get((visit.world, visit.call), (Attempt([]), set(), 0.0))
         if visit.rank in ranks or visit.arrived > end:
-            attempt, ranks, end = Attempt([]), set(), 0.0
+            earlier, attempt = attempt, Attempt([])
+            restarts += [(earlier, attempt)] * (visit.rank in ranks)
+            ranks, end = set(), 0.0
             attempts.append(attempt)
         attempt.visits.append(visit)
         ranks.add(visit.rank)
         # Hosts' clocks differ, so only a failure's end is sure to come before the next arrival.
         stay = visit.seconds if visit.error and visit.seconds is not None else visit.timeout
         latest[visit.world, visit.call] = attempt, ranks, max(end, visit.arrived + stay)
-    return attempts
+    for earlier, later in restarts:
+        _move_early_comers(earlier, later)
+    return sorted(attempts, key=lambda attempt: attempt.began)
+
+
+def _move_early_comers(earlier: Attempt, restart: Attempt) -> None:
+    """A rank that a killed attempt lacked may come first after the restart, and then looks like a
+    latecomer to the dead attempt. The restart is taken to lie in the longest gap between arrivals.
+    """
+    settled = {visit.rank for visit in restart.visits} | set(restart.verdict.missing_ranks)
+    visits = earlier.visits
+    last = max((i for i, visit in enumerate(visits) if visit.rank in settled), default=0)
+    if visits[last].seconds is None:
+        times = [*(visit.arrived for visit in visits), restart.began]
+        cut = max(range(last + 1, len(times)), key=lambda i: times[i] - times[i - 1])
+        earlier.visits, restart.visits = visits[:cut], visits[cut:] + restart.visits
 
 
 def _find_the_missing(attempt: Attempt, known: dict[int, str]) -> None:

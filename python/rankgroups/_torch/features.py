@@ -61,12 +61,6 @@ def libraries(backend: str) -> frozenset[str]:
     return frozenset(backend_map(backend).values())
 
 
-@functools.cache
-def spelt(backend: str) -> str:
-    """As torch's tables hold it."""
-    return str(dist.Backend(backend))
-
-
 def default_init_method() -> str | None:
     return cast(str | None, getattr(c10d, "_default_pg_init_method", None))
 

@@ -1,6 +1,7 @@
 """Look at a running start-up from outside: who has arrived, and who is awaited."""
 
 import argparse
+import contextlib
 import json
 import sys
 import time
@@ -34,11 +35,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Output:
     from rankgroups._store import endpoint
     from rankgroups._store.onlooker import Onlooker
+    from rankgroups._tools.launch import quiet
 
     address = options.address if "://" in options.address else f"tcp://{options.address}"
-    if not isinstance(place := endpoint.parse(address), endpoint.TcpEndpoint):
+    place = None
+    with contextlib.suppress(LayoutError):
+        place = endpoint.parse(address)
+    if not isinstance(place, endpoint.TcpEndpoint):
         raise LayoutError(f"{options.address!r} is no TCP store; pass tcp://host:port")
-    onlooker = Onlooker(place, options.timeout)
+    # torch prints a C++ stack for a store that fails.
+    with quiet():
+        onlooker = Onlooker(place, options.timeout)
     while options.watch:
         output = _look(onlooker, options.group)
         if options.json:
@@ -50,8 +57,11 @@ def run(options: argparse.Namespace) -> Output:
 
 
 def _look(onlooker: "Onlooker", group: str | None) -> Output:
+    from rankgroups._tools.launch import quiet
+
     try:
-        calls = list(map(_plain, onlooker.survey(group)))
+        with quiet():
+            calls = list(map(_plain, onlooker.survey(group)))
     except ValueError as damage:
         raise Error(str(damage)) from None
     stuck = [call for call in calls if call["state"] in ("gathering", "connecting")]

@@ -152,7 +152,9 @@ impl Member {
     async fn await_late_verdict(&mut self, head: &Head) -> Result<Decision, Failure> {
         let commit = Keys::slot(head.epoch, Slot::Commit);
         let until = (self.now() + LINGER + LINGER.max(self.grace())).min(self.deadline());
-        while self.now() < until && !self.must_stop() {
+        // One that came only to tell of its own failure must not tell the leader's next attempt.
+        let came_failed = self.abort_reason().is_some();
+        while self.now() < until && (came_failed || !self.must_stop()) {
             if self.wait(&commit, self.next_pulse().min(until)).await {
                 if let failure @ Decision::Fail(_) = self.decision(head.epoch, Slot::Commit).await?
                 {
