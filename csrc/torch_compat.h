@@ -57,6 +57,7 @@ using Millis = std::chrono::milliseconds;
 constexpr Millis kForever = std::chrono::hours{24 * 365};
 
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 
 inline std::string without_backtrace(const std::exception& error) {

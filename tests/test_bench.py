@@ -38,8 +38,9 @@ def test_every_contender_takes_its_turns(tmp_path):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(("name", "splits"), [("stock", 4), ("stock-lazy", 0), ("routed", 0)])
+@pytest.mark.parametrize(("name", "splits"), [("stock-mixed", 4), ("stock-lazy", 0), ("routed", 0)])
 def test_only_stock_on_a_bound_world_splits(gpu_job, name, splits):
+    # Mixed, because an older torch hangs on a gloo twin here: only its non-members split.
     def main(rank):
         from rankgroups.bench.contenders import CONTENDERS, Task
 

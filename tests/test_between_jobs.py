@@ -42,6 +42,8 @@ def exercise(group, device="cpu"):
 
 def as_torch_would(name, address, rank, size, backend):
     """The private call that other projects make for such a group."""
+    # With this an older torch serves no store at any address.
+    os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     store = dist.PrefixStore(name, next(dist.rendezvous(address, rank, size))[0])
     group, _ = c10d._new_process_group_helper(
         size, rank, [], dist.Backend(backend), store, name, timeout=timedelta(seconds=60)

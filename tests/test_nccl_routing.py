@@ -53,12 +53,15 @@ def test_a_routed_job_gets_torchs_groups_with_no_more_nccl_calls(gpu_job, backen
     def program():
         dist.init_process_group(backend, device_id=gpu.device() if bound else None)
         # The mesh comes first: up to 2.13 torch names a split by how many groups a rank has.
-        groups = [dist.group.WORLD, *init_device_mesh("cuda", (2, 2)).get_all_groups()]
+        groups = [dist.group.WORLD]
+        # torch 2.9 itself cannot split a world that has gloo.
+        if torch.__version__ >= "2.10" or "gloo" not in (backend or ""):
+            groups += init_device_mesh("cuda", (2, 2)).get_all_groups()
         return [*groups, dist.new_group([0, 1]), dist.new_group([1, 2, 3])]
 
     for report in beside_stock(gpu_job, program):
         assert all(call.routed for call in (report.world, *report.calls, *report.splits))
-        assert report.splits or not bound
+        assert report.splits or not bound or (torch.__version__ < "2.10" and "gloo" in backend)
 
 
 @pytest.mark.parametrize("cause", ["options", "NCCL_COMM_SPLIT_SHARE_RESOURCES", "NCCL_COMM_ID"])

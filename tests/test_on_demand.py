@@ -27,12 +27,8 @@ def seconds(count):
 
 def start(timeout=60):
     rg.init_dist([], connect="on_demand", timeout=60)
-    return with_timeout(rg.new_group(), timeout)
-
-
-def with_timeout(group, timeout):
-    group.set_timeout(seconds(timeout))
-    return group
+    os.environ["RANKGROUPS_STARTUP_TIMEOUT"] = "60"
+    return rg.new_group(timeout=timeout)
 
 
 def signal_to(name):
@@ -108,7 +104,7 @@ def test_a_longer_wait_than_the_groups_holds(job, way):
         rg.init_dist([], connect="on_demand", timeout=0.2, startup_timeout=60)
         group = dist.group.WORLD
         if way == "set_timeout":
-            with_timeout(group, 60)
+            group.set_timeout(seconds(60))
         time.sleep(1.5 * (rank == 3))
         if way == "wait" and rank in (0, 3):
             (dist.isend if rank else dist.irecv)(torch.ones(1), 3 - rank).wait(seconds(60))

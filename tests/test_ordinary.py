@@ -191,3 +191,23 @@ def test_single_groups_can_be_destroyed_in_any_order(job, connect):
             check_sum(groups["a"].cpu_group, (0, 1))
 
     job.run(2, main)
+
+
+@CONNECT
+@pytest.mark.parametrize("use", ["send", "recv", "any_source", "monitored_barrier"])
+def test_an_exchange_with_a_connected_peer_keeps_to_the_groups_timeout(job, connect, use):
+    def main(rank):
+        rg.init_dist([], connect=connect)
+        group, tensor = rg.new_group(timeout=0.5), torch.ones(1)
+        uses = {
+            "send": lambda: dist.send(tensor, 0, group),
+            "recv": lambda: dist.recv(tensor, 0, group),
+            "any_source": lambda: dist.recv(tensor, None, group),
+            "monitored_barrier": lambda: dist.monitored_barrier(group),
+        }
+        if rank == 1:
+            with pytest.raises(RuntimeError, match="Timed out waiting 500ms"):
+                uses[use]()
+        dist.barrier()
+
+    job.run(2, main, RANKGROUPS_STARTUP_TIMEOUT="60")

@@ -50,6 +50,16 @@ def test_a_call_that_fails_before_its_check_in_leaves_the_next_alone(job, routed
     job.run(3, main, CUDA_VISIBLE_DEVICES="")
 
 
+def test_a_store_without_libuv_serves_every_call(job):
+    def main(rank):
+        routed_world()
+        for new_group in (dist.new_group, rg.new_group):
+            check_sum(new_group(), range(3))
+
+    job.let_rank_0_serve()
+    job.run(3, main, USE_LIBUV="0")
+
+
 def test_a_slow_call_leaves_no_thread_that_cannot_be_joined(job):
     def main(rank):
         routed_world()

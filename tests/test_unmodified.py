@@ -44,6 +44,11 @@ def test_a_world_that_cannot_form_names_the_cause(job, ranks, sizes, kind, text)
     all_are(errors, kind, text)
 
 
+def backend_name(group):
+    """An older torch forgets the default backend of "cpu:gloo"."""
+    return group._get_backend_name().replace("undefined", "gloo")
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -75,10 +80,7 @@ def test_a_routed_world_looks_like_torchs(arguments, tmp_path):
                 (dist.get_backend(g), dist.get_backend_config(g), g.group_desc, g._device_types)
                 for g in (world, group)
             ],
-            [
-                (features.timeout_of(g), g.bound_device_id, g._get_backend_name())
-                for g in (world, group)
-            ],
+            [(features.timeout_of(g), g.bound_device_id, backend_name(g)) for g in (world, group)],
             (
                 world.group_name,
                 c10d._backend,

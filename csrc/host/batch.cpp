@@ -92,7 +92,7 @@ void Batch::start(size_t slot, GlooSpec owned, const Listen& listen, bool share_
       } else {
         backend = c10::make_intrusive<LeanGloo>(store, spec->index, size, options);
       }
-      backend->setTimeout(spec->timeout);
+      backend->start_with_timeout(spec->timeout);
       // split_group builds its child on the devices in the parent's options.
       options->devices = eager;
       if (!blocks) {

@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include "forwarded_work.h"
+
 namespace rankgroups {
 namespace {
 
@@ -17,40 +19,19 @@ void raise_pending_signal() {
   }
 }
 
-class FirstCollective : public c10d::Work {
+class FirstCollective : public ForwardedWork {
  public:
-  using FuturePtr = c10::intrusive_ptr<c10::ivalue::Future>;
-
   FirstCollective(std::shared_ptr<Links> links, std::vector<Links::Key> keys, WorkPtr work)
-      : Work(-1, work->retrieveOpType()),
-        links_(std::move(links)),
-        keys_(std::move(keys)),
-        work_(std::move(work)) {}
+      : ForwardedWork(std::move(work)), links_(std::move(links)), keys_(std::move(keys)) {}
 
   bool wait(Millis timeout) override {
-    const auto left = await_links(*links_, keys_, timeout, [&] { return work_->isCompleted(); });
-    const bool completed = work_->wait(left.value_or(Millis{1}));
-    if (c10d::allow_inflight_collective_as_graph_input()) {
-      c10d::unregister_work(WorkPtr::reclaim_copy(this));
-    }
-    return completed;
+    const auto left = await_links(*links_, keys_, timeout, [&] { return isCompleted(); });
+    return ForwardedWork::wait(left.value_or(Millis{1}));
   }
-
-  bool isCompleted() override { return work_->isCompleted(); }
-  bool isSuccess() const override { return work_->isSuccess(); }
-  std::exception_ptr exception() const override { return work_->exception(); }
-  std::vector<at::Tensor> result() override { return work_->result(); }
-  void synchronize() override { work_->synchronize(); }
-  void abort() override { work_->abort(); }
-  FuturePtr getFuture() override { return work_->getFuture(); }
-  FuturePtr getFutureResult() override { return work_->getFutureResult(); }
-  uint64_t getSequencenumber() const override { return work_->getSequencenumber(); }
-  RANKGROUPS_FORWARD_NEWER_WORK_METHODS(work_)
 
  private:
   const std::shared_ptr<Links> links_;
   const std::vector<Links::Key> keys_;
-  const WorkPtr work_;
 };
 
 }  // namespace

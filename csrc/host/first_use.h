@@ -16,15 +16,15 @@ template <class Base>
 class FirstExchange : public Base {
  public:
   template <class... Arguments>
-  FirstExchange(std::shared_ptr<Links> links, Links::Key key, ContextPtr context,
+  FirstExchange(std::shared_ptr<Links> links, Links::Key key, Millis timeout,
                 Arguments&&... arguments)
       : Base(std::forward<Arguments>(arguments)...),
         links_(std::move(links)),
         key_(key),
-        context_(std::move(context)) {}
+        timeout_(timeout) {}
 
   bool wait(Millis asked) override {
-    const auto timeout = asked == kNoTimeout ? context_->getTimeout() : asked;
+    const auto timeout = asked == kNoTimeout ? timeout_ : asked;
     const auto left =
         await_links(*links_, {key_}, timeout, [&] { return aborted_.exchange(false); });
     try {
@@ -50,7 +50,7 @@ class FirstExchange : public Base {
  private:
   const std::shared_ptr<Links> links_;
   const Links::Key key_;
-  const ContextPtr context_;
+  const Millis timeout_;
   std::atomic<bool> aborted_ = false;
 };
 

@@ -1,8 +1,23 @@
 #include "lean_gloo.h"
 
-namespace rankgroups {
+#include "forwarded_work.h"
 
-using WorkPtr = LeanGloo::WorkPtr;
+namespace rankgroups {
+namespace {
+
+class TimedExchange : public ForwardedWork {
+ public:
+  TimedExchange(WorkPtr work, Millis timeout) : ForwardedWork(std::move(work)), timeout_(timeout) {}
+
+  bool wait(Millis asked) override {
+    return ForwardedWork::wait(asked == kNoTimeout ? timeout_ : asked);
+  }
+
+ private:
+  const Millis timeout_;
+};
+
+}  // namespace
 
 LeanGloo::LeanGloo(const StorePtr& store, int rank, int size,
                    const c10::intrusive_ptr<Options>& options)
@@ -14,6 +29,26 @@ LeanGloo::LeanGloo(const StorePtr& store, int rank, int size,
   // split_group builds its child, a stock backend, from these options.
   options->threads = most_workers;
   workInProgress_.resize(most_workers);
+}
+
+void LeanGloo::start_with_timeout(Millis timeout) {
+  exchange_timeout_ = timeout;
+  setTimeout(timeout);
+}
+
+WorkPtr LeanGloo::send(Tensors& tensors, int peer, int tag) {
+  return c10::make_intrusive<TimedExchange>(ProcessGroupGloo::send(tensors, peer, tag),
+                                            exchange_timeout_);
+}
+
+WorkPtr LeanGloo::recv(Tensors& tensors, int peer, int tag) {
+  return c10::make_intrusive<TimedExchange>(ProcessGroupGloo::recv(tensors, peer, tag),
+                                            exchange_timeout_);
+}
+
+WorkPtr LeanGloo::recvAnysource(Tensors& tensors, int tag) {
+  return c10::make_intrusive<TimedExchange>(ProcessGroupGloo::recvAnysource(tensors, tag),
+                                            exchange_timeout_);
 }
 
 void LeanGloo::adopt(std::thread thread) {

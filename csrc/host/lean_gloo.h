@@ -13,13 +13,20 @@ namespace rankgroups {
 // that run in turn.
 class LeanGloo : public c10d::ProcessGroupGloo {
  public:
-  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
   using Tensors = std::vector<at::Tensor>;
   using TensorLists = std::vector<Tensors>;
 
   // Connects, but starts no worker: `add_worker` or `adopt` must follow. `options->threads` is the
   // most that it will have.
   LeanGloo(const StorePtr& store, int rank, int size, const c10::intrusive_ptr<Options>& options);
+
+  // Gives it the timeout that torch would have constructed it with. gloo's sends and receives keep
+  // to the constructor's, whatever `setTimeout` is given, and that of this backend is `kForever`.
+  void start_with_timeout(Millis timeout);
+  Millis exchange_timeout() const { return exchange_timeout_; }
+  WorkPtr send(Tensors&, int peer, int tag) override;
+  WorkPtr recv(Tensors&, int peer, int tag) override;
+  WorkPtr recvAnysource(Tensors&, int tag) override;
 
   // Starts a worker, if one is called for and there is room for it.
   void add_worker();
@@ -54,6 +61,7 @@ class LeanGloo : public c10d::ProcessGroupGloo {
 
   // How many collectives one worker serves by itself, if they do not overlap.
   static constexpr int kFirstUses = 8;
+  Millis exchange_timeout_ = kForever;
   std::atomic<int> uses_ = 0;
   std::atomic<bool> has_all_workers_ = false;
 };

@@ -13,7 +13,6 @@
 
 namespace rankgroups {
 
-using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using ContextPtr = std::shared_ptr<gloo::Context>;
 
 // gloo's own lazy connections block their caller, ignore its timeout, and abort the process if a

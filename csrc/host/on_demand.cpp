@@ -45,10 +45,10 @@ WorkPtr OnDemandGloo::defer(c10d::OpType op, Tensors& tensors, int peer, int tag
   auto* buffer = reinterpret_cast<gloo::transport::tcp::UnboundBuffer*>(owned.get());
   WorkPtr work;
   if (sends) {
-    work = c10::make_intrusive<FirstExchange<SendWork>>(links_, key, context, tensor,
+    work = c10::make_intrusive<FirstExchange<SendWork>>(links_, key, exchange_timeout(), tensor,
                                                         std::move(owned), ++seq_);
   } else {
-    work = c10::make_intrusive<FirstExchange<RecvWork>>(links_, key, context, tensor,
+    work = c10::make_intrusive<FirstExchange<RecvWork>>(links_, key, exchange_timeout(), tensor,
                                                         std::move(owned), op, ++seq_, "gloo:recv");
   }
   links_->defer(key, {work, buffer, [=] {

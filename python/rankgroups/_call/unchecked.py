@@ -16,7 +16,7 @@ from rankgroups._call.request import Request
 from rankgroups._clock import Clock
 from rankgroups._engines import choice, nccl
 from rankgroups._engines.base import Communicator
-from rankgroups._store import calls, dial
+from rankgroups._store import calls, dial, endpoint
 from rankgroups._torch import features, registry
 from rankgroups.errors import Error, PeerFailed, StartupTimeout
 
@@ -50,9 +50,24 @@ def run(asked: Request, source: str | Store) -> ProcessGroup:
 
 
 def _open(asked: Request, url: str) -> Store:
-    settings = asked.settings
-    found = dist.rendezvous(url, settings.rank, settings.world_size, timeout=asked.startup_timeout)
-    store, _, _ = next(found)
+    settings, timeout = asked.settings, asked.startup_timeout
+    store: Store
+    if isinstance(place := endpoint.parse(url), endpoint.TcpEndpoint):
+        # Under torchrun, an older torch's rendezvous takes any address for the agent's.
+        serves = settings.rank == 0 and not place.agent
+        store = dist.TCPStore(
+            place.host,
+            place.port,
+            settings.world_size,
+            serves,
+            timeout,
+            multi_tenant=True,
+            use_libuv=place.use_libuv,
+        )
+    else:
+        store, _, _ = next(
+            dist.rendezvous(url, settings.rank, settings.world_size, timeout=timeout)
+        )
     store.set_timeout(_patience(asked))
     return dist.PrefixStore(settings.name, store)
 

@@ -43,11 +43,16 @@ impl Member {
         ours: Decision,
     ) -> Result<Decision, Failure> {
         let key = Keys::slot(head.epoch, slot);
+        let value = wire::encode(&ours);
         let request = Request::SetOnce {
             key: key.clone(),
-            value: wire::encode(&ours),
+            value: value.clone(),
         };
         let bytes = self.ask(request).await.value().unwrap_or_default();
+        // Without libuv, torch's server wakes nobody for a key that is set this way.
+        if bytes == value {
+            self.wake(key.clone()).await;
+        }
         let decision = wire::decode(&key, &bytes)?;
         // A member that was stopped for long may be writing into an epoch that has been swept.
         if ours != Decision::Superseded
