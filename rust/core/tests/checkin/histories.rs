@@ -259,7 +259,9 @@ fn finished_attempts_leave_no_pile_of_keys() {
         (history.size, history.recurring, history.shelf) = (4, recurring, Shelf::Now);
         for _ in 0..200 {
             history.healthy_job();
-            let keys: Vec<_> = history.simulation.store.values.keys().collect();
+            let mut keys: Vec<_> = history.simulation.store.values.keys().collect();
+            // All slow later calls are listed in this one key.
+            keys.retain(|key| recurring || *key != "rankgroups/waiters");
             assert!(keys.len() <= most, "{keys:?}");
         }
     }
