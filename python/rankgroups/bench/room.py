@@ -26,8 +26,9 @@ def find(world_size: int, further_stores: int, groups: int) -> Room:
     """Raises ``LayoutError`` if so many ranks do not fit."""
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
-    # Two to the job's store, and one to the store of each group and of the world.
-    per_rank = 2 + min(further_stores, groups + 1)
+    # Two to the job's store, one to the store of each group and of the world, and one to that of
+    # each block with a neighbour in it.
+    per_rank = 2 + min(further_stores, groups + 1 + 2 * further_stores.bit_length())
     most_per_process = max((descriptors - _SPARE_DESCRIPTORS) // per_rank, 1)
     busy = min(len(os.sched_getaffinity(0)), world_size // _LEAST_RANKS_PER_PROCESS)
     processes = max(-(-world_size // most_per_process), busy)
