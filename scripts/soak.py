@@ -28,12 +28,18 @@ STARTUP_SECONDS = 3.0
 ROUND_SECONDS = 60
 
 
+def held() -> dict[str, int]:
+    return {kind: len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")}
+
+
 class Rank:
     """What a rank does when it is told to. Each method returns its outcome."""
 
     def __init__(self, rank: int, world_size: int, port: int) -> None:
         self.rank, self.size, self.groups = rank, world_size, None
         os.environ.update(launch.environment(rank, world_size, port))
+        # A forked rank inherits the pipes of those before it.
+        self._at_birth = held()
 
     def start_up(self, seed: int, timeout: float) -> object:
         shared, own = random.Random(seed), random.Random(f"{seed} {self.rank}")
@@ -74,7 +80,7 @@ class Rank:
     def footprint(self) -> dict[str, int]:
         gc.collect()
         time.sleep(0.2)
-        return {kind: len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")}
+        return {kind: count - self._at_birth[kind] for kind, count in held().items()}
 
 
 class Job:

@@ -193,7 +193,7 @@ std::vector<Links::Key> Links::start(const std::vector<int>& peers) {
 
 void Links::require(std::vector<Key> keys, WorkPtr collective, Millis timeout) {
   std::lock_guard lock(mutex_);
-  for (const auto key : keys) {
+  for (const auto& key : keys) {
     links_.at(key).awaited = true;
     watch(key);
   }

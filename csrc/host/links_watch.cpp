@@ -195,7 +195,7 @@ void Links::fail_all(const std::string& reason) {
       own->signalExceptionExternal(reason);
     }
   }
-  for (const auto key : keys) {
+  for (const auto& key : keys) {
     pair(key).signalExceptionExternal(reason);
   }
 }
