@@ -85,9 +85,10 @@ def test_the_other_suites_run(job):
     assert result.stdout == "stock again,shared device,own device,on demand\n", result.stderr
 
 
-def test_stored_results_of_version_1_still_open(capsys):
+def test_the_published_results_open(capsys):
     assert main(["bench", "--load", *map(str, (harness.ROOT / "docs/results").glob("*.json"))]) == 0
-    assert "256 ranks" in capsys.readouterr().out
+    text = capsys.readouterr().out
+    assert all(part in text for part in ("4 ranks", "8 ranks", "64 ranks", "16,384 light ranks"))
 
 
 def sockets():

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import platform
+import socket
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from rankgroups import _core, _environment
+from rankgroups import _core
 from rankgroups._extension.cache import INSTALLED
 from rankgroups._tools import launch
 from rankgroups._torch import devices
@@ -45,7 +46,7 @@ class Survey:
     versions: dict[str, str]
 
     def for_rank(self, rank: int, local_rank: int) -> Facts:
-        host = _environment.host()
+        host = socket.gethostname()
         if not self.accelerators:
             return Facts(rank, host, "cpu", f"{platform.machine()} CPU", "", self.versions)
         index = local_rank % len(self.accelerators)
@@ -58,13 +59,13 @@ def survey(device: str, timeout: float) -> Survey:
         found = launch.run_forked(lambda: _survey(device), timeout)
     except launch.RankFailed as error:
         raise launch.RankFailed(
-            f"torch cannot list the devices of {_environment.host()}; check the "
+            f"torch cannot list the devices of {printable(socket.gethostname())}; check the "
             f"driver, or pass --device cpu. The process that asked, as {error}"
         ) from None
     if found.kind != "cpu" and not found.accelerators:
         raise LayoutError(
             f"--device is {device}, but torch {torch.__version__} sees no such device on "
-            f"{_environment.host()}; check the driver, or pass --device cpu"
+            f"{printable(socket.gethostname())}; check the driver, or pass --device cpu"
         )
     return found
 
