@@ -83,7 +83,7 @@ def test_an_unknown_key_in_a_deployment_gets_one_warning(load, key, text):
     assert [warning.filename for warning in caught] == [__file__]
 
 
-@pytest.mark.parametrize("line", ["tp_size: 4", "groups: [[0, 4]]"])
+@pytest.mark.parametrize("line", ["tp_size: 4", "tp-size: 4", "SP_SIZE: 2", "groups: [[0, 4]]"])
 def test_a_misplaced_key_in_a_deployment_gets_a_warning(load, line):
     with pytest.warns(UserWarning, match=rf":10:\d+: the key '{line.split(':')[0]}' .*; move it"):
         assert load(DEPLOYMENT + line) == SQUARE

@@ -21,8 +21,9 @@ def warnings_for(root: dict[str, Node], entries: list[Node]) -> list[str]:
 def _warnings(root: dict[str, Node], entries: list[Node]) -> Iterator[str]:
     # The other top-level keys are the model's settings.
     for key, value in root.items():
-        if key in _AXES:
-            yield _ignored(key, value, "here; move it into an entry of node_groups")
+        if (axis := _plain(key)) in _AXES:
+            spelling = "" if axis == key else f" as {axis}"
+            yield _ignored(key, value, f"here; move it into an entry of node_groups{spelling}")
         elif key in ("meshes", "groups"):
             yield _ignored(key, value, "beside node_groups; move it to a file of its own")
     seen = set(_ENTRY_KEYS)
@@ -37,8 +38,12 @@ def _ignored(key: str, value: Node, advice: str) -> str:
     return f"{value.place}: the key {key[:40]!r} is ignored {advice}"
 
 
+def _plain(key: str) -> str:
+    return re.sub(r"[\W_]+", "_", key[:40].lower()).strip("_")
+
+
 def _advice(key: str) -> str:
-    plain = re.sub(r"[\W_]+", "_", key[:40].lower()).strip("_")
+    plain = _plain(key)
     # dp_size is one letter from tp_size, and no slip.
     if plain.endswith("_size") and plain not in _AXES:
         return (
