@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 import rankgroups as rg
-from rankgroups._clock import Clock
+from rankgroups._call import pipeline
+from rankgroups._core import Clock
 
 KEEPS_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
 
@@ -85,5 +86,4 @@ def random_layout(seed, world_size, shuffled):
 
 def never_be_late():
     """For counting round trips: ranks that share cores are late for each other, and then poll."""
-    now = Clock.now
-    Clock.now = lambda clock: now(clock) / 1000
+    pipeline.Clock = lambda timeout: Clock(timeout, speed=1e-3)

@@ -180,6 +180,18 @@ def test_without_a_check_in_it_meets_torchs_own_code(job, address, ours):
     job.run(3, main)
 
 
+def test_without_a_check_in_a_receive_keeps_to_the_timeout_for_collectives(job, address):
+    def main(rank):
+        limits = {"timeout": 1, "startup_timeout": 1000}
+        group = rg.connect_group("w", address, rank=rank, world_size=2, check_in=False, **limits)
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="Timed out waiting 1000ms"):
+                dist.recv(torch.zeros(1), 1, group=group)
+        harness.gather_ranks()
+
+    job.run(2, main)
+
+
 @pytest.mark.parametrize(
     ("ranks", "size", "given", "missing"),
     [([0], 2, False, [1]), ([1], 3, False, [0]), ([0], 3, False, []), ([0, 2], 4, True, [1, 3])],

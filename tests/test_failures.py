@@ -154,26 +154,22 @@ def test_a_taken_port_is_named(job, engine):
 
 def strike(phase, number):
     """Makes this rank signal itself on entering a phase of the check-in."""
-    from rankgroups._checkin import driver
-    from rankgroups._core import Request
+    from rankgroups._checkin.driver import Host
 
-    serve = driver.Driver._serve
+    owner, name, is_entering = {
+        "arrival": (dist.Store, "compare_set", lambda key: key.endswith("head")),
+        "check-in": (dist.Store, "wait", lambda keys: keys[0].endswith(("Full", "Go"))),
+        "connect": (Host, "connect", lambda _: True),
+        "commit": (dist.Store, "add", lambda key: key.endswith("Tally")),
+    }[phase]
+    method = getattr(owner, name)
 
-    def entering(request):
-        key = getattr(request, "key", "")
-        return {
-            "arrival": isinstance(request, Request.Peek) and key.endswith("head"),
-            "check-in": isinstance(request, Request.Wait) and key.endswith(("Full", "Go")),
-            "connect": isinstance(request, Request.Connect),
-            "commit": isinstance(request, Request.Add) and key.endswith("Tally"),
-        }[phase]
-
-    def striking(self, request):
-        if entering(request):
+    def striking(self, first, *others):
+        if is_entering(first):
             signal.raise_signal(number)
-        return serve(self, request)
+        return method(self, first, *others)
 
-    driver.Driver._serve = striking
+    setattr(owner, name, striking)
 
 
 @pytest.mark.parametrize("phase", ["arrival", "check-in", "connect", "commit"])

@@ -205,6 +205,23 @@ def test_a_label_stays_text(label, tmp_path, capsys):
         assert (label in text) == label.isprintable()
 
 
+@pytest.mark.parametrize("device", [torch.device("cpu", 0), "cpu:0"])
+def test_a_device_that_is_no_gpu_fares_as_under_torch(job, device):
+    def outcome():
+        try:
+            return dist.new_group([0, 1], device_id=device).bound_device_id
+        except Exception as error:
+            return repr(error)
+
+    def main(rank):
+        dist.init_process_group("gloo")
+        stock = outcome()
+        rg.install()
+        assert outcome() == stock
+
+    job.run(2, main)
+
+
 @pytest.mark.parametrize("other", ["job b", ""])
 def test_ranks_of_two_jobs_refuse_each_other(job, other):
     def main(rank):

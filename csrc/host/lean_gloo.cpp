@@ -1,5 +1,6 @@
 #include "lean_gloo.h"
 
+#include "devices.h"
 #include "forwarded_work.h"
 
 namespace rankgroups {
@@ -29,6 +30,18 @@ LeanGloo::LeanGloo(const StorePtr& store, int rank, int size,
   // split_group builds its child, a stock backend, from these options.
   options->threads = most_workers;
   workInProgress_.resize(most_workers);
+}
+
+BackendPtr gloo_without_exchange(const StorePtr& store, int rank, int size,
+                                 const std::vector<std::string>& interfaces, bool lazy,
+                                 Millis patience, Millis timeout) {
+  auto options = LeanGloo::Options::create(patience);
+  options->devices = new_devices({interfaces, ""}, lazy);
+  options->threads = 2 * static_cast<int>(options->devices.size());
+  auto backend = c10::make_intrusive<LeanGloo>(store, rank, size, options);
+  backend->start_with_timeout(timeout);
+  backend->add_worker();
+  return backend;
 }
 
 void LeanGloo::start_with_timeout(Millis timeout) {

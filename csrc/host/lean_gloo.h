@@ -21,7 +21,7 @@ class LeanGloo : public c10d::ProcessGroupGloo {
   LeanGloo(const StorePtr& store, int rank, int size, const c10::intrusive_ptr<Options>& options);
 
   // Gives it the timeout that torch would have constructed it with. gloo's sends and receives keep
-  // to the constructor's, whatever `setTimeout` is given, and that of this backend is `kForever`.
+  // to the constructor's, whatever `setTimeout` is given, and that of this backend is a longer one.
   void start_with_timeout(Millis timeout);
   Millis exchange_timeout() const { return exchange_timeout_; }
   WorkPtr send(Tensors&, int peer, int tag) override;
@@ -65,5 +65,10 @@ class LeanGloo : public c10d::ProcessGroupGloo {
   std::atomic<int> uses_ = 0;
   std::atomic<bool> has_all_workers_ = false;
 };
+
+// A backend that meets its peers in `store` as torch's own does, and waits `patience` for each.
+BackendPtr gloo_without_exchange(const StorePtr& store, int rank, int size,
+                                 const std::vector<std::string>& interfaces, bool lazy,
+                                 Millis patience, Millis timeout);
 
 }  // namespace rankgroups

@@ -18,6 +18,7 @@ PYBIND11_MODULE(_host, module) {
 
   module.def("open_store", &open_store, NoGil());
   module.def("assemble", &assemble, NoGil());
+  module.def("gloo_without_exchange", &gloo_without_exchange, NoGil());
   module.def("id_store", [](const StorePtr& home, int index, Millis patience, StorePtr ids) {
     return id_store(home, index, patience, [ids](const std::string&) { return ids; });
   });
@@ -31,19 +32,31 @@ PYBIND11_MODULE(_host, module) {
                });
              });
 
-  py::class_<GlooSpec>(module, "GlooSpec", py::module_local())
-      .def(py::init<std::string, std::vector<uint64_t>, int, bool, Millis>());
-  py::class_<Listen>(module, "Listen", py::module_local())
-      .def(py::init<std::vector<std::string>, std::string>());
-  py::class_<Remote>(module, "Remote", py::module_local())
-      .def(py::init<StorePtr, std::string, std::string>());
+  py::class_<Served>(module, "Served", py::module_local())
+      .def(py::init<decltype(Served::bindings)>());
+
+  using Spec = std::tuple<std::string, std::vector<uint64_t>, int, bool, Millis>;
   py::class_<Batch>(module, "Batch", py::module_local())
-      .def(py::init([](std::vector<GlooSpec> specs, const Listen& listen, bool share) {
+      .def(py::init([](std::vector<Spec> tuples, std::vector<std::string> interfaces,
+                       std::string address, bool share) {
         py::gil_scoped_release no_gil;
-        return std::make_unique<Batch>(std::move(specs), listen, share);
+        std::vector<GlooSpec> specs;
+        for (auto& [name, ranks, index, on_demand, timeout] : tuples) {
+          specs.push_back({std::move(name), std::move(ranks), index, on_demand, timeout});
+        }
+        return std::make_unique<Batch>(std::move(specs), Listen{interfaces, address}, share);
       }))
-      .def("bundle", [](Batch& batch, bool later) { return py::bytes(batch.bundle(later)); })
-      .def("connect", &Batch::connect, NoGil())
+      .def("bundles",
+           [](Batch& batch) {
+             return std::pair(py::bytes(batch.bundle(false)), py::bytes(batch.bundle(true)));
+           })
+      .def(
+          "connect",
+          [](Batch& batch, const std::vector<std::string_view>& bundles, const StorePtr& store,
+             const std::string& where, const std::string& later_prefix) {
+            return batch.connect(bundles, {store, where, later_prefix});
+          },
+          NoGil())
       .def("cancel", &Batch::cancel, NoGil())
       .def("stray_keys", &Batch::stray_keys);
 }

@@ -3,16 +3,17 @@
 namespace rankgroups {
 
 GroupPtr assemble(const StorePtr& store, const std::string& name, const std::string& description,
-                  const std::vector<Binding>& bindings, std::optional<at::Device> device,
-                  bool connect) {
-  const auto& [_, default_type, default_backend] = bindings.at(bindings.size() - 1);
+                  const Served& served, const std::map<std::string, BackendPtr>& backends,
+                  std::optional<at::Device> device, bool connect) {
+  const auto& [_, default_type, default_library] = served.bindings.at(served.bindings.size() - 1);
+  const auto& default_backend = backends.at(default_library);
   auto group = c10::make_intrusive<c10d::ProcessGroup>(store, default_backend->getRank(),
                                                        default_backend->getSize());
   group->setDefaultBackend(default_type);
   // Before the backends: they take their device from the group as they are set.
   group->setBoundDeviceId(device);
-  for (const auto& [served, type, backend] : bindings) {
-    group->setBackend(served.type(), type, backend);
+  for (const auto& [kind, type, library] : served.bindings) {
+    group->setBackend(kind.type(), type, backends.at(library));
   }
   group->setGroupName(name);
   group->setGroupDesc(description);

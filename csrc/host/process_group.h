@@ -8,13 +8,16 @@ namespace rankgroups {
 using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
 using BackendType = c10d::ProcessGroup::BackendType;
 
-// A backend and a kind of device that it serves.
-using Binding = std::tuple<at::Device, BackendType, BackendPtr>;
+// Each kind of device that a group serves, with the type and the name of its backend's library.
+// The last one's backend is the default.
+struct Served {
+  std::vector<std::tuple<at::Device, BackendType, std::string>> bindings;
+};
 
-// The last binding's backend is the default. If there is a `device`, the group is bound to it. With
-// `connect` that device's backend connects now, which blocks until every member does the same.
+// `backends` go by library. If there is a `device`, the group is bound to it. With `connect` that
+// device's backend connects now, which blocks until every member does the same.
 GroupPtr assemble(const StorePtr& store, const std::string& name, const std::string& description,
-                  const std::vector<Binding>& bindings, std::optional<at::Device> device,
-                  bool connect);
+                  const Served& served, const std::map<std::string, BackendPtr>& backends,
+                  std::optional<at::Device> device, bool connect);
 
 }  // namespace rankgroups

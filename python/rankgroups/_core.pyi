@@ -1,9 +1,14 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, final
 
-from rankgroups._checkin.attempt import Call
-from rankgroups._store.connection import Location
+from torch.distributed import Store
 
+from rankgroups._checkin.attempt import Leases
+from rankgroups._checkin.driver import Host
+from rankgroups._engines.base import Addresses, Step
+
+GRACE_SECONDS: float
+TICK_SECONDS: float
 RANKS_PER_ID: int
 MAX_SIMULATED: int
 MAX_WORLD_SIZE: int
@@ -62,113 +67,82 @@ class Exchange:
     def on_demand(self) -> list[bool]: ...
     def reads_later(self) -> bool: ...
 
-class Request:
-    @final
-    class Exists(Request):
-        __match_args__ = ("key",)
-        key: str
+@final
+class Clock:
+    """Counts the seconds for which this process has run since the start of a call."""
 
-    @final
-    class Peek(Request):
-        __match_args__ = ("key",)
-        key: str
+    def __new__(cls, timeout: float, speed: float = 1.0) -> Clock: ...
+    @property
+    def timeout(self) -> float: ...
+    @property
+    def suspended(self) -> float:
+        """The seconds that are not counted, because the process was not running."""
+    @property
+    def phases(self) -> dict[str, float]: ...
+    def restart(self) -> None: ...
+    def now(self) -> float: ...
+    def remaining(self) -> float: ...
+    def watch(self, watched: bool) -> None:
+        """While it is watched, it must be read every ``TICK_SECONDS``."""
+    def lap(self, phase: str) -> None: ...
 
-    @final
-    class Set(Request):
-        __match_args__ = ("key", "value")
-        key: str
-        value: bytes
+@final
+class Call:
+    """One member's part in a call."""
 
-    @final
-    class Append(Request):
-        __match_args__ = ("key", "value")
-        key: str
-        value: bytes
+    def __new__(
+        cls,
+        key: str,
+        world_epoch: int | None,
+        subject: str,
+        members: int | Sequence[int],
+        rank: int,
+        layout: Layout,
+        settings: Sequence[tuple[str, str]],
+        steps: Sequence[Step],
+        leases: Leases,
+        recurring: bool,
+        commits: bool,
+        job: str | None,
+        hints: Sequence[tuple[str, str]],
+        neighbours: Sequence[int],
+        unrouted_key: str | None,
+    ) -> Call:
+        """The members, or a world of so many, meet under ``key``, in the world of that epoch if
+        rankgroups made it. ``rust/core``'s ``Config`` describes the rest.
+        """
+    @property
+    def key(self) -> str: ...
+    @property
+    def world_epoch(self) -> int | None: ...
+    @property
+    def subject(self) -> str: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def recurring(self) -> bool: ...
 
-    @final
-    class SetOnce(Request):
-        __match_args__ = ("key", "value")
-        key: str
-        value: bytes
+@final
+class Location:
+    """What peers are told about this process."""
 
-    @final
-    class Add(Request):
-        __match_args__ = ("key", "amount")
-        key: str
-        amount: int
+    host: str
+    #: Where gloo listens; empty if GLOO_SOCKET_IFNAME or torch decides.
+    address: str
+    on_loopback: bool
+    #: The store's address, if it was reached over a network.
+    store_address: str | None
 
-    @final
-    class Delete(Request):
-        __match_args__ = ("key",)
-        key: str
-
-    @final
-    class Wait(Request):
-        __match_args__ = ("key", "until")
-        key: str
-        until: float
-
-    @final
-    class Fetch(Request):
-        __match_args__ = ("keys", "until")
-        keys: list[str]
-        until: float
-
-    @final
-    class Connect(Request):
-        __match_args__ = ("addresses", "writes", "reads", "until")
-        addresses: list[bytes]
-        writes: list[tuple[int, str, bytes]]
-        reads: list[tuple[int, list[str]]]
-        until: float
-
-    @final
-    class Probe(Request):
-        __match_args__ = ("beacons",)
-        beacons: list[tuple[str, int]]
-
-    @final
-    class Sleep(Request):
-        __match_args__ = ("until",)
-        until: float
-
-    @final
-    class Log(Request):
-        __match_args__ = ("message",)
-        message: str
-
-class Reply:
-    @final
-    class Done(Reply):
-        def __new__(cls) -> Reply.Done: ...
-
-    @final
-    class Late(Reply):
-        def __new__(cls) -> Reply.Late: ...
-
-    @final
-    class Connecting(Reply):
-        def __new__(cls, step: int) -> Reply.Connecting: ...
-
-    @final
-    class Failed(Reply):
-        def __new__(cls, reason: str) -> Reply.Failed: ...
-
-    @final
-    class Found(Reply):
-        def __new__(cls, exists: bool) -> Reply.Found: ...
-
-    @final
-    class Sum(Reply):
-        def __new__(cls, total: int) -> Reply.Sum: ...
-
-    @final
-    class Value(Reply):
-        def __new__(cls, value: bytes | None) -> Reply.Value: ...
-
-    @final
-    class Probed(Reply):
-        def __new__(cls, listening: list[bool | None]) -> Reply.Probed: ...
+    def __new__(
+        cls,
+        host: str,
+        pid: int,
+        address: str,
+        on_loopback: bool,
+        store_address: str | None,
+        store: str,
+        hosts_store: bool,
+    ) -> Location: ...
 
 class Verdict:
     @final
@@ -208,13 +182,18 @@ class CheckIn:
         cls,
         call: Call,
         here: Location,
-        nonce: int,
+        clock: Clock,
+        exchange: Addresses | None,
+        beacon_at: str,
+        serves: tuple[str, int] | None,
+        further_store: str | None,
+        nonce: int | None,
         avoid: int | None,
-        started_and_timeout: tuple[float, float],
-        exchange: tuple[Exchange, bytes, bytes] | None,
-    ) -> CheckIn: ...
-    def resume(self, running: float, suspended: float, reply: Reply | None) -> Request | None: ...
-    def store_is_lost_at(self) -> float: ...
+        quick_attempt: CheckIn | None,
+    ) -> CheckIn:
+        """Without a ``nonce`` it is the quick check-in. It opens a beacon if given an address."""
+    def close_beacon(self) -> None: ...
+    def has_committed(self) -> bool: ...
     def abort(self, reason: str) -> None: ...
     def epoch(self) -> int | None: ...
     @property
@@ -223,6 +202,18 @@ class CheckIn:
     def slowest(self) -> tuple[int, str, float] | None: ...
     def speaks(self) -> bool: ...
     def verdict(self) -> Verdict | None: ...
+
+@final
+class Driver:
+    def __new__(
+        cls, check_in: CheckIn, host: Host, store: Store, clock: Clock, store_is_busy: bool
+    ) -> Driver: ...
+    def start(self) -> None: ...
+    def watch(self) -> float | None:
+        """Waits for up to a tick. Returns how long the store has been silent, until the end."""
+    def interrupt(self, reason: str) -> None: ...
+    def stop(self) -> tuple[BaseException | None, bool, bool]:
+        """The error, whether a request was abandoned, and whether the given store is free."""
 
 @final
 class Sighting:
@@ -275,6 +266,7 @@ class Crowd:
 
 def check_rank(rank: int, world_size: int) -> int: ...
 def epoch_prefix(epoch: int) -> str: ...
+def getenv(name: str) -> str: ...
 def group_name(ranks: Sequence[int], occurrence: int) -> str: ...
 def group_title(label: str | None, ranks: Sequence[int]) -> str: ...
 def later_prefix(epoch: int) -> str: ...

@@ -4,35 +4,48 @@ from datetime import timedelta
 import torch
 from torch._C._distributed_c10d import Backend, ProcessGroup, Store
 
-class GlooSpec:
-    def __init__(
-        self, name: str, ranks: Sequence[int], index: int, on_demand: bool, timeout: timedelta, /
-    ) -> None: ...
-
-class Listen:
-    def __init__(self, interfaces: Sequence[str], address: str, /) -> None: ...
-
-class Remote:
-    def __init__(self, store: Store, where: str, later_prefix: str, /) -> None: ...
-
 class Batch:
     def __init__(
-        self, specs: Sequence[GlooSpec], listen: Listen, share_device: bool, /
-    ) -> None: ...
-    def bundle(self, later: bool, /) -> bytes: ...
-    def connect(self, bundles: Sequence[bytes], remote: Remote, /) -> list[Backend]: ...
+        self,
+        specs: Sequence[tuple[str, Sequence[int], int, bool, timedelta]],
+        interfaces: Sequence[str],
+        address: str,
+        share_device: bool,
+        /,
+    ) -> None:
+        """A spec is a name, the ranks, this one's index, whether on demand, and the timeout."""
+    def bundles(self) -> tuple[bytes, bytes]: ...
+    def connect(
+        self, bundles: Sequence[bytes], store: Store, where: str, later_prefix: str, /
+    ) -> list[Backend]: ...
     def cancel(self) -> None: ...
     def stray_keys(self) -> list[str]: ...
+
+class Served:
+    def __init__(
+        self, bindings: Sequence[tuple[torch.device, ProcessGroup.BackendType, str]], /
+    ) -> None: ...
 
 def assemble(
     store: Store,
     name: str,
     description: str,
-    bindings: Sequence[tuple[torch.device, ProcessGroup.BackendType, Backend]],
+    served: Served,
+    backends: dict[str, Backend],
     device: torch.device | None,
     connect: bool,
     /,
 ) -> ProcessGroup: ...
+def gloo_without_exchange(
+    store: Store,
+    rank: int,
+    size: int,
+    interfaces: Sequence[str],
+    lazy: bool,
+    patience: timedelta,
+    timeout: timedelta,
+    /,
+) -> Backend: ...
 def id_store(home: Store, index: int, patience: timedelta, ids: Store, /) -> Store: ...
 def lazy_id_store(
     home: Store, index: int, patience: timedelta, meet: Callable[[int, str], Store], token: int, /

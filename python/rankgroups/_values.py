@@ -26,7 +26,7 @@ def is_integer(value: Any) -> bool:
 
 
 def integer(value: Any, what: str) -> int:
-    if not is_integer(value):
+    if type(value) is not int and not is_integer(value):
         raise LayoutError(f"{what} is {reprlib.repr(value)}, which is not an integer; pass an int")
     number = operator.index(value)
     if number.bit_length() > 62:

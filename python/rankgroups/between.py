@@ -116,7 +116,7 @@ def _backend_and_device(
         is_ours = False
     if not is_ours:
         raise LayoutError(f'backend is {backend!r}; use "gloo", "nccl" or "cpu:gloo,cuda:nccl"')
-    if "nccl" not in features.libraries(spelt):
+    if not features.uses_nccl(spelt):
         return spelt, devices.CPU
     if asked is not None and asked.type != "cuda":
         raise LayoutError(f"backend {backend!r} cannot run on {asked}; pass a cuda device")

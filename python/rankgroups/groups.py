@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from rankgroups import _values
-from rankgroups._call.pipeline import Result
+from rankgroups._call.result import Result
 from rankgroups._torch import registry
 from rankgroups.comm_group import CommGroup, attach, detach, title
 from rankgroups.errors import LayoutError
@@ -111,14 +111,14 @@ class Groups:
 
 def from_result(result: Result) -> Groups:
     """For the package's own use."""
-    rank, members = result.report.rank, []
+    rank, device_type, members = result.settings.rank, result.settings.device.type, []
     for made in result.groups:
         ranks = list(made.planned.ranks)
         member = CommGroup(rank, ranks.index(rank), ranks)
         member.label = made.planned.label
-        attach(member, made.handles, made.planned.host_only, result.report.device.partition(":")[0])
+        attach(member, made.handles, made.planned.host_only, device_type)
         members.append(member)
-    return Groups(members, result.report, result.stand_ins, result.world)
+    return Groups(members, result.report(), result.stand_ins, result.world)
 
 
 def _close_side_by_side(groups: list[ProcessGroup]) -> None:

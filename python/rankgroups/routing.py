@@ -6,6 +6,7 @@ It imports no torch at its top, so that it can be used while an import of torch 
 from __future__ import annotations
 
 import functools
+import itertools
 import multiprocessing.util
 import os
 import reprlib
@@ -98,7 +99,8 @@ def _route(function: str) -> Any:
 class _Router:
     def __init__(self) -> None:
         self.installed = False
-        self.calls: dict[str, deque[Routing]] = {
+        #: By function, the fields of each ``Routing``.
+        self.calls: dict[str, deque[tuple[Any, ...]]] = {
             name: deque(maxlen=_KEPT_CALLS) for name in _PATCHES
         }
         self.skipped = 0
@@ -121,7 +123,7 @@ class _Router:
 
     def _record(self, function: str, *call: Any) -> None:
         if call:
-            self.calls[function].append(Routing(*call))
+            self.calls[function].append(call)
         else:
             self.skipped += 1
 
@@ -178,7 +180,9 @@ def uninstall() -> None:
 
 def routing_report() -> RoutingReport:
     """What has been routed, what has not, and why."""
-    worlds, groups, splits = map(tuple, _router.calls.values())
+    worlds, groups, splits = (
+        tuple(itertools.starmap(Routing, list(calls))) for calls in _router.calls.values()
+    )
     return RoutingReport(
         _router.installed, groups, _router.skipped, worlds[-1] if worlds else None, splits
     )

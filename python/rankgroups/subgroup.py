@@ -64,16 +64,15 @@ def request_for(
     sort_ranks: bool,
 ) -> request.Request | tuple[int, ...]:
     """The request that a member makes; for any other rank, the members."""
-    default = world.group()
-    limit, size = _values.duration(timeout, "timeout"), default.size()
-    members = _members(ranks, size, sort_ranks)
+    limit = None if timeout is None else _values.duration(timeout, "timeout")
+    members = _members(ranks, world.size, sort_ranks)
     device = None if device_id is None else _device(devices.parse(device_id), world.accelerator)
     if members:
-        _core.Layout([], [(label, members, False)]).check(size)
-    if default.rank() not in members:
+        _core.Layout([], [(label, members, False)]).check(world.size)
+    if world.rank not in members:
         return members
-    name = dist.Backend(backend) if backend else world.backend
-    return request.for_members(members, label, name, limit, device or world.accelerator, pg_options)
+    name, device = dist.Backend(backend) if backend else world.backend, device or world.accelerator
+    return request.for_members(world, members, label, name, limit, device, pg_options)
 
 
 def _members(ranks: Ranks | None, world_size: int, sort: bool) -> tuple[int, ...]:

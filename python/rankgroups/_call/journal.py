@@ -12,8 +12,8 @@ from typing import Any
 from urllib.parse import quote
 
 from rankgroups import _environment
-from rankgroups._checkin.attempt import Call
-from rankgroups._clock import Clock
+from rankgroups._call.request import Request
+from rankgroups._core import Clock, getenv
 from rankgroups.errors import StartupTimeout
 from rankgroups.report import JOURNAL_FORMAT, JOURNAL_VERSION
 
@@ -24,25 +24,24 @@ _log = logging.getLogger("rankgroups")
 _unwritable: set[str] = set()
 
 
-def enter(call: Call, timeout: float) -> dict[str, Any] | None:
+def enter(asked: Request, key: str, timeout: float) -> dict[str, Any] | None:
     """Returns what ``leave`` takes, or ``None`` if no reports are kept."""
-    if not os.environ.get("RANKGROUPS_REPORT_DIR"):
+    if not getenv("RANKGROUPS_REPORT_DIR"):
         return None
-    listed = None if isinstance(call.members, int) else call.members
-    size = call.members if listed is None else len(listed)
-    lists = listed is not None and (len(listed) <= _LISTED_BY_ALL or call.rank == min(listed))
+    listed, rank, epoch = asked.members, asked.settings.rank, asked.world.epoch
+    lists = listed is not None and (len(listed) <= _LISTED_BY_ALL or rank == min(listed))
     entry = {
         "format": JOURNAL_FORMAT,
         "version": JOURNAL_VERSION,
-        "world": None if call.world_epoch is None else f"{call.world_epoch:016x}",
-        "call": call.key,
-        "subject": call.subject,
-        "size": size,
+        "world": None if epoch is None else f"{epoch:016x}",
+        "call": key,
+        "subject": asked.subject,
+        "size": asked.settings.world_size if listed is None else len(listed),
         "members": "all" if listed is None else listed if lists else None,
-        "rank": call.rank,
+        "rank": rank,
         "host": _environment.host(),
         "pid": os.getpid(),
-        "neighbours": list(call.neighbours),
+        "neighbours": list(asked.neighbours()),
         "arrived": time.time(),
         "timeout": timeout,
     }
@@ -64,7 +63,7 @@ def leave(entry: dict[str, Any], clock: Clock, error: BaseException | None) -> N
 
 
 def _write(entry: dict[str, Any]) -> None:
-    folder = os.environ.get("RANKGROUPS_REPORT_DIR", "")
+    folder = getenv("RANKGROUPS_REPORT_DIR")
     name = f"{quote(entry['host'], safe='')}-{entry['pid']}.jsonl"
     try:
         os.makedirs(folder, exist_ok=True)

@@ -25,7 +25,7 @@ class Request:
     #: For messages.
     subject: str
     layout: _core.Layout
-    #: It need not exist yet, if the call is for all ranks.
+    #: It does not exist yet if the call ``makes_world``.
     world: World
     settings: Settings
     startup_timeout: timedelta
@@ -46,6 +46,16 @@ class Request:
     unrouted_key: str | None = None
     #: Whether the call commits on all members or on none, which torch's own calls do not.
     all_or_nothing: bool = True
+    makes_world: bool = False
+
+    @property
+    def meets_strangers(self) -> bool:
+        """Ranks that have made a world together need no second word about their launchers."""
+        return self.world.epoch is None and not self.world.is_apart
+
+    def neighbours(self) -> Sequence[int]:
+        """The ranks on this one's host, if the peers do not know them yet."""
+        return _environment.neighbours(self.settings.rank) if self.meets_strangers else ()
 
 
 def for_all_ranks(
@@ -131,12 +141,15 @@ def for_new_world(
     connection = Connection(source, settings.rank, settings.world_size, prefix)
     further = FurtherStores(settings.rank, settings.world_size)
     limit = chosen or settings.timeout_for(settings.backend)
-    world = World(connection, further, limit, chosen is not None)
+    world = World(
+        settings.rank, settings.world_size, connection, further, limit, chosen is not None
+    )
     settings.lazy = world.lazy
-    return Request(subject, NO_GROUPS, world, settings, world.startup_timeout)
+    return Request(subject, NO_GROUPS, world, settings, world.startup_timeout, makes_world=True)
 
 
 def for_members(
+    world: World,
     members: tuple[int, ...],
     label: str | None,
     backend: str,
@@ -145,13 +158,10 @@ def for_members(
     pg_options: object,
 ) -> Request:
     """A request for one group of the default group's ranks, which only its members make."""
-    world, default = current(), dist.group.WORLD
-    assert world is not None
-    assert default is not None
     layout = _core.Layout([], [(label, members, False)])
     settings = Settings(
-        default.rank(),
-        default.size(),
+        world.rank,
+        world.size,
         device or devices.CPU,
         device is not None,
         backend,
@@ -169,7 +179,9 @@ def for_members(
 
 def for_roll_call(subject: str, members: tuple[int, ...], backend: str, series: str) -> Request:
     """A request for nothing, before something that would block for ever without one member."""
-    asked = for_members(members, None, backend, None, None, None)
+    world = current()
+    assert world is not None
+    asked = for_members(world, members, None, backend, None, None, None)
     asked.subject, asked.layout, asked.engine = subject, NO_GROUPS, "none"
     asked.series, asked.all_or_nothing = series, False
     return asked
@@ -261,7 +273,7 @@ def check(request: Request) -> None:
                 raise LayoutError(
                     f'pg_options names {key!r}; use "world", or a label or tuple of the layout'
                 )
-    if any(features.backend_map(backend).get("cuda") == "nccl" for backend in settings.backends):
+    if features.uses_nccl(*settings.backends):
         for options in given.values() if isinstance(given, Mapping) else [given]:
             if options is not None and not features.is_nccl_options(options):
                 raise LayoutError(f"pg_options holds {options!r}; pass ProcessGroupNCCL.Options")

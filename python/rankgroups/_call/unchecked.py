@@ -10,13 +10,13 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
-from rankgroups import _core
+from rankgroups import _core, _environment
 from rankgroups._call import request
 from rankgroups._call.request import Request
-from rankgroups._clock import Clock
+from rankgroups._core import Clock
 from rankgroups._engines import choice, nccl
 from rankgroups._engines.base import Communicator
-from rankgroups._store import calls, dial, endpoint
+from rankgroups._store import calls, dial, endpoint, network
 from rankgroups._torch import features, registry
 from rankgroups.errors import Error, PeerFailed, StartupTimeout
 
@@ -77,16 +77,21 @@ def _patience(asked: Request) -> timedelta:
 
 
 def _construct(asked: Request, spec: Communicator, store: Store) -> ProcessGroup:
+    from rankgroups import _host
     from rankgroups._engines import native
 
     settings, device = asked.settings, None
     backends: dict[str, features.Backend] = {}
     if "gloo" in spec.libraries:
-        own = dist.PrefixStore("cpu/", store)
-        backends["gloo"] = gloo = dist.ProcessGroupGloo(
-            own, settings.rank, settings.world_size, _patience(asked)
+        backends["gloo"] = _host.gloo_without_exchange(
+            dist.PrefixStore("cpu/", store),
+            settings.rank,
+            settings.world_size,
+            network.gloo_interfaces(),
+            _environment.is_on("TORCH_GLOO_LAZY_INIT"),
+            _patience(asked),
+            spec.timeout,
         )
-        gloo.set_timeout(spec.timeout)
     if "nccl" in spec.libraries:
         own, device = dist.PrefixStore("cuda/", store), nccl.device_for(spec, settings)
         backends["nccl"] = nccl.create(spec, own, settings, device, _patience(asked))

@@ -28,6 +28,8 @@ _LINGER_SECONDS = 3.0
 
 @dataclass(eq=False)
 class World:
+    rank: int
+    size: int
     connection: Connection
     further: FurtherStores
     #: For calls that set none.
@@ -56,6 +58,7 @@ class World:
     _group: Callable[[], ProcessGroup | None] = lambda: None
     _parting: "weakref.finalize[..., ProcessGroup] | None" = None
     _holder: int = field(default_factory=new_epoch)
+    _turns: dict[Hashable, threading.Lock] = field(default_factory=dict)
     _leases: dict[int, weakref.WeakSet[ProcessGroup]] = field(default_factory=dict)
 
     def group(self) -> ProcessGroup:
@@ -80,15 +83,15 @@ class World:
 
     def turn(self, members: Hashable) -> threading.Lock:
         """What threads hold in turn to make calls with the same members."""
-        with _lock:
-            return _turns.setdefault((self._holder, members), threading.Lock())
+        return self._turns.setdefault(members, threading.Lock())
 
     def review_leases(self) -> Leases:
         """Reports each expired lease once."""
-        known = list(self._leases.items())
-        expired = [epoch for epoch, groups in known if not any(map(registry.is_registered, groups))]
-        for epoch in expired:
-            self._leases.pop(epoch, None)
+        expired = []
+        for epoch, groups in list(self._leases.items()):
+            if not any(map(registry.is_registered, groups)):
+                expired.append(epoch)
+                self._leases.pop(epoch, None)
         return self._holder, list(self._leases), expired
 
     def commit(
@@ -119,15 +122,13 @@ class World:
 
     def register(self, engine: Engine) -> dict[str, Built]:
         built = engine.commit()
-        for name, made in built.items():
-            if made.store is not None and name == WORLD_NAME:
-                registry.register_world(
-                    made.group, made.store, made.report.backend, self.init_method
-                )
-            elif made.store is not None and self.is_apart:
-                registry.register_apart(made.group, made.store, made.report.backend)
-            elif made.store is not None:
-                registry.register(made.group, made.store, made.report.backend, made.report.ranks)
+        for name, (group, spec, _, _, store) in built.items():
+            if store is not None and name == WORLD_NAME:
+                registry.register_world(group, store, spec.backend, self.init_method)
+            elif store is not None and self.is_apart:
+                registry.register_apart(group, store, spec.backend)
+            elif store is not None:
+                registry.register(group, store, spec.backend, spec.ranks)
         patches.after_unpickling_a_mesh(meshes.relink)
         meshes.relink_waiting()
         return built
@@ -148,7 +149,6 @@ class World:
 
 # Keyed weakly, so that torch's own destroy_process_group releases the store too.
 _worlds: weakref.WeakKeyDictionary[ProcessGroup, World] = weakref.WeakKeyDictionary()
-_turns: "weakref.WeakValueDictionary[Hashable, threading.Lock]" = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 
@@ -161,11 +161,12 @@ def current() -> World | None:
         return known
     with _lock:
         if group not in _worlds:
-            connection = Connection(registry.store_of(group), group.rank(), group.size())
+            place = group.rank(), group.size()
+            connection = Connection(registry.store_of(group), *place)
             chosen = _environment.startup_timeout()
             timeout = chosen or features.timeout_of(group) or features.default_timeout("gloo")
-            further = FurtherStores(group.rank(), group.size())
-            World(connection, further, timeout, chosen is not None).attach(group)
+            further = FurtherStores(*place)
+            World(*place, connection, further, timeout, chosen is not None).attach(group)
         return _worlds[group]
 
 

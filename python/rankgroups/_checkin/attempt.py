@@ -2,21 +2,18 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 
 from torch.distributed import Store
 
 from rankgroups import _core, _values
-from rankgroups._checkin.driver import INTERRUPT_SECONDS, Builder, Driver, summary
-from rankgroups._clock import Clock
-from rankgroups._core import Request, Verdict
-from rankgroups._engines.base import Engine, Step, Venue
-from rankgroups._store.connection import Connection, Location
-from rankgroups._store.further import FurtherStores, Server
+from rankgroups._checkin import driver
+from rankgroups._core import Call, Clock, Location, Verdict
+from rankgroups._engines.base import Addresses, Engine, Venue
+from rankgroups._store.connection import Connection
+from rankgroups._store.further import FurtherStores, Reads, Server, Writes
 from rankgroups._torch import patches
 from rankgroups.errors import Error, PeerFailed, PlanMismatch, StartupTimeout
-from rankgroups.report import Slowest
 
 # How long a rank that has already failed tries to tell its peers.
 _NOTICE_SECONDS = 3.0
@@ -32,44 +29,6 @@ _failed_epochs: dict[tuple[int | None, str], int | None] = {}
 Leases = tuple[int, Sequence[int], Sequence[int]]
 
 
-@dataclass
-class Call:
-    """What the members of a call have in common."""
-
-    #: Where they meet: under this key, in the world of this epoch if rankgroups made it.
-    key: str
-    world_epoch: int | None
-    subject: str
-    #: The world's size, or the ranks of a group.
-    members: int | Sequence[int]
-    rank: int
-    layout: _core.Layout
-    #: Whether later jobs meet under the same key.
-    recurring: bool
-    #: Whether the next attempt is the quick check-in, and whether that ends in a commit.
-    quick: bool = False
-    commits: bool = True
-    #: The quick check-in that came before the next attempt.
-    quick_attempt: _core.CheckIn | None = None
-    job: str | None = None
-    #: The ranks on this one's host.
-    neighbours: Sequence[int] = ()
-    #: Names and values. A difference between members is logged.
-    hints: Sequence[tuple[str, str]] = ()
-    #: Followed by a group rank, what a member would write if it were not routed.
-    unrouted_key: str | None = None
-    #: These and the layout must be equal on all members.
-    settings: Sequence[tuple[str, str]] = ()
-    leases: Leases = (0, (), ())
-    steps: Sequence[Step] = ()
-    #: For the call that makes a world: one rank in so many serves a further store.
-    ranks_per_store: int = 0
-
-    @property
-    def place(self) -> tuple[int | None, str]:
-        return self.world_epoch, self.key
-
-
 def new_epoch() -> int:
     # Not from `random`: jobs seed that alike on every rank and every run.
     return int.from_bytes(os.urandom(8), "little")
@@ -83,40 +42,38 @@ class CheckIn:
         further: FurtherStores,
         engine: Engine,
         clock: Clock,
+        ranks_per_store: int = 0,
     ) -> None:
+        """In the call that makes a world, one rank in ``ranks_per_store`` serves a further one."""
         self._call, self._connection, self._further = call, connection, further
-        self._engine, self._clock = engine, clock
+        self._engine, self._clock, self._ranks_per_store = engine, clock, ranks_per_store
+        self._place = call.world_epoch, call.key
+        # Whether the next attempt is the quick check-in, and the quick one that came before it.
+        self._quick = call.world_epoch is not None and _failed_epochs.get(self._place) is None
+        self._quick_attempt: _core.CheckIn | None = None
         # Whether gloo, NCCL or the store may be holding on to a thread.
         self._tainted = False
-        #: Set once the members have committed, even if an interruption follows.
-        self.epoch: int | None = None
-        #: Whether an address of this rank then stays in the job's own store.
-        self.takes_lease = False
+        #: The attempt in which the members have committed, even if an interruption follows.
+        self.committed: _core.CheckIn | None = None
         #: The store of the latest attempt.
         self.met_in = connection
-        self.slowest: Slowest | None = None
         self._speaks = True
 
     def run(self, store_timeout: timedelta) -> None:
         """Returns if the call has committed. Otherwise the engine has been cancelled."""
         try:
-            while self.epoch is None:
+            while self.committed is None:
                 self._open(store_timeout)
                 self._connection.require_methods()
                 self._clock.lap("store")
-                beacon = self._connection.beacon()
-                try:
-                    self._attempt(None if beacon is None else beacon.getsockname()[:2])
-                finally:
-                    if beacon is not None:
-                        beacon.close()
+                self._attempt()
         except BaseException as error:
-            if self.epoch is None:
+            if self.committed is None:
                 self._engine.cancel()
-            if not isinstance(error, Exception) and self._call.quick and not self._tainted:
+            if not isinstance(error, Exception) and self._quick and not self._tainted:
                 # A quick check-in cannot say why it has ended.
-                self._call.quick = False
-                self.announce(error, INTERRUPT_SECONDS)
+                self._quick = False
+                self.announce(error, _core.GRACE_SECONDS)
             if isinstance(error, Error):
                 error.retryable = not self._tainted
                 if not self._speaks:
@@ -132,114 +89,116 @@ class CheckIn:
         except Error:
             return
         while True:
-            machine = self._machine(self._location(False, None), None)
-            machine.abort(summary(error))
-            self._drive(machine, Builder(lambda *_: None, lambda: 0))
-            if not self._call.quick:
+            machine = self._machine(self._connection.location(False))
+            machine.abort(driver.summary(error))
+            self._drive(machine, lambda *_: None)
+            if not self._quick:
                 return
-            self._call.quick, self.met_in = False, self._connection
+            self._quick, self.met_in = False, self._connection
 
     def _open(self, store_timeout: timedelta) -> None:
-        call = self._call
         self._connection.open(self._engine.open_store, store_timeout, self._clock)
-        call.quick &= _failed_epochs.get(call.place) is None
-        further = self._further.find(call.key, self._clock) if call.quick else None
+        spreads = self._quick and self._further.servers
+        further = self._further.find(self._call.key, self._clock) if spreads else None
         self.met_in = further or self._connection
 
-    def _location(self, chooses_address: bool, beacon: tuple[str, int] | None) -> Location:
-        here = self._connection.location(chooses_address, beacon)
-        if self.met_in is not self._connection:
-            here.store, here.is_further = self.met_in.where, True
-        return here
-
     def _machine(
-        self, here: Location, exchange: tuple[_core.Exchange, bytes, bytes] | None
+        self,
+        here: Location,
+        addresses: Addresses | None = None,
+        beacon_at: str = "",
+        serves: tuple[str, int] | None = None,
     ) -> _core.CheckIn:
-        call, times = self._call, (self._clock.started, self._clock.timeout)
-        avoid = _failed_epochs.pop(call.place, None)
-        return _core.CheckIn(call, here, new_epoch(), avoid, times, exchange)
+        return _core.CheckIn(
+            self._call,
+            here,
+            self._clock,
+            addresses,
+            beacon_at,
+            serves,
+            None if self.met_in is self._connection else self.met_in.where,
+            None if self._quick else new_epoch(),
+            _failed_epochs.pop(self._place, None),
+            self._quick_attempt,
+        )
 
-    def _drive(self, machine: _core.CheckIn, builder: Builder) -> Exception | None:
+    def _drive(self, machine: _core.CheckIn, build: driver.Build) -> BaseException | None:
         """Returns what stopped the machine short, if anything did."""
-        met_in, clock = self.met_in, self._clock
+        met_in, clock, host = self.met_in, self._clock, driver.Host(self._engine, build)
         claimed = met_in.claim(clock.timeout + _STORE_MARGIN_SECONDS)
-        driver = Driver(machine, met_in.store, met_in.where, builder, clock, not claimed)
+        running = _core.Driver(machine, host, met_in.store, clock, not claimed)
         try:
-            driver.run()
+            driver.run(running, met_in.where)
         finally:
-            self._tainted |= driver.abandoned and met_in is self._connection
+            error, abandoned, store_is_free = running.stop()
+            machine.close_beacon()
+            self._tainted |= abandoned and met_in is self._connection
             if claimed:
-                met_in.release(is_free=driver.left_the_store_free)
-            if isinstance(machine.verdict(), Verdict.Commit):
-                self.epoch, self.takes_lease = machine.epoch(), machine.takes_lease
-                self.slowest = Slowest(*last) if (last := machine.slowest()) else None
+                met_in.release(store_is_free)
+            if machine.has_committed():
+                self.committed = machine
                 clock.lap("commit")
             elif machine.epoch() is not None:
-                _failed_epochs[self._call.place] = machine.epoch()
-        return driver.error
+                _failed_epochs[self._place] = machine.epoch()
+        return error
 
-    def _attempt(self, beacon: tuple[str, int] | None) -> None:
-        """Returns without an epoch if another attempt is called for."""
-        call, engine, clock = self._call, self._engine, self._clock
-        here = self._location(engine.chooses_address, beacon)
-        exchange = self._prepare(here)
+    def _attempt(self) -> None:
+        """Returns without a commit if another attempt is called for."""
+        engine, clock, connection = self._engine, self._clock, self._connection
+        here = connection.location(engine.chooses_address)
+        addresses, serves = self._prepare(here), None
+        if self._ranks_per_store:
+            address = here.address or connection.local_address()
+            serves = self._further.offer(self._ranks_per_store, address, engine.open_store)
+        machine = self._machine(here, addresses, connection.local_address(), serves)
         clock.lap("prepare")
-        machine = self._machine(here, exchange)
 
-        def connect(store: Store, request: Request.Connect, fetched: list[bytes]) -> None:
+        def build(store: Store, peers: list[bytes], writes: Writes, reads: Reads) -> None:
             self._tainted = True
             clock.lap("check-in")
             venue = self._venue(machine, store)
-            relayed = self._further.relay(request.writes, request.reads)
-            engine.connect(venue, request.addresses + fetched + relayed)
+            if writes or reads:
+                peers += self._further.relay(writes, reads)
+            engine.connect(venue, peers)
             clock.lap("connect")
 
-        error = self._drive(machine, Builder(connect, lambda: engine.step))
-        if self.epoch is not None:
+        error = self._drive(machine, build)
+        if self.committed is not None:
             return
-        call.quick_attempt = machine if call.quick else None
-        call.quick, joined = False, machine.epoch() is not None
+        self._quick_attempt = machine if self._quick else None
+        self._quick, joined = False, machine.epoch() is not None
         if (verdict := machine.verdict()) is not None:
             self._speaks = machine.speaks()
             self._raise_unless_mended(verdict, here.on_loopback)
             self._speaks = True
-        elif here.is_further:
+        elif self.met_in is not connection:
             self._leave_further_store(error, joined)
         else:
             self._reopen_or_raise(error, joined)
         engine.cancel()
 
-    def _prepare(self, here: Location) -> tuple[_core.Exchange, bytes, bytes] | None:
-        call, engine = self._call, self._engine
+    def _prepare(self, here: Location) -> Addresses | None:
         try:
-            exchange = engine.prepare(here.address)
+            return self._engine.prepare(here.address)
         except RuntimeError as error:
             failure = Error(
-                f"rank {call.rank} cannot set up gloo on {here.host}: {error}\n"
+                f"rank {self._call.rank} cannot set up gloo on {here.host}: {error}\n"
                 "  Run `rankgroups doctor` there to check the interface and the descriptor limit."
             )
             self.announce(failure)
             raise failure from error
-        if call.ranks_per_store:
-            address = here.address or self._connection.local_address()
-            here.serves = self._further.offer(call.ranks_per_store, address, engine.open_store)
-        return exchange
 
     def _venue(self, machine: _core.CheckIn, store: Store) -> Venue:
-        epoch, further, is_world = machine.epoch(), self._further, self._call.recurring
+        epoch, further, where = machine.epoch(), self._further, self.met_in.where
         assert epoch is not None
-        if is_world:
-            further.servers = [Server(*server) for server in machine.servers()]
-
-        def ids(name: str) -> Store:
-            # Only in the call that makes the world is every server known to be alive.
-            index = _core.store_for(name, len(further.servers)) if is_world else None
-            return store if index is None else further.require(index)
-
         home = store if self.met_in is self._connection else self._connection.store
-        return Venue(store, self.met_in.where, epoch, home, ids)
+        if not self._call.recurring:
+            return Venue(store, where, epoch, home, None)
+        # Only in the call that makes the world is every server known to be alive.
+        further.servers = [Server(*server) for server in machine.servers()]
+        return Venue(store, where, epoch, home, further if further.servers else None)
 
-    def _leave_further_store(self, error: Exception | None, joined: bool) -> None:
+    def _leave_further_store(self, error: BaseException | None, joined: bool) -> None:
         if error is not None and not isinstance(error, RuntimeError | OSError):
             raise error
         self._further.give_up(self._call.key, self._clock)
@@ -250,7 +209,7 @@ class CheckIn:
                 "running while groups are made, or set RANKGROUPS_RANKS_PER_STORE=0."
             ) from error
 
-    def _reopen_or_raise(self, error: Exception | None, joined: bool) -> None:
+    def _reopen_or_raise(self, error: BaseException | None, joined: bool) -> None:
         connection = self._connection
         if error is None:
             raise connection.silent(self._clock)

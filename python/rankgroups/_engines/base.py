@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core
 from rankgroups._store.calls import OpenStore
+from rankgroups._store.further import FurtherStores
 from rankgroups._torch import features
-from rankgroups.report import GroupReport
 
 WORLD_NAME = "0"
 
@@ -23,15 +23,19 @@ PgOptions = object | Mapping[str | tuple[int, ...], object]
 Step = tuple[str, str, tuple[str | None, int | Sequence[int]] | None]
 
 
-@dataclass
-class Communicator:
+#: Whose addresses this rank needs, then its own: for eager groups, and for on-demand ones.
+Addresses = tuple[_core.Exchange, bytes, bytes]
+
+
+class Communicator(NamedTuple):
     """One process group to build."""
 
     name: str
     description: str
     ranks: Sequence[int]
-    #: In torch's notation: "gloo", "nccl" or "cpu:gloo,cuda:nccl".
+    #: In torch's notation: "gloo", "nccl" or "cpu:gloo,cuda:nccl"; and the libraries in that.
     backend: str
+    libraries: frozenset[str]
     timeout: timedelta
     #: The device that it is bound to, and connects on at once.
     device: torch.device | None = None
@@ -40,26 +44,16 @@ class Communicator:
     lazy: bool = False
 
     @property
-    def libraries(self) -> frozenset[str]:
-        return features.libraries(self.backend)
-
-    @property
-    def members(self) -> int | Sequence[int]:
-        """The world's size, or a group's ranks."""
-        return len(self.ranks) if self.name == WORLD_NAME else self.ranks
-
-    @property
     def step(self) -> Step:
-        what = "the NCCL init" if "nccl" in self.libraries else "the set-up"
-        return self.name, what, (self._label, self.members)
+        name, description, ranks, _, libraries, *_ = self
+        what = "the NCCL init" if "nccl" in libraries else "the set-up"
+        label = None if description == "undefined" else description
+        return name, what, (label, len(ranks) if name == WORLD_NAME else ranks)
 
     @property
     def title(self) -> str:
-        return _core.group_title(self._label, self.ranks)
-
-    @property
-    def _label(self) -> str | None:
-        return None if self.description == "undefined" else self.description
+        label = None if self.description == "undefined" else self.description
+        return _core.group_title(label, self.ranks)
 
 
 @dataclass(frozen=True)
@@ -71,6 +65,7 @@ class Override:
 
 
 _AS_USUAL = Override()
+_GLOO = frozenset({"gloo"})
 
 
 @dataclass
@@ -100,50 +95,67 @@ class Settings:
     checks_collectives: bool = field(default_factory=features.debug_detail)
 
     @property
-    def backends(self) -> list[str]:
-        return [self.backend, *filter(None, (o.backend for o in self.overrides.values()))]
+    def backends(self) -> tuple[str, ...]:
+        if not self.overrides:
+            return (self.backend,)
+        return self.backend, *(o.backend for o in self.overrides.values() if o.backend)
 
     def timeout_for(self, backend: str) -> timedelta:
         return self.timeout or features.default_timeout(backend)
 
     def world(self) -> Communicator:
-        ranks, timeout = range(self.world_size), self.timeout_for(self.backend)
-        how = self._binding, self._options("world"), self._is_lazy("world")
         description = "default_pg" if self.name == WORLD_NAME else self.name
-        return Communicator(self.name, description, ranks, self.backend, timeout, *how)
+        ranks = range(self.world_size)
+        return self._device_group(self.name, description, ranks, _AS_USUAL, "world", "world")
 
     def communicators(self, group: _core.PlannedGroup) -> list[Communicator]:
         """The device group, then its twin if it has one."""
         label, ranks = group.label, group.ranks
-        description, on_host = label or self.description, self.timeout_for("gloo")
+        description = label or self.description
         if group.host_only:
-            return [Communicator(group.name, description, ranks, "gloo", on_host)]
+            return [self._host_group(group.name, description, ranks)]
         override = self.overrides.get(label, _AS_USUAL)
-        backend = override.backend or self.backend
-        timeout = override.timeout or self.timeout_for(backend)
-        how = self._binding, self._options(label, ranks), self._is_lazy(description)
-        first = Communicator(group.name, description, ranks, backend, timeout, *how)
+        first = self._device_group(
+            group.name, description, ranks, override, description, label, ranks
+        )
         if group.twin is None:
             return [first]
-        return [first, Communicator(group.twin, f"{description}:cpu", ranks, "gloo", on_host)]
+        return [first, self._host_group(group.twin, f"{description}:cpu", ranks)]
 
-    @property
-    def _binding(self) -> torch.device | None:
-        return self.device if self.bound else None
+    def _host_group(self, name: str, description: str, ranks: Sequence[int]) -> Communicator:
+        return Communicator(name, description, ranks, "gloo", _GLOO, self.timeout_for("gloo"))
 
-    def _is_lazy(self, label: str) -> bool:
-        return self.lazy if isinstance(self.lazy, bool) else label in self.lazy
+    def _device_group(
+        self,
+        name: str,
+        description: str,
+        ranks: Sequence[int],
+        override: Override,
+        lazy_label: str,
+        *option_keys: object,
+    ) -> Communicator:
+        backend, lazy = override.backend or self.backend, self.lazy
+        return Communicator(
+            name,
+            description,
+            ranks,
+            backend,
+            features.libraries(backend),
+            override.timeout or self.timeout_for(backend),
+            self.device if self.bound else None,
+            None if self.pg_options is None else self._options(option_keys),
+            lazy if isinstance(lazy, bool) else lazy_label in lazy,
+        )
 
-    def _options(self, *keys: object) -> object:
-        if self.pg_options is None or not isinstance(self.pg_options, Mapping):
+    def _options(self, keys: Sequence[object]) -> object:
+        if not isinstance(self.pg_options, Mapping):
             return self.pg_options
         return next(
             (self.pg_options[key] for key in reversed(keys) if key in self.pg_options), None
         )
 
 
-@dataclass
-class Venue:
+class Venue(NamedTuple):
     """Where a call's members have met."""
 
     #: A connection that is not otherwise in use, and its address for messages.
@@ -152,18 +164,24 @@ class Venue:
     epoch: int
     #: The job's own store, which the groups are given.
     home: Store
-    #: The store for the ids of the NCCL communicator of this name. It may block.
-    ids: Callable[[str], Store]
+    #: The stores that NCCL's ids are spread over, if any.
+    further: FurtherStores | None
+
+    def ids(self, name: str) -> Store:
+        """The store for the ids of the NCCL communicator of this name. It may block."""
+        return self.store if self.further is None else self.further.require_for(name)
 
 
 #: Calls the roll of these members of a lazy communicator, and returns the store that they met in.
 RollCall = Callable[[Communicator, tuple[int, ...]], Store]
 
 
-@dataclass
-class Built:
+class Built(NamedTuple):
     group: ProcessGroup
-    report: GroupReport
+    spec: Communicator
+    #: Whether it connects at first use, and whether the extension constructed all its backends.
+    on_demand: bool
+    by_extension: bool
     #: Its store, if the group has yet to be entered in torch's tables.
     store: Store | None = None
 
@@ -178,14 +196,14 @@ class Engine(Protocol):
     #: Whether gloo listens at the address given to ``prepare``.
     chooses_address: bool
     #: What else the members must agree on.
-    terms: list[tuple[str, str]]
+    terms: tuple[tuple[str, str], ...]
     #: What ``connect`` goes through, and the index of the one that it is in.
     steps: Sequence[Step]
     step: int
     #: Whether groups go on reading addresses from the store after the commit.
     reads_store_later: bool
 
-    def prepare(self, address: str) -> tuple[_core.Exchange, bytes, bytes] | None:
+    def prepare(self, address: str) -> Addresses | None:
         """Does what needs no peer. Returns the addresses to exchange, if there are any."""
 
     def connect(self, venue: Venue, addresses: list[bytes]) -> None:

@@ -31,10 +31,6 @@ def _is_ours(backend: str) -> bool:
     return all(name == "gloo" or (kind, name) == ("cuda", "nccl") for kind, name in served)
 
 
-def uses_nccl(backends: Sequence[str]) -> bool:
-    return "nccl" in frozenset().union(*map(features.libraries, backends))
-
-
 def load(backends: Sequence[str]) -> list[str]:
     """Loads, and if need be compiles, the C++ for these backends. Returns any fallbacks."""
     for backend in backends:
@@ -42,7 +38,7 @@ def load(backends: Sequence[str]) -> list[str]:
             raise NativeUnavailable(f'{reason}; use engine="torch"')
     private.require_native_names()
     loader.load_host()
-    reason = nccl.fallback_reason() if uses_nccl(backends) else None
+    reason = nccl.fallback_reason() if features.uses_nccl(*backends) else None
     return [reason] if reason else []
 
 
@@ -50,13 +46,11 @@ def choose(asked: str, settings: Settings) -> tuple[str, list[str]]:
     """The engine's name, and the reasons for any fallback."""
     if asked == "none":
         return asked, []
-    backends = settings.backends
+    backends, ignored = settings.backends, []
     devices.require(settings.device)
-    if uses_nccl(backends):
+    if features.uses_nccl(*backends):
         devices.require(torch.device("cuda"))
-    ignored = ["the torch engine has no lazy communicators"] * bool(
-        settings.lazy and uses_nccl(backends)
-    )
+        ignored += ["the torch engine has no lazy communicators"] * bool(settings.lazy)
     if asked == "torch":
         return asked, ignored
     try:

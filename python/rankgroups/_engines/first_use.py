@@ -4,7 +4,6 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
 from datetime import timedelta
 from typing import cast
 
@@ -45,7 +44,7 @@ class FirstUse:
         # The program may have changed the timeout since.
         timeout = (group and features.timeout_of(group)) or spec.timeout
         try:
-            store = self._call_the_roll(replace(spec, timeout=timeout), tuple(members))
+            store = self._call_the_roll(spec._replace(timeout=timeout), tuple(members))
         except BaseException as error:
             self._failure = str(error) or type(error).__name__
             raise

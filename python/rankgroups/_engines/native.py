@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -11,9 +10,11 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _host
+from rankgroups._core import epoch_prefix, later_prefix
 from rankgroups._engines import nccl
 from rankgroups._engines.base import (
     WORLD_NAME,
+    Addresses,
     Built,
     Communicator,
     RollCall,
@@ -25,18 +26,18 @@ from rankgroups._engines.first_use import FirstUse
 from rankgroups._store import network
 from rankgroups._store.calls import OpenStore
 from rankgroups._torch import features
-from rankgroups.report import GroupReport
 
 # A wait for NCCL's ids outlasts the call's deadline, whose error can name a rank.
 _MARGIN = timedelta(minutes=1)
+_HANDSHAKES: Step = ("gloo", "gloo's handshakes", None)
 _TYPES = {"gloo": ProcessGroup.BackendType.GLOO, "nccl": ProcessGroup.BackendType.NCCL}
 
 
 @functools.cache
-def _served(backend: str) -> list[tuple[torch.device, ProcessGroup.BackendType, str]]:
+def _served(backend: str) -> _host.Served:
     """NCCL goes last, which makes it the default backend."""
     served = sorted(features.backend_map(backend).items(), key=lambda pair: pair[1])
-    return [(torch.device(kind), _TYPES[name], name) for kind, name in served]
+    return _host.Served([(torch.device(kind), _TYPES[name], name) for kind, name in served])
 
 
 def assemble(
@@ -53,12 +54,10 @@ def assemble(
         for library, backend in backends.items():
             own = dist.PrefixStore(f"{library}/", store)
             backends[library] = features.debug_wrapped(backend, spec.name, own, spec.timeout)
-    bindings = [
-        (kind, of_backend, backends[name]) for kind, of_backend, name in _served(spec.backend)
-    ]
     if device is not None and device.type not in features.backend_map(spec.backend):
         device = None
-    group = _host.assemble(store, spec.name, spec.description, bindings, device, not lazy)
+    served = _served(spec.backend)
+    group = _host.assemble(store, spec.name, spec.description, served, backends, device, not lazy)
     if bare is not None:
         nccl.finish(spec, bare, lazy)
     return group
@@ -66,6 +65,8 @@ def assemble(
 
 class NativeEngine:
     name = "native"
+    open_store: OpenStore = staticmethod(_host.open_store)
+    step = 0
 
     def __init__(
         self,
@@ -79,66 +80,65 @@ class NativeEngine:
         """
         self._settings, self._communicators, self._patience = settings, communicators, patience
         self._call_the_roll = call_the_roll
-        self._interfaces = network.gloo_interfaces()
-        self._gloo = [c for c in communicators if "gloo" in c.libraries]
-        members = [c.members for c in self._gloo]
-        connect = settings.connect if features.gloo_can_connect_late() else "eager"
+        self._interfaces = interfaces = network.gloo_interfaces()
+        self._gloo: list[Communicator] = []
+        steps, members = [_HANDSHAKES], []
+        for spec in communicators:
+            steps.append(spec.step)
+            if "gloo" in spec.libraries:
+                self._gloo.append(spec)
+                members.append(len(spec.ranks) if spec.name == WORLD_NAME else spec.ranks)
+        self.steps: Sequence[Step] = steps
+        transport = _core.getenv("GLOO_DEVICE_TRANSPORT") or "TCP"
+        # gloo's TLS, UV and ibverbs transports cannot connect late.
+        connect = settings.connect if transport == "TCP" else "eager"
         self._exchange = _core.Exchange(settings.rank, members, connect, _core.PREFETCH_LIMIT)
-        names = [c.name for c in self._gloo]
-        self._on_demand = dict(zip(names, self._exchange.on_demand(), strict=True))
+        self._on_demand: dict[str, bool] = {}
         self._batch: _host.Batch | None = None
-        self._groups: list[tuple[ProcessGroup, Store]] = []
+        self._built: dict[str, Built] = {}
         self._store: Store | None = None
-        self.open_store: OpenStore = _host.open_store
-        self.chooses_address = not self._interfaces
+        self.chooses_address = not interfaces
         self.reads_store_later = self._exchange.reads_later()
-        self.terms = [
-            ("gloo interfaces", str(len(self._interfaces) or 1)),
-            ("gloo transport", os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP")),
-        ]
-        if settings.name != WORLD_NAME and "nccl" in features.libraries(settings.backend):
+        self.terms: tuple[tuple[str, str], ...] = (
+            ("gloo interfaces", str(len(interfaces) or 1)),
+            ("gloo transport", transport),
+        )
+        if settings.name != WORLD_NAME and features.uses_nccl(settings.backend):
             # Separate jobs may run different versions of torch, whose classes cannot meet.
-            self.terms.append(("torch's NCCL class", features.nccl_class().__name__))
-        self.steps: Sequence[Step] = [
-            ("gloo", "gloo's handshakes", None),
-            *(c.step for c in communicators),
-        ]
-        self.step = 0
+            self.terms += (("torch's NCCL class", features.nccl_class().__name__),)
 
-    def prepare(self, address: str) -> tuple[_core.Exchange, bytes, bytes]:
-        settings = self._settings
-        specs = [
-            _host.GlooSpec(
-                c.name, c.ranks, c.ranks.index(settings.rank), self._on_demand[c.name], c.timeout
-            )
-            for c in self._gloo
-        ]
+    def prepare(self, address: str) -> Addresses:
+        settings, specs = self._settings, []
+        for spec, on_demand in zip(self._gloo, self._exchange.on_demand(), strict=True):
+            self._on_demand[spec.name] = on_demand
+            index = spec.ranks.index(settings.rank)
+            specs.append((spec.name, spec.ranks, index, on_demand, spec.timeout))
         # With this set, gloo tells a device's connections apart by rank alone.
-        by_rank = os.environ.get("GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER") in ("1", "True")
-        listen = _host.Listen(self._interfaces, address)
-        self._batch = _host.Batch(specs, listen, settings.share_device and not by_rank)
-        return self._exchange, self._batch.bundle(False), self._batch.bundle(True)
+        by_rank = _core.getenv("GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER") in ("1", "True")
+        shares = settings.share_device and not by_rank
+        self._batch = batch = _host.Batch(specs, self._interfaces, address, shares)
+        return self._exchange, *batch.bundles()
 
     def connect(self, venue: Venue, addresses: list[bytes]) -> None:
         batch, self._store = self._batch, venue.store
         assert batch is not None
-        remote = _host.Remote(venue.store, venue.where, _core.later_prefix(venue.epoch))
-        gloo = dict(zip(self._on_demand, batch.connect(addresses, remote), strict=True))
-        groups: list[tuple[ProcessGroup, Store]] = []
+        gloo = iter(batch.connect(addresses, venue.store, venue.where, later_prefix(venue.epoch)))
+        built = {}
         # One at a time, in the order that all ranks share: NCCL's initialisation blocks.
-        for step, communicator in enumerate(self._communicators, 1):
+        for step, spec in enumerate(self._communicators, 1):
             if self._batch is not batch:
                 return
             self.step = step
-            groups.append(self._assemble(communicator, venue, gloo.get(communicator.name)))
-        self._groups = groups
+            backends = {"gloo": next(gloo)} if "gloo" in spec.libraries else {}
+            built[spec.name] = self._assemble(spec, venue, backends)
+        self._built = built
 
     def _assemble(
-        self, spec: Communicator, venue: Venue, gloo: features.Backend | None
-    ) -> tuple[ProcessGroup, Store]:
-        settings, prefix = self._settings, f"{_core.epoch_prefix(venue.epoch)}/{spec.name}/"
-        store, device = dist.PrefixStore(prefix, venue.home), spec.device
-        backends, first_use = {} if gloo is None else {"gloo": gloo}, None
+        self, spec: Communicator, venue: Venue, backends: dict[str, features.Backend]
+    ) -> Built:
+        settings, prefix = self._settings, f"{epoch_prefix(venue.epoch)}/{spec.name}/"
+        store, device, first_use = dist.PrefixStore(prefix, venue.home), spec.device, None
+        on_demand, by_extension = self._on_demand.get(spec.name, False), True
         if "nccl" in spec.libraries:
             place = (
                 store,
@@ -154,39 +154,25 @@ class NativeEngine:
                 )
             device = nccl.device_for(spec, settings)
             backends["nccl"] = nccl.create(spec, ids, settings, device, self._patience)
+            on_demand, by_extension = bool(first_use), nccl.fallback_reason() is None
         group = assemble(
             spec, store, backends, device, bool(first_use), settings.checks_collectives
         )
         if first_use is not None:
             first_use.attach(group)
-        return group, store
+        return Built(group, spec, on_demand, by_extension, store)
 
     def commit(self) -> dict[str, Built]:
-        built = {
-            spec.name: Built(group, self._report(spec), store)
-            for spec, (group, store) in zip(self._communicators, self._groups, strict=True)
-        }
-        assert self._batch is not None
-        assert self._store is not None
-        for key in self._batch.stray_keys():
+        batch, built, store = self._batch, self._built, self._store
+        assert batch is not None
+        assert store is not None
+        self._batch, self._built, self._store = None, {}, None
+        for key in batch.stray_keys() if len(self._interfaces) > 1 else ():
             with contextlib.suppress(dist.DistError):
-                self._store.delete_key(key)
-        self.cancel()
+                store.delete_key(key)
         return built
 
     def cancel(self) -> None:
-        batch, self._batch, self._groups, self._store = self._batch, None, [], None
+        batch, self._batch, self._built, self._store = self._batch, None, {}, None
         if batch is not None:
             batch.cancel()
-
-    def _report(self, spec: Communicator) -> GroupReport:
-        on_demand, native = self._on_demand.get(spec.name, False), True
-        if "nccl" in spec.libraries:
-            on_demand, native = nccl.is_lazy(spec, self._settings), nccl.fallback_reason() is None
-        connection, constructor = (
-            "on_demand" if on_demand else "eager",
-            "c++" if native else "torch",
-        )
-        return GroupReport(
-            spec.name, spec.description, spec.ranks, spec.backend, connection, constructor
-        )

@@ -13,7 +13,7 @@ class NoEngine:
 
     def __init__(self) -> None:
         self.open_store: OpenStore = open_stock_store
-        self.terms: list[tuple[str, str]] = []
+        self.terms: tuple[tuple[str, str], ...] = ()
         self.steps: Sequence[Step] = ()
 
     def prepare(self, address: str) -> None:

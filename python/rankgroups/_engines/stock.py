@@ -14,7 +14,6 @@ from rankgroups._engines.base import Built, Communicator, Settings, Step, Venue
 from rankgroups._store.calls import OpenStore, open_stock_store
 from rankgroups._torch import devices, features, patches, registry
 from rankgroups.errors import Error, LayoutError
-from rankgroups.report import GroupReport
 
 
 class StockEngine:
@@ -54,7 +53,8 @@ class StockEngine:
         self._made: list[tuple[Communicator | None, ProcessGroup]] = []
         self._connecting = self._cancelled = False
         self.open_store: OpenStore = open_stock_store
-        self.terms = [("torch's groups", registry.name_counters(bool(self._members_only)))]
+        counters = registry.name_counters(bool(self._members_only))
+        self.terms: tuple[tuple[str, str], ...] = (("torch's groups", counters),)
         #: One-rank groups that keep torch's counters level, and must live as long as the others.
         self.stand_ins: list[ProcessGroup] = []
 
@@ -156,9 +156,7 @@ class StockEngine:
                 self.stand_ins.append(group)
                 continue
             on_demand = lazy if spec.libraries == {"gloo"} else group.bound_device_id is None
-            how = (spec.backend, "on_demand" if on_demand else "eager", "torch")
-            report = GroupReport(group.group_name, spec.description, spec.ranks, *how)
-            built[spec.name] = Built(group, report)
+            built[spec.name] = Built(group, spec, on_demand, False)
         self._made = []
         return built
 

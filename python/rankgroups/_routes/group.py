@@ -35,12 +35,12 @@ def new_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reaso
         return stock()
     given, ranks = arguments["backend"], arguments["ranks"]
     backend = str(dist.Backend(given)) if given else world.backend
-    if type(ranks) is not list and isinstance(ranks, Iterator):
+    if type(ranks) not in (list, tuple) and isinstance(ranks, Iterator):
         ranks = arguments["ranks"] = list(ranks)
         stock = functools.partial(cast(Any, patches.new_group.original()), **arguments)
     asked: request.Request | tuple[int, ...] | None = None
     if not (reason := _reason(world, arguments, backend)):
-        options = arguments["backend_options"] if "nccl" in features.libraries(backend) else None
+        options = arguments["backend_options"] if features.uses_nccl(backend) else None
         timeout, device = arguments["timeout"], arguments["device_id"]
         sort = arguments.get("sort_ranks", True)
         try:
@@ -48,8 +48,8 @@ def new_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reaso
                 world, ranks, timeout, backend, options, None, device, sort
             )
         except LayoutError:
-            asked = None
-    if asked is None or asked == ():
+            reason = reasons.UNUSUAL
+    if not asked:
         group = stock()
         record(None if ranks is None else tuple(ranks), backend, None, reason or reasons.UNUSUAL)
         return group
@@ -96,6 +96,8 @@ def patience(world: worlds.World, timeout: timedelta | None, backend: str) -> ti
 
 def _reason(world: worlds.World, arguments: dict[str, Any], backend: str) -> str | None:
     if not isinstance(arguments["group_desc"], (str, NoneType)):
+        return reasons.UNUSUAL
+    if (device := arguments["device_id"]) is not None and getattr(device, "type", "") != "cuda":
         return reasons.UNUSUAL
     if arguments["pg_tag"]:
         return "torch looks tagged groups up by their tag"

@@ -36,7 +36,7 @@ def in_backend(backend: str, options: object) -> str | None:
         return "torchcomms is switched on"
     if reason := choice.unsupported(backend):
         return reason
-    if "nccl" in features.libraries(backend):
+    if features.uses_nccl(backend):
         if not dist.is_nccl_available() or not (
             options is None or features.is_nccl_options(options)
         ):
@@ -60,7 +60,7 @@ def in_world(world: World) -> str | None:
 
 def shares_resources(backend: str, options: object) -> str | None:
     """A fresh communicator would take the memory that a split one is to share."""
-    if "nccl" not in features.libraries(backend):
+    if not features.uses_nccl(backend):
         return None
     if (default := dist.group.WORLD) is None or default.bound_device_id is None:
         return None

@@ -34,7 +34,7 @@ def split_group(arguments: dict[str, Any], stock: Callable[[], Any], record: rea
         record(own, backend, None, reason or reasons.UNUSUAL)
         return stock()
 
-    on_nccl = choice.uses_nccl([backend])
+    on_nccl = features.uses_nccl(backend)
     childs = str(arguments.get("backend") or backend)
     if on_nccl and _is_better_built_afresh(world, parent, childs, arguments):
         made = _build_afresh(world, parent, own, childs, arguments)
@@ -102,5 +102,5 @@ def _build_afresh(
         return dist.GroupMember.NON_GROUP_MEMBER
     device, timeout = parent.bound_device_id or world.accelerator, arguments["timeout"]
     options = arguments["pg_options"] or features.backend_of(parent, device).options
-    asked = request.for_members(own, None, backend, timeout, device, options)
+    asked = request.for_members(world, own, None, backend, timeout, device, options)
     return groups.build(asked, timeout, arguments["group_desc"] or f"{parent.group_desc}:split", "")

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 from rankgroups._call import pipeline, request
-from rankgroups._engines import choice
 from rankgroups._engines.base import WORLD_NAME, Settings
 from rankgroups._routes import reasons
 from rankgroups._store import calls, endpoint, network
@@ -42,9 +41,9 @@ def init_process_group(
     except _LeftToTorch as left:
         reason = str(left)
     else:
-        report = pipeline.run(asked).report
+        engine = pipeline.run(asked).engine
         asked.world.is_routed = True
-        if report.engine == "torch":
+        if engine.name == "torch":
             asked.world.native_unavailable = "the C++ module is not available"
         record(None, asked.settings.backend, WORLD_NAME)
         return
@@ -64,7 +63,7 @@ def _request(arguments: dict[str, Any]) -> request.Request:
         reason = reasons.in_arguments(patches.init_process_group, arguments, _KNOWN)
         if reason := reason or reasons.in_backend(backend, options):
             raise _LeftToTorch(reason)
-        if choice.uses_nccl([backend]):
+        if features.uses_nccl(backend):
             devices.require(torch.device("cuda"))
         if device is not None and device.type not in features.backend_map(backend):
             raise _LeftToTorch(reasons.UNUSUAL)
@@ -75,7 +74,7 @@ def _request(arguments: dict[str, Any]) -> request.Request:
     settings = Settings(
         rank, size, device or devices.CPU, device is not None, backend, True, arguments["timeout"]
     )
-    if choice.uses_nccl([backend]):
+    if features.uses_nccl(backend):
         settings.pg_options = options
     asked = request.for_new_world("init_process_group", source, settings, None)
     asked.world.init_method = None if store is not None else init_method or "env://"

@@ -2,16 +2,14 @@
 
 import contextlib
 import os
-import socket
 import threading
-from dataclasses import dataclass
 from datetime import timedelta
 
 import torch.distributed as dist
 from torch.distributed import Store
 
 from rankgroups import _environment
-from rankgroups._clock import Clock
+from rankgroups._core import Clock, Location
 from rankgroups._store import calls, dial, network
 from rankgroups._store.endpoint import (
     Endpoint,
@@ -21,25 +19,6 @@ from rankgroups._store.endpoint import (
     same_host,
 )
 from rankgroups.errors import Error, LayoutError, PeerFailed, StartupTimeout
-
-
-@dataclass
-class Location:
-    """What peers are told about this process."""
-
-    host: str
-    pid: int
-    #: Where gloo listens; empty if GLOO_SOCKET_IFNAME or torch decides.
-    address: str
-    on_loopback: bool
-    #: The store's address, if it was reached over a network.
-    store_address: str | None
-    store: str
-    hosts_store: bool
-    beacon: tuple[str, int] | None
-    #: Whether the call meets on a further store, and where this process serves one.
-    is_further: bool = False
-    serves: tuple[str, int] | None = None
 
 
 class Connection:
@@ -63,6 +42,7 @@ class Connection:
         self._source: str | None = None
         self._in_use, self._usual_timeout = threading.Lock(), timedelta()
         self._missing: str | None = None
+        self._locations: dict[bool, Location] = {}
         #: Where gloo is to listen, in place of the address that routes to the store.
         self.gloo_address: str | None = None
         self._place = _place_of(source)
@@ -107,7 +87,7 @@ class Connection:
         except dial.Unreachable as cause:
             raise self._unreachable(cause, clock) from None
         store.set_timeout(timeout)
-        self._store = self._prefixed(store)
+        self._store, self._locations = self._prefixed(store), {}
 
     def _prefixed(self, store: Store) -> Store:
         return store if self._prefix is None else dist.PrefixStore(self._prefix, store)
@@ -133,8 +113,9 @@ class Connection:
         """
         if not self._in_use.acquire(blocking=False):
             return False
-        self._usual_timeout = calls.root_store(self.store).timeout  # type: ignore[attr-defined]
-        self.store.set_timeout(max(self._usual_timeout, timedelta(seconds=seconds)))
+        store = self.store
+        self._usual_timeout = calls.root_store(store).timeout  # type: ignore[attr-defined]
+        store.set_timeout(max(self._usual_timeout, timedelta(0, seconds)))
         return True
 
     def release(self, is_free: bool) -> None:
@@ -147,16 +128,18 @@ class Connection:
         one, it leaves gloo's address to torch.
         """
         if self._source and network.is_loopback(self._source):
-            self._address, self._source = address, ""
+            self._address, self._source, self._locations = address, "", {}
             with contextlib.suppress(OSError):
                 self._source = network.source_for(address) if address else ""
         return not (self._source and network.is_loopback(self._source))
 
-    def location(self, chooses_address: bool, beacon: tuple[str, int] | None = None) -> Location:
+    def location(self, chooses_address: bool) -> Location:
+        if known := self._locations.get(chooses_address):
+            return known
         address = (self.gloo_address or self.local_address()) if chooses_address else ""
         remote = self._address is not None and not network.is_loopback(self._address)
         agent = isinstance(self._endpoint, TcpEndpoint) and self._endpoint.agent
-        return Location(
+        here = self._locations[chooses_address] = Location(
             host=_environment.host(),
             pid=os.getpid(),
             address=address,
@@ -164,15 +147,8 @@ class Connection:
             store_address=self._address if remote else None,
             store=self.where,
             hosts_store=self._rank == 0 and not agent,
-            beacon=beacon,
         )
-
-    def beacon(self) -> socket.socket | None:
-        """A port to keep open during a call, so that peers can tell if this process dies."""
-        try:
-            return network.open_port(address) if (address := self.local_address()) else None
-        except OSError:
-            return None
+        return here
 
     def narrowness(self) -> str:
         """What to add to an error about absent ranks, if they cannot have reached this store."""

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import Store
 
 from rankgroups import _threads
-from rankgroups._clock import TICK_SECONDS, Clock
+from rankgroups._core import TICK_SECONDS, Clock
 from rankgroups._store import network
 from rankgroups._store.calls import OpenStore, open_stock_store
 from rankgroups._store.endpoint import HandlerEndpoint, TcpEndpoint, has_agent_at

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed import Store
 
 from rankgroups import _core
-from rankgroups._clock import Clock
+from rankgroups._core import Clock
 from rankgroups._store import calls, dial, network
 from rankgroups._store.connection import Connection
 from rankgroups._store.endpoint import TcpEndpoint
@@ -19,6 +19,10 @@ from rankgroups.errors import PeerFailed
 _CONNECT_SECONDS = 10.0
 # Descriptors that a server leaves to its own program, beyond one for every rank of the job.
 _SPARE_DESCRIPTORS = 1024
+
+#: Each starts with the index of a store.
+Writes = list[tuple[int, str, bytes]]
+Reads = list[tuple[int, list[str]]]
 
 _log = logging.getLogger("rankgroups")
 
@@ -68,9 +72,7 @@ class FurtherStores:
         index = _core.store_for(name, len(self.servers))
         return None if index is None else self.servers[index]
 
-    def relay(
-        self, writes: list[tuple[int, str, bytes]], reads: list[tuple[int, list[str]]]
-    ) -> list[bytes]:
+    def relay(self, writes: Writes, reads: Reads) -> list[bytes]:
         """Writes to the stores of these indices, and then reads, blocking for each key."""
         for index, key, value in writes:
             self.require(index).set(key, value)  # type: ignore[arg-type]
@@ -86,6 +88,11 @@ class FurtherStores:
                 f"rank {self._rank} cannot reach the further store at {server}. If that rank is "
                 "running, open its host's ports or set RANKGROUPS_RANKS_PER_STORE=0."
             ) from error
+
+    def require_for(self, name: str) -> Store:
+        index = _core.store_for(name, len(self.servers))
+        assert index is not None
+        return self.require(index)
 
     def find(self, name: str, clock: Clock) -> Connection | None:
         """The store for ``name``, if there are any and it can be reached soon."""

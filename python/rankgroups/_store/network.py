@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 import select
 import socket
 import struct
@@ -10,10 +9,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from rankgroups._core import getenv
+
 
 def gloo_interfaces() -> list[str]:
     """Read as torch reads it."""
-    names = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    names = getenv("GLOO_SOCKET_IFNAME")
     return names.split(",") if len(names) > 1 else []
 
 
@@ -78,18 +79,6 @@ def listen(address: str | None, port: int) -> socket.socket:
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
     return socket.create_server(("", port), family=family, backlog=backlog, dualstack_ipv6=both)
-
-
-def open_port(address: str) -> socket.socket:
-    """Any free port at this numeric address, for connections that are never accepted."""
-    listener = socket.socket(_family(address))
-    try:
-        listener.bind(_target(address, 0))
-        listener.listen()
-    except OSError:
-        listener.close()
-        raise
-    return listener
 
 
 def probe(address: str, port: int, timeout: float) -> None:

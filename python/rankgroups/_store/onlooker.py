@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from rankgroups import _core
-from rankgroups._clock import Clock
+from rankgroups._core import Clock
 from rankgroups._store import calls, dial, network
 from rankgroups._store.endpoint import TcpEndpoint
 from rankgroups.errors import Error

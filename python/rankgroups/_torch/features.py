@@ -4,7 +4,6 @@ import copy
 import functools
 import importlib
 import inspect
-import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias, cast
@@ -15,6 +14,9 @@ from torch.distributed import ProcessGroup, Store, constants
 
 from rankgroups._torch import private
 from rankgroups._torch.private import bindings, c10d
+
+# torch.distributed has a function under this module's name.
+_rendezvous = importlib.import_module("torch.distributed.rendezvous")
 
 Backend: TypeAlias = torch._C._distributed_c10d.Backend
 
@@ -61,13 +63,17 @@ def libraries(backend: str) -> frozenset[str]:
     return frozenset(backend_map(backend).values())
 
 
+@functools.cache
+def uses_nccl(*backends: str) -> bool:
+    return any("nccl" in libraries(backend) for backend in backends)
+
+
 def default_init_method() -> str | None:
     return cast(str | None, getattr(c10d, "_default_pg_init_method", None))
 
 
 def _rendezvous_handler(scheme: str) -> object:
-    module = importlib.import_module("torch.distributed.rendezvous")
-    return getattr(module, "_rendezvous_handlers", {}).get(scheme)
+    return getattr(_rendezvous, "_rendezvous_handlers", {}).get(scheme)
 
 
 def has_rendezvous_handler(scheme: str) -> bool:
@@ -102,11 +108,6 @@ def host_barrier(group: ProcessGroup) -> None:
     work = cast(Any, group).barrier(opts=options)
     if work is not None:
         work.wait()
-
-
-def gloo_can_connect_late() -> bool:
-    """Its TLS, UV and ibverbs transports cannot."""
-    return os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") == "TCP"
 
 
 def uses_torchcomms() -> bool:

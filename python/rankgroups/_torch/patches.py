@@ -107,7 +107,7 @@ class Patch:
                 f"this torch has no {self.name}, so its calls cannot be routed; upgrade "
                 "rankgroups, or call init_dist"
             )
-        bind = _binder(original)
+        bind, forward = self._stand_ins
 
         def dispatch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             stock = functools.partial(original, *args, **kwargs)
@@ -118,8 +118,14 @@ class Patch:
             return stock() if arguments is None else handler(arguments, stock)
 
         target.__kwdefaults__ = {"_rankgroups": dispatch}
-        target.__code__ = _forward.__code__.replace(co_name=self.name)
+        target.__code__ = forward
         vars(target)["__wrapped__"] = original
+
+    @functools.cached_property
+    def _stand_ins(self) -> tuple[Callable[..., dict[str, Any]], types.CodeType]:
+        """What names the original's arguments, and the code that takes its place."""
+        assert self._original is not None
+        return _binder(self._original), _forward.__code__.replace(co_name=self.name)
 
     def remove(self) -> None:
         if self._target is not None and self._original is not None:
@@ -143,7 +149,12 @@ new_group = Patch("_new_group_with_tag")
 split_group = Patch("split_group")
 _hash_ranks = Patch("_hash_ranks_to_str")
 
-_thread = threading.local()
+
+class _Thread(threading.local):
+    unrouted = False
+
+
+_thread = _Thread()
 
 
 @contextlib.contextmanager
@@ -157,7 +168,7 @@ def unrouted() -> Iterator[None]:
 
 
 def is_unrouted() -> bool:
-    return getattr(_thread, "unrouted", False)
+    return _thread.unrouted
 
 
 def salt_is_table_size() -> bool:

@@ -36,6 +36,10 @@ def is_registered(group: ProcessGroup) -> bool:
 def register(group: ProcessGroup, store: Store, backend: str, ranks: Sequence[int]) -> None:
     """Enters a group in torch's tables as ``new_group`` would."""
     _enter(group, store, backend, ranks)
+    _keep_out_of_salt(group)
+
+
+def _keep_out_of_salt(group: ProcessGroup) -> None:
     _ours.add(group)
     patches.salt_with(_torchs_groups)
 
@@ -59,8 +63,7 @@ class _RanksApart(dict[int, int]):
 def register_apart(group: ProcessGroup, store: Store, backend: str) -> None:
     """Its ranks are not the job's, so nothing may find it by them or record them."""
     _list(group, store, backend, _RanksApart(group), [f"user:{group.group_name}"])
-    _ours.add(group)
-    patches.salt_with(_torchs_groups)
+    _keep_out_of_salt(group)
 
 
 def is_apart(group: ProcessGroup) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from rankgroups import _core, _environment
-from rankgroups._clock import Clock
+from rankgroups._core import Clock
 from rankgroups._store import endpoint
 from rankgroups._store.calls import open_stock_store, peek
 from rankgroups._store.connection import Connection

@@ -1,18 +1,19 @@
+use std::net::TcpListener;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use rankgroups_core::Rank;
 use rankgroups_core::checkin::{
-    self as checkin, Beacon, Config, Epoch, Identity, Keys, Leases, Machine, Origin, Quick, Route,
-    Step, Terms, Time,
+    self as checkin, Beacon, Config, Epoch, Identity, Keys, Machine, Quick,
 };
 use rankgroups_core::exchange::Shelf;
-use rankgroups_core::{Members, Rank, ranks};
+use rankgroups_driver::lock;
 
-use crate::layout::Layout;
-use crate::messages::{Reply, Request, Verdict};
-use crate::plan::{Exchange, Group};
+use crate::call::{Call, Location};
+use crate::clock::Clock;
+use crate::plan::Exchange;
+use crate::verdict::Verdict;
 
 #[pyfunction]
 pub fn epoch_prefix(epoch: Epoch) -> String {
@@ -34,171 +35,93 @@ pub fn store_for(name: &str, count: usize) -> Option<usize> {
     checkin::store_for(name, count)
 }
 
-type Labelled = (Option<String>, Group);
-
-/// Read from the attributes of `rankgroups._checkin.attempt.Call`.
-#[derive(FromPyObject)]
-struct Call<'py> {
-    key: String,
-    world_epoch: Option<Epoch>,
-    subject: String,
-    members: Group,
-    rank: Rank,
-    settings: Vec<(String, String)>,
-    layout: PyRef<'py, Layout>,
-    job: Option<String>,
-    hints: Vec<(String, String)>,
-    recurring: bool,
-    quick: bool,
-    commits: bool,
-    neighbours: Vec<Rank>,
-    quick_attempt: Option<PyRef<'py, CheckIn>>,
-    steps: Vec<(String, String, Option<Labelled>)>,
-    unrouted_key: Option<String>,
-    leases: (u64, Vec<Epoch>, Vec<Epoch>),
-}
-
-/// Read from the attributes of `rankgroups._store.connection.Location`.
-#[derive(FromPyObject)]
-struct Location {
-    host: String,
-    pid: u32,
-    address: String,
-    on_loopback: bool,
-    store_address: Option<String>,
-    store: String,
-    hosts_store: bool,
-    beacon: Option<(String, u16)>,
-    is_further: bool,
-    serves: Option<(String, u16)>,
-}
-
+/// One attempt.
 #[pyclass(frozen, module = "rankgroups._core")]
 pub struct CheckIn {
-    machine: Mutex<Machine>,
+    pub machine: Arc<Mutex<Machine>>,
+    beacon: Mutex<Option<TcpListener>>,
     #[pyo3(get)]
     takes_lease: bool,
 }
 
 impl CheckIn {
     fn machine(&self) -> MutexGuard<'_, Machine> {
-        self.machine
-            .lock()
-            .unwrap_or_else(std::sync::PoisonError::into_inner)
+        lock(&self.machine)
     }
+}
+
+/// A port at this numeric address, for connections that are never accepted.
+fn open_beacon(address: String) -> Option<(TcpListener, Beacon)> {
+    let listener = TcpListener::bind((address.as_str(), 0)).ok()?;
+    let port = listener.local_addr().ok()?.port();
+    Some((listener, Beacon { address, port }))
 }
 
 #[pymethods]
 impl CheckIn {
     #[new]
+    #[expect(clippy::too_many_arguments)]
     fn new(
-        call: Call,
-        here: Location,
-        nonce: Epoch,
-        avoid: Option<Epoch>,
-        started_and_timeout: (f64, f64),
+        call: &Call,
+        here: &Location,
+        clock: &Clock,
         exchange: Option<(PyRef<Exchange>, &[u8], &[u8])>,
+        beacon_at: String,
+        serves: Option<(String, u16)>,
+        further_store: Option<String>,
+        nonce: Option<Epoch>,
+        avoid: Option<Epoch>,
+        quick_attempt: Option<&Self>,
     ) -> Self {
-        let (started, timeout) = started_and_timeout;
-        let (holder, live, expired) = call.leases;
-        let members: Members = call.members.into();
+        let own = call.config.clone();
         let (wanted, carries, now, later) = exchange
-            .map(|(e, now, later)| {
-                (
-                    e.0.wanted.clone(),
-                    e.0.carries(&members),
-                    now.into(),
-                    later.into(),
-                )
-            })
+            .map(|(e, now, later)| (e.0.wanted.clone(), e.0.carries(&own.members), now, later))
             .unwrap_or_default();
-        let beacon = |(address, port)| Beacon { address, port };
-        let shelves: [(Shelf, Vec<u8>); 2] = [(Shelf::Now, now), (Shelf::Later, later)];
-        let route = match (here.on_loopback, here.store_address) {
-            (true, _) => Route::Loopback,
-            (false, Some(address)) => Route::Network(address),
-            (false, None) => Route::Fixed,
-        };
+        let shelves = [(Shelf::Now, now), (Shelf::Later, later)].into_iter();
+        let shelves = shelves.filter(|(_, value)| !value.is_empty());
+        let beacon_at = Some(beacon_at).filter(|address| !address.is_empty());
+        let (listener, beacon) = beacon_at.and_then(open_beacon).unzip();
         let config = Config {
-            keys: match call.world_epoch {
-                Some(epoch) => Keys::in_world(epoch, &call.key),
-                None => Keys::new(&call.key),
-            },
-            quick: call.quick.then_some(Quick {
+            quick: nonce.is_none().then_some(Quick {
                 commits: call.commits,
-                on_further_store: here.is_further,
+                on_further_store: further_store.is_some(),
             }),
-            signers: call
-                .quick_attempt
+            signers: quick_attempt
                 .map(|earlier| earlier.machine().signers())
                 .unwrap_or_default(),
-            members,
-            rank: call.rank,
-            subject: call.subject,
-            terms: Arc::new(Terms::new(&call.settings, &call.layout.0)),
-            origin: Origin {
-                job: call.job,
-                hints: call.hints,
-            },
-            layout: call.layout.0.clone().into(),
             identity: Identity {
-                host: here.host,
+                host: here.host.clone(),
                 pid: here.pid,
-                address: here.address,
-                route,
-                beacon: here.beacon.map(beacon),
-                neighbours: ranks::runs(&ranks::sorted(&call.neighbours)),
+                address: here.address.clone(),
+                route: here.route(),
+                beacon,
+                ..own.identity
             },
-            store: here.store,
-            nonce,
+            store: further_store.unwrap_or_else(|| here.store.clone()),
+            nonce: nonce.unwrap_or_default(),
             avoid,
-            started: Duration::from_secs_f64(started),
-            timeout: Duration::from_secs_f64(timeout),
-            recurring: call.recurring,
+            started: clock.clock.started(),
+            timeout: Duration::from_secs_f64(clock.timeout),
             hosts_store: here.hosts_store,
-            addresses: shelves
-                .into_iter()
-                .filter(|(_, value)| !value.is_empty())
-                .collect(),
+            addresses: Vec::from_iter(shelves.map(|(shelf, value)| (shelf, value.into()))),
             wanted,
             carries,
-            serves: here.serves.map(beacon),
-            leases: Leases {
-                holder,
-                live,
-                expired,
-            },
-            steps: Vec::from_iter(call.steps.into_iter().map(|(name, what, group)| Step {
-                name,
-                what,
-                group: group.map(|(label, members)| (label, members.into())),
-            })),
-            unrouted_key: call.unrouted_key,
+            serves: serves.map(|(address, port)| Beacon { address, port }),
+            ..own
         };
         Self {
             takes_lease: config.takes_lease(),
-            machine: Mutex::new(Machine::new(config)),
+            machine: Arc::new(Mutex::new(Machine::new(config))),
+            beacon: Mutex::new(listener),
         }
     }
 
-    fn resume(
-        &self,
-        running: f64,
-        suspended: f64,
-        reply: Option<&Reply>,
-    ) -> PyResult<Option<Request>> {
-        let time = Time {
-            running: Duration::from_secs_f64(running),
-            suspended: Duration::from_secs_f64(suspended),
-        };
-        match self.machine().resume(time, reply.map(Into::into)) {
-            Ok(request) => Ok(request.map(Into::into)),
-            Err(error) => Err(PyTypeError::new_err(error.to_string())),
-        }
+    fn close_beacon(&self) {
+        lock(&self.beacon).take();
     }
 
-    fn store_is_lost_at(&self) -> f64 {
-        self.machine().store_is_lost_at().as_secs_f64()
+    fn has_committed(&self) -> bool {
+        self.machine().outcome() == Some(Ok(()))
     }
 
     fn abort(&self, reason: String) {

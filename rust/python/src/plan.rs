@@ -1,6 +1,6 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyInt, PyTuple};
 use rankgroups_core::exchange::{self, Mode, Shelf};
 use rankgroups_core::{self as core, Members, Rank, ranks};
 
@@ -8,18 +8,16 @@ use crate::layout::Layout;
 use crate::layout_error;
 
 /// The world is given by its size, any other group by its ranks.
-#[derive(FromPyObject)]
-pub enum Group {
-    World(u32),
-    Listed(Vec<Rank>),
-}
+pub struct Group(pub Members);
 
-impl From<Group> for Members {
-    fn from(group: Group) -> Self {
-        match group {
-            Group::World(size) => Self::World(size),
-            Group::Listed(ranks) => Self::Listed(ranks.into()),
-        }
+impl<'py> FromPyObject<'_, 'py> for Group {
+    type Error = PyErr;
+
+    fn extract(group: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        Ok(Self(match group.is_instance_of::<PyInt>() {
+            true => Members::World(group.extract()?),
+            false => Members::Listed(group.extract::<Vec<Rank>>()?.into()),
+        }))
     }
 }
 
@@ -127,7 +125,7 @@ pub struct Exchange(pub exchange::Exchange);
 impl Exchange {
     #[new]
     fn new(rank: Rank, groups: Vec<Group>, connect: &str, prefetch_limit: u32) -> PyResult<Self> {
-        let groups: Vec<Members> = groups.into_iter().map(Members::from).collect();
+        let groups: Vec<Members> = groups.into_iter().map(|group| group.0).collect();
         Ok(Self(exchange::Exchange::new(
             rank,
             &groups,

@@ -11,7 +11,7 @@ use crate::Rank;
 use crate::exchange::Shelf;
 
 /// Changes with the protocol, so that different releases refuse each other.
-const MAGIC: &[u8; 4] = b"RGv3";
+const MAGIC: &[u8; 4] = b"RGv4";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Head {

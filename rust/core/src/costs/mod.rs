@@ -205,7 +205,7 @@ impl Script {
             costs.add(op.traffic(), None);
         }
         for Communicator { members, .. } in self.held_by(rank).filter(|c| c.gloo) {
-            let (size, bytes) = (u64::from(members.size()), address_bytes(members, false));
+            let (size, bytes) = (u64::from(members.size()), address_bytes(members));
             // One write; then for each member a wait, and a read that waits again.
             let traffic = Traffic {
                 requests: 1 + 3 * size,

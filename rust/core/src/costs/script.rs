@@ -15,6 +15,9 @@ use crate::{Layout, Members, Rank};
 /// What gloo publishes: a host name and a socket address, and a number per peer if it is eager.
 const GLOO_ADDRESS_BYTES: u64 = 168;
 const GLOO_BYTES_PER_PEER: u64 = 8;
+/// The same among our addresses, where runs of zeros are squeezed.
+const SQUEEZED_ADDRESS_BYTES: u64 = 44;
+const SQUEEZED_BYTES_PER_PEER: u64 = 3;
 /// A group's name and gloo's own key, as the key of such a value.
 pub(super) const KEY_BYTES: u64 = 48;
 
@@ -201,14 +204,16 @@ fn addresses(groups: &[Members], exchange: &Exchange) -> Vec<(Shelf, Vec<u8>)> {
     let value = |shelf: Shelf| {
         let shelved = groups.iter().zip(&exchange.shelves);
         let shelved = shelved.filter(|&(_, &own)| own == shelf);
-        let bytes = shelved.map(|(m, _)| KEY_BYTES + address_bytes(m, shelf == Shelf::Later));
+        let per_peer = SQUEEZED_BYTES_PER_PEER * u64::from(shelf == Shelf::Now);
+        let bytes = shelved.map(|(members, _)| {
+            KEY_BYTES + SQUEEZED_ADDRESS_BYTES + per_peer * u64::from(members.size())
+        });
         let bytes = bytes.sum::<u64>() as usize;
         (bytes > 0).then(|| (shelf, vec![0; bytes]))
     };
     Vec::from_iter([Shelf::Now, Shelf::Later].into_iter().filter_map(value))
 }
 
-pub(super) fn address_bytes(members: &Members, on_demand: bool) -> u64 {
-    let peers = if on_demand { 0 } else { members.size() };
-    GLOO_ADDRESS_BYTES + GLOO_BYTES_PER_PEER * u64::from(peers)
+pub(super) fn address_bytes(members: &Members) -> u64 {
+    GLOO_ADDRESS_BYTES + GLOO_BYTES_PER_PEER * u64::from(members.size())
 }

@@ -1,0 +1,51 @@
+"""What a member tells the others of its call."""
+
+from collections.abc import Sequence
+
+from rankgroups import _core, _environment
+from rankgroups._call.request import Request
+from rankgroups._engines.base import Engine, Settings
+
+Terms = Sequence[tuple[str, str]]
+
+
+def call(asked: Request, key: str, engine: Engine | None) -> _core.Call:
+    """Without an engine, the call is only for telling them of a failure."""
+    world, settings = asked.world, asked.settings
+    meets_strangers = asked.meets_strangers
+    return _core.Call(
+        key,
+        world.epoch,
+        asked.subject,
+        asked.members or settings.world_size,
+        settings.rank,
+        asked.layout,
+        [*_terms(settings, engine), *asked.terms] if engine else (),
+        engine.steps if engine else (),
+        world.review_leases() if engine else (0, (), ()),
+        asked.makes_world,
+        asked.all_or_nothing,
+        world.job,
+        [*asked.hints, *_environment.launch_ids()] if meets_strangers else asked.hints,
+        asked.neighbours() if meets_strangers else (),
+        None if world.is_routed else asked.unrouted_key,
+    )
+
+
+def _terms(settings: Settings, engine: Engine) -> Terms:
+    """What members must agree on, besides the layout."""
+    backend, lazy = settings.backend, settings.lazy
+    if settings.overrides:
+        named = sorted((str(key), o.backend) for key, o in settings.overrides.items() if o.backend)
+        backend += "".join(f", {name} for {key}" for key, name in named)
+    return (
+        ("engine", engine.name),
+        ("world_size", f"{settings.world_size}"),
+        ("backend", backend),
+        ("bound to a device", f"{settings.bound}"),
+        ("mixed", f"{settings.single}"),
+        ("connect", settings.connect),
+        ("lazy", f"{lazy if isinstance(lazy, bool) else sorted(lazy)}"),
+        ("TORCH_DISTRIBUTED_DEBUG is DETAIL", f"{settings.checks_collectives}"),
+        *engine.terms,
+    )
