@@ -62,3 +62,25 @@ def test_an_error_of_a_python_store_reaches_the_caller_and_no_thread_stays_liste
         assert threading.enumerate() == listed
 
     job.run(1, main)
+
+
+@pytest.mark.parametrize("world", ["store=Polling(), rank=0, world_size=2", "store=alone, **first"])
+def test_the_exit_is_clean_while_a_worker_runs_python_code(world):
+    program = f"""
+import logging, threading, time, torch.distributed as dist, rankgroups as rg
+rg.load_native()
+alone, first, entered = dist.HashStore(), dict(rank=0, world_size=2), threading.Event()
+def poll(*_):
+    entered.set()
+    while True:
+        time.sleep(0.001)
+class Polling(dist.PrefixStore):
+    def __init__(self):
+        super().__init__("", alone)
+    wait = poll
+logging.getLogger("rankgroups").addFilter(poll)
+threading.Thread(target=lambda: rg.init_dist([], {world}, timeout=4), daemon=True).start()
+assert entered.wait(30)
+"""
+    result = harness.command("-c", program)
+    assert result.returncode == 0, result.stderr

@@ -170,3 +170,19 @@ def test_a_stranded_constructor_does_not_block_the_exit(job):
     assert result.returncode == 1, result.stderr
     assert "StartupTimeout" in result.stderr
     assert "still connecting" in result.stderr
+
+
+def test_a_forked_child_exits_and_leaves_the_groups_working():
+    program = """
+import os, signal, sys, torch.distributed as dist, rankgroups as rg
+groups = rg.init_dist([], store=dist.HashStore(), rank=0, world_size=1)
+group = rg.new_group([0])
+if not (child := os.fork()):
+    signal.alarm(20)
+    sys.exit(0)
+assert os.waitpid(child, 0)[1] == 0
+dist.barrier()
+dist.barrier(group)
+"""
+    result = harness.command("-c", program)
+    assert result.returncode == 0, result.stderr

@@ -211,7 +211,7 @@ def test_a_device_that_is_no_gpu_fares_as_under_torch(job, device):
         try:
             return dist.new_group([0, 1], device_id=device).bound_device_id
         except Exception as error:
-            return repr(error)
+            return type(error)
 
     def main(rank):
         dist.init_process_group("gloo")

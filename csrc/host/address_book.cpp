@@ -3,6 +3,8 @@
 #include <future>
 #include <thread>
 
+#include "listener.h"
+
 namespace rankgroups {
 namespace {
 
@@ -14,7 +16,7 @@ class BookView : public c10d::Store {
       : book_(std::move(book)), spec_(std::move(spec)), reader_(std::move(reader)) {}
 
   void set(const std::string& key, const Bytes& value) override {
-    book_->write(*spec_, key, value);
+    book_->write(*spec_, key, with_clean_padding(value));
   }
   Bytes get(const std::string& key) override {
     return reader_ ? reader_(key) : book_->read(*spec_, key);
@@ -113,12 +115,12 @@ void AddressBook::write(const GlooSpec& spec, const std::string& key, const Byte
   std::unique_lock lock(mutex_);
   known_[entry] = value;
   if (state_ != State::kOpen) {
-    (spec.on_demand ? own_later_ : own_now_)[entry] = value;
+    (spec.on_demand ? own_later_ : own_now_)[entry] = squeeze(value);
     return;
   }
   const auto stray_key = stray_keys_.emplace_back(remote_.later_prefix + entry);
   lock.unlock();
-  remote_.store->set(stray_key, pack({{entry, value}}));
+  remote_.store->set(stray_key, pack({{entry, squeeze(value)}}));
 }
 
 Bytes AddressBook::read(const GlooSpec& spec, const std::string& key) {
@@ -149,10 +151,11 @@ void AddressBook::take_in(std::string_view bundle) {
   TORCH_CHECK(entries, "the store holds a truncated or foreign value as a peer's addresses; ",
               "use a store that nothing else writes rankgroups' keys to");
   // A peer's bundle also covers its groups that this rank is not in.
-  std::erase_if(*entries, [&](const auto& entry) {
-    return !groups_.contains(entry.first.substr(0, entry.first.find('/')));
-  });
-  known_.merge(*entries);
+  for (const auto& [entry, value] : *entries) {
+    if (groups_.contains(entry.substr(0, entry.find('/')))) {
+      known_.try_emplace(entry, expand(value));
+    }
+  }
 }
 
 std::optional<Bytes> AddressBook::find(const GlooSpec& spec, const std::string& key) {

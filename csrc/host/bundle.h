@@ -14,4 +14,8 @@ std::string pack(const Entries& entries);
 // damaged bundle must stop here: it gives nothing.
 std::optional<Entries> unpack(std::string_view bytes);
 
+// For values that are mostly zeros: each run of them becomes one zero and the run's length.
+Bytes squeeze(const Bytes& value);
+Bytes expand(const Bytes& squeezed);
+
 }  // namespace rankgroups

@@ -10,13 +10,20 @@ namespace rankgroups {
 namespace {
 
 // The value is a host name and then an address, each after its length.
-size_t address_offset(const Bytes& published) {
+std::optional<size_t> find_address(const Bytes& published) {
   constexpr size_t kFixed = 2 * sizeof(size_t) + sizeof(sockaddr_storage);
   size_t name_length = 0;
   std::memcpy(&name_length, published.data(), std::min(sizeof name_length, published.size()));
-  TORCH_CHECK(published.size() >= kFixed && name_length <= published.size() - kFixed,
-              "this gloo publishes addresses in an unknown form; pass connect=\"eager\"");
+  if (published.size() < kFixed || name_length > published.size() - kFixed) {
+    return std::nullopt;
+  }
   return 2 * sizeof(size_t) + name_length;
+}
+
+size_t address_offset(const Bytes& published) {
+  const auto offset = find_address(published);
+  TORCH_CHECK(offset, "this gloo publishes addresses in an unknown form; pass connect=\"eager\"");
+  return *offset;
 }
 
 }  // namespace
@@ -25,6 +32,23 @@ sockaddr_storage listener_in(const Bytes& published) {
   sockaddr_storage address;
   std::memcpy(&address, published.data() + address_offset(published), sizeof address);
   return address;
+}
+
+Bytes with_clean_padding(Bytes own) {
+  const auto offset = find_address(own);
+  if (!offset) {
+    return own;
+  }
+  // A socket address and a sequence number, in the TCP transports.
+  size_t length = 0;
+  std::memcpy(&length, own.data() + *offset - sizeof length, sizeof length);
+  const auto family = listener_in(own).ss_family;
+  if (length == sizeof(sockaddr_storage) + sizeof(ssize_t) &&
+      (family == AF_INET || family == AF_INET6)) {
+    const auto used = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+    std::memset(own.data() + *offset + used, 0, sizeof(sockaddr_storage) - used);
+  }
+  return own;
 }
 
 Bytes never_dialled(Bytes own) {

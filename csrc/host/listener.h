@@ -10,6 +10,9 @@ namespace rankgroups {
 // The socket address in the value that gloo publishes.
 sockaddr_storage listener_in(const Bytes& published);
 
+// gloo publishes whatever lay on its stack as the padding of an address. This has zeros there.
+Bytes with_clean_padding(Bytes own);
+
 // `own`, with the highest IP address that there is. Of two peers gloo lets the higher one dial, so
 // it will only ever wait for a peer that has this value.
 Bytes never_dialled(Bytes own);

@@ -1,7 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, final
-
-from torch.distributed import Store
+from typing import Any, TypeAlias, final
 
 from rankgroups._checkin.attempt import Leases
 from rankgroups._checkin.driver import Host
@@ -205,15 +203,19 @@ class CheckIn:
 
 @final
 class Driver:
-    def __new__(
-        cls, check_in: CheckIn, host: Host, store: Store, clock: Clock, store_is_busy: bool
-    ) -> Driver: ...
-    def start(self) -> None: ...
-    def watch(self) -> float | None:
-        """Waits for up to a tick. Returns how long the store has been silent, until the end."""
-    def interrupt(self, reason: str) -> None: ...
-    def stop(self) -> tuple[BaseException | None, bool, bool]:
-        """The error, whether a request was abandoned, and whether the given store is free."""
+    def __new__(cls, check_in: CheckIn, clock: Clock, store_is_busy: bool) -> Driver: ...
+    def look(self) -> tuple[Worker | None, float, float] | None:
+        """A worker to start, how long to sleep, and how long the store has been silent."""
+    def interrupt(self, host: Host, reason: str) -> None: ...
+    def is_winding_down(self) -> bool: ...
+    def stop(self, host: Host) -> tuple[BaseException | None, bool, bool]: ...
+
+@final
+class Worker:
+    def step(
+        self, host: Host, returned: object, raised: BaseException | None
+    ) -> tuple[Callable[..., Any], tuple[Any, ...]] | None:
+        """Takes the outcome of the last call, and gives the next function and its arguments."""
 
 @final
 class Sighting:

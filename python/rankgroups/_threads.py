@@ -23,10 +23,6 @@ def _run(holder: list[Callable[[], None]], ended: _thread.LockType) -> None:
     try:
         holder.pop()()
     finally:
-        unlist()
+        # Logging lists the thread, and a program that joins every listed thread would fail on it.
+        vars(threading)["_active"].pop(_thread.get_ident(), None)
         ended.release()
-
-
-def unlist() -> None:
-    """Logging lists a bare thread, and a program that joins every listed one would fail on it."""
-    vars(threading)["_active"].pop(_thread.get_ident(), None)

@@ -1,9 +1,12 @@
-"""Keeps gloo's worker threads from aborting the process as the interpreter exits."""
+"""Keeps gloo's worker threads from aborting or hanging a process as it exits."""
 
+import ctypes
 import os
 import threading
 import time
 from pathlib import Path
+
+from rankgroups._torch import registry
 
 _LIMIT_SECONDS = 0.5
 
@@ -19,6 +22,12 @@ def let_workers_settle() -> None:
         # Sleeping hands over the GIL, so a worker that wanted it is now runnable or done.
         time.sleep(0.002)
         quiet_looks = 0 if any(map(_is_runnable, others)) else quiet_looks + 1
+
+
+def keep_inherited_groups() -> None:
+    """In a forked child, where freeing a gloo backend would wait for the parent's threads."""
+    if groups := registry.our_groups():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(groups))
 
 
 def _is_runnable(thread: str) -> bool:

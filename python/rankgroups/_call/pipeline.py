@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import os
 import weakref
 from collections.abc import Sequence
 from datetime import timedelta
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 # At import, so that it runs after the exit handlers that the program registers later.
 atexit.register(exit.let_workers_settle)
+os.register_at_fork(after_in_child=exit.keep_inherited_groups)
 
 
 Planned = list[tuple[_core.PlannedGroup, list[Communicator]]]

@@ -124,13 +124,14 @@ class CheckIn:
 
     def _drive(self, machine: _core.CheckIn, build: driver.Build) -> BaseException | None:
         """Returns what stopped the machine short, if anything did."""
-        met_in, clock, host = self.met_in, self._clock, driver.Host(self._engine, build)
+        met_in, clock = self.met_in, self._clock
         claimed = met_in.claim(clock.timeout + _STORE_MARGIN_SECONDS)
-        running = _core.Driver(machine, host, met_in.store, clock, not claimed)
+        decider = _core.Driver(machine, clock, not claimed)
+        host = driver.Host(decider, met_in.store, self._engine, build)
         try:
-            driver.run(running, met_in.where)
+            host.run(met_in.where)
         finally:
-            error, abandoned, store_is_free = running.stop()
+            error, abandoned, store_is_free = host.stop()
             machine.close_beacon()
             self._tainted |= abandoned and met_in is self._connection
             if claimed:

@@ -1,7 +1,10 @@
-"""What the Rust driver needs of Python: a watcher that takes signals, and calls into torch."""
+"""The threads of a check-in, and the calls that they make. rust/driver tells them which."""
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
+from threading import Lock
 
 from torch.distributed import Store
 
@@ -16,6 +19,8 @@ _log = logging.getLogger("rankgroups")
 
 #: Takes a store that is not otherwise in use, the peers' addresses, and how to relay the others.
 Build = Callable[[Store, list[bytes], further.Writes, further.Reads], None]
+#: Wakes one thread. A ring that comes before the sleep ends it at once.
+_Bell = SimpleQueue[None]
 
 
 def summary(error: BaseException) -> str:
@@ -24,22 +29,78 @@ def summary(error: BaseException) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def _sleep(bell: _Bell, seconds: float) -> None:
+    try:
+        bell.get(timeout=seconds)
+    except Empty:
+        return
+
+
 class Host:
-    """The driver's workers call this."""
-
     endless = calls.ENDLESS
-    another_connection = staticmethod(calls.another_connection)
-    leave = staticmethod(_threads.unlist)
 
-    def __init__(self, engine: Engine, build: Build) -> None:
-        self._engine, self._build = engine, build
+    def __init__(self, driver: _core.Driver, store: Store, engine: Engine, build: Build) -> None:
+        self._driver, self._engine, self._build = driver, engine, build
+        self.stores = [store]
+        self.watcher_bell: _Bell = SimpleQueue()
+        self.worker_bell: _Bell = SimpleQueue()
+        self._workers: list[Lock] = []
+        self._fetched: list[bytes] = []
+
+    def run(self, where: str) -> None:
+        """Returns when the machine has finished, or the store has been silent for too long."""
+        try:
+            self._watch(where)
+        except BaseException as interruption:
+            self._driver.interrupt(self, summary(interruption))
+            self._watch(where)
+            raise
+
+    def stop(self) -> tuple[BaseException | None, bool, bool]:
+        """The error, whether a request was abandoned, and whether the given store is free."""
+        try:
+            for ended in self._workers if self._driver.is_winding_down() else ():
+                ended.acquire(timeout=_core.GRACE_SECONDS)
+        finally:
+            ending, self.stores = self._driver.stop(self), []
+        return ending
+
+    def _watch(self, where: str) -> None:
+        stall_log = _STALL_LOG_SECONDS
+        while look := self._driver.look():
+            worker, seconds, silence = look
+            if worker is not None:
+                self._workers.append(_threads.start(functools.partial(self._work, worker)))
+            if silence > stall_log:
+                stall_log += min(stall_log, 60)
+                _log.warning("still waiting for an answer from the store at %s", where)
+            _sleep(self.watcher_bell, seconds)
+
+    def _work(self, worker: _core.Worker) -> None:
+        returned, raised = None, None
+        while call := worker.step(self, returned, raised):
+            try:
+                returned, raised = call[0](*call[1]), None
+            except BaseException as error:
+                raised = error.with_traceback(None)
+
+    # The workers' calls that are not a store's.
+
+    def open(self) -> None:
+        self.stores.append(calls.another_connection(self.stores[0]))
+
+    def sleep(self, seconds: float) -> None:
+        _sleep(self.worker_bell, seconds)
+
+    def fetch(self, store: Store, keys: list[str]) -> None:
+        self._fetched = store.multi_get(keys)
 
     def connect(
-        self, store: Store, addresses: list[bytes], writes: further.Writes, reads: further.Reads
+        self, store: Store, carried: list[bytes], writes: further.Writes, reads: further.Reads
     ) -> str | None:
         """Returns why it failed, if it did."""
         try:
-            self._build(store, addresses, writes, reads)
+            self._build(store, carried + self._fetched, writes, reads)
         except Exception as error:
             return summary(error)
         return None
@@ -52,19 +113,3 @@ class Host:
 
     def log(self, message: str) -> None:
         _log.warning("%s", message)
-
-
-def run(driver: _core.Driver, where: str) -> None:
-    """Returns when the machine has finished, or the store has been silent for too long."""
-    stall_log = _STALL_LOG_SECONDS
-    try:
-        driver.start()
-        while (silence := driver.watch()) is not None:
-            if silence > stall_log:
-                stall_log += min(stall_log, 60)
-                _log.warning("still waiting for an answer from the store at %s", where)
-    except BaseException as interruption:
-        driver.interrupt(summary(interruption))
-        while driver.watch() is not None:
-            pass
-        raise

@@ -102,9 +102,11 @@ class Connection:
 
     def require_methods(self) -> None:
         if method := self.missing_method():
+            # That is the name under which torch's C++ looks for it.
+            also = " under the name deleteKey too" * (method == "delete_key")
             raise LayoutError(
-                f"{self.where} has no {method}, which rankgroups needs; add that method, or pass "
-                "a TCPStore or a FileStore"
+                f"{self.where} has no {method}, which rankgroups needs; add that method{also}, or "
+                "pass a TCPStore or a FileStore"
             )
 
     def claim(self, seconds: float) -> bool:

@@ -16,6 +16,7 @@ from rankgroups._torch.private import bindings, c10d
 
 # Groups that rankgroups has entered in torch's tables, other than the world.
 _ours: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
+_worlds: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 
 
 def store_of(group: ProcessGroup) -> Store:
@@ -75,6 +76,7 @@ def register_world(
 ) -> None:
     """Makes a group the default one, with every side effect of ``init_process_group``."""
     _enter(group, store, backend, range(group.size()))
+    _worlds.add(group)
     c10d._update_default_pg(group)
     c10d._world.group_count = 1
     c10d._backend, c10d._default_pg_init_method = dist.Backend(backend), init_method
@@ -138,6 +140,11 @@ def abort(group: ProcessGroup) -> None:
 def all_groups() -> list[ProcessGroup]:
     """In the order made."""
     return list(getattr(getattr(c10d, "_world", None), "pg_names", ()))
+
+
+def our_groups() -> list[ProcessGroup]:
+    """Those that still exist, destroyed or not."""
+    return [*_worlds, *_ours]
 
 
 def _torchs_groups() -> list[ProcessGroup]:

@@ -1,17 +1,21 @@
-//! The caller's thread, which never blocks for longer than a tick.
+//! The caller's thread, which never sleeps for longer than a tick.
 
-use std::io;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crate::state::{Driver, Kind, Progress, State, sleep};
-use crate::{Host, Protocol, lock};
+use crate::{Driver, Kind, Progress, Protocol, Worker};
 
-pub const TICK: Duration = Duration::from_millis(100);
+pub const TICK: Duration = Duration::from_millis(500);
 /// How long an interrupted machine has to tell its peers, and a finished one's workers to end.
 pub const GRACE: Duration = Duration::from_millis(600);
-/// A thread's usual stack on Linux. NCCL's init runs on this one.
-const STACK_BYTES: usize = 8 << 20;
+
+/// What the watcher does before it looks again.
+pub struct Look {
+    /// To be started on a thread.
+    pub worker: Option<Worker>,
+    pub sleep: Duration,
+    /// For how long the store has left a request that does not block unanswered.
+    pub silence: Duration,
+}
 
 pub struct Ending<E> {
     /// What stopped the machine short, if anything did.
@@ -22,74 +26,50 @@ pub struct Ending<E> {
     pub store_is_free: bool,
 }
 
-impl<P: Protocol, H: Host> Driver<P, H> {
-    pub fn start(self: &Arc<Self>) -> io::Result<()> {
-        self.clock.watch(true);
-        self.start_worker(&mut self.state(), None)
-    }
-
-    /// Waits for up to a tick. Returns for how long the store has left a request that does not
-    /// block unanswered; or `None` once the machine has finished, or its time has run out.
-    pub fn watch(self: &Arc<Self>) -> io::Result<Option<Duration>> {
-        let lost_at = lock(&self.protocol).store_is_lost_at();
-        let (mut state, now) = (self.state(), self.clock.now());
-        let end = state.limit.unwrap_or(lost_at);
-        if state.finished || now >= end {
-            return Ok(None);
+impl<E> Driver<E> {
+    /// `None` once the machine has finished, or its time has run out.
+    pub fn look(&mut self, machine: &impl Protocol, now: Duration) -> Option<Look> {
+        let end = self.limit.unwrap_or_else(|| machine.store_is_lost_at());
+        if self.finished || now >= end {
+            return None;
         }
-        let (mut wake, mut silence) = (end.min(now + TICK), Duration::ZERO);
-        match state.leading {
-            Some((kind, until)) if state.nudged || now >= until => {
-                (state.leading, state.nudged) = (None, false);
-                self.start_worker(&mut state, Some(kind))?;
+        let (mut worker, mut silence) = (None, Duration::ZERO);
+        self.next_look = end.min(now + TICK);
+        match (self.last_step, self.leading) {
+            (None, _) => (self.last_step, worker) = (Some(now), Some(Worker::new(None))),
+            (_, Some((kind, until))) if self.nudged || now >= until => {
+                (self.leading, self.nudged) = (None, false);
+                worker = Some(Worker::new(Some(kind)));
             }
-            Some((_, until)) => wake = wake.min(until),
-            None => silence = now.saturating_sub(state.last_step),
+            (_, Some((_, until))) => self.next_look = self.next_look.min(until),
+            (Some(last_step), None) => silence = now.saturating_sub(last_step),
         }
-        state.next_look = wake;
-        let finished = sleep(&self.watcher_bell, state, wake - now).finished;
-        Ok((!finished).then_some(silence))
+        Some(Look {
+            worker,
+            sleep: self.next_look - now,
+            silence,
+        })
     }
 
-    /// Further calls to [`Self::watch`] give the machine a moment to tell its peers.
-    pub fn interrupt(&self, reason: String) {
-        lock(&self.protocol).abort(reason);
-        let mut state = self.state();
-        (state.nudged, state.limit) = (true, Some(self.clock.now() + GRACE));
-        self.worker_bell.notify_all();
+    /// Further looks give the machine a moment to tell its peers.
+    pub fn interrupt(&mut self, machine: &mut impl Protocol, now: Duration, reason: String) {
+        machine.abort(reason);
+        (self.nudged, self.limit, self.bells.worker) = (true, Some(now + GRACE), true);
+    }
+
+    /// Whether the workers are about to end, and so worth waiting for.
+    pub fn is_winding_down(&self) -> bool {
+        self.finished && matches!(self.blocking[Kind::Connect as usize], Progress::Idle)
     }
 
     /// The machine is not resumed after this.
-    pub fn stop(&self) -> Ending<H::Error> {
-        self.clock.watch(false);
-        let mut state = self.state();
-        state.stopped = true;
-        self.worker_bell.notify_all();
-        let mut abandoned = !state.finished;
-        if state.finished && matches!(state.blocking[Kind::Connect as usize], Progress::Idle) {
-            let limit = Instant::now() + GRACE;
-            while state.workers > 0 && Instant::now() < limit {
-                state = sleep(&self.watcher_bell, state, TICK);
-            }
-            abandoned = state.busy.contains(&true);
-        }
+    pub fn stop(&mut self) -> Ending<E> {
+        (self.stopped, self.bells.worker) = (true, !self.finished);
+        let abandoned = !self.finished || (self.is_winding_down() && self.busy.contains(&true));
         Ending {
-            error: state.error.take(),
+            error: self.error.take(),
             abandoned,
-            store_is_free: !abandoned && !state.busy[0],
+            store_is_free: !abandoned && !self.busy[0],
         }
-    }
-
-    /// Starts a worker, which first tells the machine that a request of this kind is `late`.
-    fn start_worker(
-        self: &Arc<Self>,
-        state: &mut State<H::Error>,
-        late: Option<Kind>,
-    ) -> io::Result<()> {
-        let (driver, thread) = (self.clone(), std::thread::Builder::new());
-        let thread = thread.stack_size(STACK_BYTES);
-        thread.spawn(move || driver.work(late))?;
-        state.workers += 1;
-        Ok(())
     }
 }

@@ -2,144 +2,158 @@
 
 use std::time::Duration;
 
-use rankgroups_core::checkin::{Reply, Request};
+use rankgroups_core::checkin::{Reply, Request, Time, WrongReply};
 
-use crate::state::{Driver, Kind, Progress, State, sleep};
-use crate::{Host, Protocol, lock};
+use crate::{Driver, Kind, Progress, Protocol};
 
-/// Why a worker leaves the machine before it has finished.
-enum Exit<E> {
-    /// Another worker has taken over, or the watcher has gone.
-    Relieved,
-    Failed(E),
+/// What a worker's thread does next. Unless it says otherwise, the reply is `Done`.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Task {
+    /// Answer this on the connection of that index, however long it takes. It is never a `Sleep`.
+    Ask(usize, Request),
+    /// Open the next connection to the store. Connection 0 is there from the start.
+    Open,
+    /// Reply `Connecting`, with the step that the connect is in.
+    TellStep,
+    /// Sleep for so long, or until the worker's bell rings.
+    Sleep(Duration),
 }
 
-impl<E> From<E> for Exit<E> {
-    fn from(error: E) -> Self {
-        Self::Failed(error)
+pub struct Worker(Place);
+
+enum Place {
+    /// About to tell the machine that a request of this kind is late, or else to start it.
+    New(Option<Kind>),
+    Asking,
+    /// Opening a connection for this request.
+    Opening(Request),
+    /// In a request, on that connection.
+    Blocked(Kind, usize),
+    /// Waiting until then for a request that an earlier worker is blocked in.
+    Rejoining(Kind, Duration),
+}
+
+impl Worker {
+    pub(crate) fn new(late: Option<Kind>) -> Self {
+        Self(Place::New(late))
     }
 }
 
-type Answer<H> = Result<Reply, Exit<<H as Host>::Error>>;
+/// A worker either has something to do, or has a reply for the machine.
+enum Move<E> {
+    Do(Place, Task),
+    Resume(Result<Option<Reply>, E>),
+}
 
-impl<P: Protocol, H: Host> Driver<P, H> {
-    pub(crate) fn work(&self, late: Option<Kind>) {
-        let exit = self.host.enter(|| self.run_machine(late));
-        // Only now, since the caller may go on to shut the host down.
-        let mut state = self.state();
-        state.workers -= 1;
-        state.finished |= !matches!(exit, Err(Exit::Relieved));
-        if let Err(Exit::Failed(error)) = exit {
-            state.error = Some(error);
+impl<E: From<WrongReply>> Driver<E> {
+    /// Takes the result of the worker's last task (`Done` at first). `None` ends its thread.
+    pub fn step(
+        &mut self,
+        machine: &mut impl Protocol,
+        time: Time,
+        worker: &mut Worker,
+        result: Result<Reply, E>,
+    ) -> Option<Task> {
+        if self.stopped {
+            return None;
         }
-        drop(state);
-        self.watcher_bell.notify_one();
-    }
-
-    fn run_machine(&self, late: Option<Kind>) -> Result<(), Exit<H::Error>> {
-        let mut reply = late.map(|kind| self.late(kind)).transpose()?;
+        let now = time.running;
+        let mut next = match (std::mem::replace(&mut worker.0, Place::Asking), result) {
+            (Place::Blocked(kind, connection), result) => self.unblock(kind, connection, result)?,
+            (Place::Asking, result) | (_, result @ Err(_)) => Move::Resume(result.map(Some)),
+            (Place::New(None), _) => Move::Resume(Ok(None)),
+            (Place::New(Some(kind)), _) => late(kind),
+            (Place::Rejoining(kind, until), _) => self.rejoin(kind, until, now),
+            (Place::Opening(request), _) => {
+                self.busy.push(false);
+                self.serve(request, now)
+            }
+        };
         loop {
-            let time = self.clock.read();
-            let mut state = self.state();
-            if state.stopped {
-                return Err(Exit::Relieved);
-            }
-            state.last_step = time.running;
-            drop(state);
-            let next = lock(&self.protocol).resume(time, reply);
-            match next.map_err(|wrong| self.host.error(wrong))? {
-                Some(request) => reply = Some(self.serve(request)?),
-                None => return Ok(()),
-            }
-        }
-    }
-
-    fn serve(&self, request: Request) -> Answer<H> {
-        match request {
-            Request::Wait { until, .. } => self.block(Kind::Wait, until, request),
-            Request::Fetch { until, .. } => self.block(Kind::Fetch, until, request),
-            Request::Connect { until, .. } => self.block(Kind::Connect, until, request),
-            Request::Sleep { until } => {
-                self.rest(until, |_| false);
-                Ok(Reply::Done)
-            }
-            Request::Probe { .. } | Request::Log { .. } => Ok(self.host.answer(0, request)?),
-            _ => Ok(self.host.answer(self.free_connection()?, request)?),
-        }
-    }
-
-    fn free_connection(&self) -> Result<usize, H::Error> {
-        let state = self.state();
-        let count = state.busy.len();
-        if let Some(index) = (state.first_own..count).find(|&index| !state.busy[index]) {
-            return Ok(index);
-        }
-        drop(state);
-        self.host.open()?;
-        self.state().busy.push(false);
-        Ok(count)
-    }
-
-    fn block(&self, kind: Kind, until: Duration, request: Request) -> Answer<H> {
-        if !matches!(self.state().blocking[kind as usize], Progress::Idle) {
-            return self.rejoin(kind, until);
-        }
-        let connection = self.free_connection()?;
-        let mut state = self.state();
-        state.busy[connection] = true;
-        state.blocking[kind as usize] = Progress::UnderWay;
-        state.leading = Some((kind, until));
-        if state.nudged || until < state.next_look {
-            self.watcher_bell.notify_one();
-        }
-        drop(state);
-
-        let result = self.host.answer(connection, request);
-        let mut state = self.state();
-        state.busy[connection] = false;
-        if state.leading.take_if(|(own, _)| *own == kind).is_some() {
-            state.blocking[kind as usize] = Progress::Idle;
-            return Ok(result?);
-        }
-        state.blocking[kind as usize] = Progress::Ended(result);
-        self.worker_bell.notify_all();
-        Err(Exit::Relieved)
-    }
-
-    /// Waits for a request that an earlier worker is blocked in.
-    fn rejoin(&self, kind: Kind, until: Duration) -> Answer<H> {
-        let index = kind as usize;
-        self.rest(until, |state| {
-            matches!(state.blocking[index], Progress::Ended(_))
-        });
-        let mut state = self.state();
-        state.nudged = false;
-        if let Progress::Ended(result) = std::mem::take(&mut state.blocking[index]) {
-            return Ok(result?);
-        }
-        state.blocking[index] = Progress::UnderWay;
-        drop(state);
-        Ok(self.late(kind)?)
-    }
-
-    /// Until that time, or until the wait `is_over` or the machine has been aborted.
-    fn rest(&self, until: Duration, is_over: impl Fn(&State<H::Error>) -> bool + Send) {
-        self.host.idle(move || {
-            let mut state = self.state();
-            while !(is_over(&state) || state.nudged || state.stopped) {
-                let left = until.saturating_sub(self.clock.now());
-                if left.is_zero() {
-                    break;
+            let reply = match next {
+                Move::Resume(reply) => reply,
+                Move::Do(place, task) => {
+                    worker.0 = place;
+                    return Some(task);
                 }
-                state = sleep(&self.worker_bell, state, left);
+            };
+            self.last_step = Some(now);
+            match reply.and_then(|reply| Ok(machine.resume(time, reply)?)) {
+                Ok(Some(request)) => next = self.serve(request, now),
+                ended => {
+                    (self.error, self.finished, self.bells.watcher) = (ended.err(), true, true);
+                    return None;
+                }
             }
-        });
+        }
     }
 
-    fn late(&self, kind: Kind) -> Result<Reply, H::Error> {
-        match kind {
-            Kind::Connect => self.host.step().map(Reply::Connecting),
-            Kind::Wait | Kind::Fetch => Ok(Reply::Late),
+    fn serve(&mut self, request: Request, now: Duration) -> Move<E> {
+        let blocks = match request {
+            Request::Wait { until, .. } => Some((Kind::Wait, until)),
+            Request::Fetch { until, .. } => Some((Kind::Fetch, until)),
+            Request::Connect { until, .. } => Some((Kind::Connect, until)),
+            Request::Sleep { until } => {
+                return Move::Do(Place::Asking, Task::Sleep(until.saturating_sub(now)));
+            }
+            Request::Probe { .. } | Request::Log { .. } => {
+                return Move::Do(Place::Asking, Task::Ask(0, request));
+            }
+            _ => None,
+        };
+        let is_idle = |kind: Kind| matches!(self.blocking[kind as usize], Progress::Idle);
+        if let Some((kind, until)) = blocks.filter(|&(kind, _)| !is_idle(kind)) {
+            return self.rejoin(kind, until, now);
         }
+        let Some(connection) = (self.first_own..self.busy.len()).find(|&i| !self.busy[i]) else {
+            return Move::Do(Place::Opening(request), Task::Open);
+        };
+        let Some((kind, until)) = blocks else {
+            return Move::Do(Place::Asking, Task::Ask(connection, request));
+        };
+        self.busy[connection] = true;
+        self.blocking[kind as usize] = Progress::UnderWay;
+        self.leading = blocks;
+        self.bells.watcher |= self.nudged || until < self.next_look;
+        let place = Place::Blocked(kind, connection);
+        Move::Do(place, Task::Ask(connection, request))
+    }
+
+    /// `None` if another worker has taken over meanwhile.
+    fn unblock(
+        &mut self,
+        kind: Kind,
+        connection: usize,
+        result: Result<Reply, E>,
+    ) -> Option<Move<E>> {
+        self.busy[connection] = false;
+        if self.leading.take_if(|(own, _)| *own == kind).is_none() {
+            (self.blocking[kind as usize], self.bells.worker) = (Progress::Ended(result), true);
+            return None;
+        }
+        self.blocking[kind as usize] = Progress::Idle;
+        Some(Move::Resume(result.map(Some)))
+    }
+
+    fn rejoin(&mut self, kind: Kind, until: Duration, now: Duration) -> Move<E> {
+        let (nudged, progress) = (
+            std::mem::take(&mut self.nudged),
+            &mut self.blocking[kind as usize],
+        );
+        if let Progress::Ended(result) = std::mem::replace(progress, Progress::UnderWay) {
+            *progress = Progress::Idle;
+            return Move::Resume(result.map(Some));
+        }
+        match nudged || now >= until {
+            true => late(kind),
+            false => Move::Do(Place::Rejoining(kind, until), Task::Sleep(until - now)),
+        }
+    }
+}
+
+fn late<E>(kind: Kind) -> Move<E> {
+    match kind {
+        Kind::Connect => Move::Do(Place::Asking, Task::TellStep),
+        Kind::Wait | Kind::Fetch => Move::Resume(Ok(Some(Reply::Late))),
     }
 }

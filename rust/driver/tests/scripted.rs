@@ -1,19 +1,20 @@
-//! The driver by itself, under a scripted machine and over a store in memory.
+//! The driver by itself: a scripted machine, and each thread stepped by hand.
 
-use std::collections::{HashSet, VecDeque};
-use std::sync::{Arc, Condvar, Mutex};
+use std::collections::VecDeque;
 use std::time::Duration;
 
+use rankgroups_core::checkin::Reply::{Connecting, Done, Failed, Late};
 use rankgroups_core::checkin::{Relay, Reply, Request, Time, WrongReply};
-use rankgroups_driver::{Clock, Driver, Ending, Host, Protocol, lock};
+use rankgroups_driver::{Clock, Driver, GRACE, Protocol, TICK, Task, Worker};
 
 const SOON: Duration = Duration::from_millis(50);
-const NEVER: Duration = Duration::from_secs(30);
+const LATER: Duration = Duration::from_secs(10);
+const LOST: Duration = Duration::from_secs(30);
 
 /// Makes these requests, and keeps the replies.
+#[derive(Default)]
 struct Script {
     requests: VecDeque<Request>,
-    lost_at: Duration,
     replies: Vec<Reply>,
     aborted: Vec<String>,
 }
@@ -25,7 +26,7 @@ impl Protocol for Script {
     }
 
     fn store_is_lost_at(&self) -> Duration {
-        self.lost_at
+        LOST
     }
 
     fn abort(&mut self, reason: String) {
@@ -33,244 +34,210 @@ impl Protocol for Script {
     }
 }
 
-#[derive(Default)]
-struct Contents {
-    keys: HashSet<String>,
-    opened: usize,
-    /// The connections that a request is in, and that of each request so far.
-    occupied: HashSet<usize>,
-    used: Vec<usize>,
-}
+#[derive(Debug, PartialEq)]
+struct Error;
 
-/// `Connect` waits for the key "release" and then fails. `Delete` is an error.
-#[derive(Default)]
-struct Store {
-    contents: Mutex<Contents>,
-    changed: Condvar,
-}
-
-impl Store {
-    fn set(&self, key: &str) {
-        lock(&self.contents).keys.insert(key.into());
-        self.changed.notify_all();
-    }
-
-    fn wait_until(&self, holds: impl Fn(&Contents) -> bool) {
-        let (changed, contents) = (&self.changed, lock(&self.contents));
-        let (_contents, waited) =
-            (changed.wait_timeout_while(contents, NEVER, |c| !holds(c))).unwrap();
-        assert!(!waited.timed_out());
-    }
-
-    fn wait(&self, key: &str) {
-        self.wait_until(|contents| contents.keys.contains(key));
-    }
-}
-
-impl Host for Store {
-    type Error = String;
-
-    fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
-        work()
-    }
-
-    fn idle<T: Send>(&self, wait: impl FnOnce() -> T + Send) -> T {
-        wait()
-    }
-
-    fn open(&self) -> Result<(), String> {
-        lock(&self.contents).opened += 1;
-        Ok(())
-    }
-
-    fn answer(&self, connection: usize, request: Request) -> Result<Reply, String> {
-        let mut contents = lock(&self.contents);
-        if connection > contents.opened || !contents.occupied.insert(connection) {
-            return Err(format!("connection {connection} is closed or in use"));
-        }
-        contents.used.push(connection);
-        drop(contents);
-        self.changed.notify_all();
-        let mut reply = Ok(Reply::Done);
-        match request {
-            Request::Set { key, .. } => self.set(&key),
-            Request::Wait { key, .. } => self.wait(&key),
-            Request::Fetch { keys, .. } => keys.iter().for_each(|key| self.wait(key)),
-            Request::Connect { .. } => {
-                self.wait("release");
-                reply = Ok(Reply::Failed("no route".into()));
-            }
-            _ => reply = Err("the store has gone".into()),
-        }
-        lock(&self.contents).occupied.remove(&connection);
-        reply
-    }
-
-    fn step(&self) -> Result<usize, String> {
-        Ok(3)
-    }
-
-    fn error(&self, wrong: WrongReply) -> String {
-        wrong.to_string()
+impl From<WrongReply> for Error {
+    fn from(_: WrongReply) -> Self {
+        Self
     }
 }
 
 struct Run {
-    script: Arc<Mutex<Script>>,
-    driver: Arc<Driver<Script, Store>>,
+    script: Script,
+    driver: Driver<Error>,
+    now: Duration,
 }
 
 impl Run {
-    fn start(requests: &[Request], lost_at: Duration, store_is_busy: bool) -> Self {
-        let script = Arc::new(Mutex::new(Script {
-            requests: requests.iter().cloned().collect(),
-            lost_at,
-            replies: Vec::new(),
-            aborted: Vec::new(),
-        }));
-        let clock = Arc::new(Clock::new(1.0));
-        let driver = Driver::new(script.clone(), Store::default(), clock, store_is_busy);
-        let driver = Arc::new(driver);
-        driver.start().unwrap();
-        Self { script, driver }
+    fn new(requests: &[Request], store_is_busy: bool) -> Self {
+        let requests = requests.iter().cloned().collect();
+        Self {
+            script: Script {
+                requests,
+                ..Script::default()
+            },
+            driver: Driver::new(store_is_busy),
+            now: Duration::ZERO,
+        }
     }
 
-    fn finish(&self) -> Ending<String> {
-        while self.driver.watch().unwrap().is_some() {}
-        self.driver.stop()
+    /// The worker that the watcher starts at this time.
+    fn worker_at(&mut self, now: Duration) -> Worker {
+        self.now = now;
+        self.driver.look(&self.script, now).unwrap().worker.unwrap()
     }
 
-    /// The replies of a run that leaves nothing behind.
-    fn replies(&self) -> Vec<Reply> {
-        let ending = self.finish();
-        assert_eq!(ending.error, None);
-        assert!(ending.store_is_free && !ending.abandoned);
-        lock(&self.script).replies.clone()
+    fn answer(&mut self, worker: &mut Worker, result: Result<Reply, Error>) -> Option<Task> {
+        let time = Time {
+            running: self.now,
+            ..Time::default()
+        };
+        self.driver.step(&mut self.script, time, worker, result)
     }
 
-    fn connections(&self) -> Vec<usize> {
-        lock(&self.driver.host().contents).used.clone()
+    fn step(&mut self, worker: &mut Worker) -> Option<Task> {
+        self.answer(worker, Ok(Done))
+    }
+
+    /// The replies of a run that has left nothing behind.
+    fn replies(mut self) -> Vec<Reply> {
+        assert!(self.driver.take_bells().watcher && self.driver.is_winding_down());
+        assert!(self.driver.look(&self.script, self.now).is_none());
+        let ending = self.driver.stop();
+        assert!(ending.store_is_free && !ending.abandoned && ending.error.is_none());
+        self.script.replies
     }
 }
 
-fn set(key: &str) -> Request {
-    let (key, value) = (key.into(), Vec::new());
-    Request::Set { key, value }
+fn on(connection: usize, request: Request) -> Option<Task> {
+    Some(Task::Ask(connection, request))
 }
 
-fn wait(key: &str, until: Duration) -> Request {
-    let key = key.into();
+fn write() -> Request {
+    Request::Delete { key: "a".into() }
+}
+
+fn wait(until: Duration) -> Request {
+    let key = "a".into();
     Request::Wait { key, until }
 }
 
-fn fetch(key: &str, until: Duration) -> Request {
-    let keys = vec![key.into()];
+fn fetch(until: Duration) -> Request {
+    let keys = vec!["a".into()];
     Request::Fetch { keys, until }
 }
 
 fn connect(until: Duration) -> Request {
+    let (addresses, relay) = (Vec::new(), Relay::default());
     Request::Connect {
-        addresses: Vec::new(),
-        relay: Relay::default(),
+        addresses,
+        relay,
         until,
     }
 }
 
 #[test]
-fn a_prompt_run_needs_one_connection() {
-    let nap = Request::Sleep { until: SOON };
-    let run = Run::start(
-        &[set("a"), wait("a", NEVER), nap, fetch("a", NEVER)],
-        NEVER,
+fn a_prompt_run_needs_one_worker_and_one_connection() {
+    let asked = [write(), wait(LATER), fetch(LATER), connect(LATER)];
+    let mut run = Run::new(
+        &[&asked[..], &[Request::Sleep { until: SOON }]].concat(),
         false,
     );
-    assert_eq!(run.replies(), vec![Reply::Done; 4]);
-    assert_eq!(run.connections(), [0, 0, 0]);
+    let worker = &mut run.worker_at(Duration::ZERO);
+    for request in asked {
+        assert_eq!(run.step(worker), on(0, request));
+        assert!(!run.driver.take_bells().watcher);
+        let look = run.driver.look(&run.script, run.now).unwrap();
+        assert!(look.worker.is_none() && look.sleep == TICK);
+    }
+    assert_eq!(run.step(worker), Some(Task::Sleep(SOON)));
+    assert_eq!(run.step(worker), None);
+    assert_eq!(run.replies(), vec![Done; 5]);
 }
 
 #[test]
 fn a_late_wait_leaves_the_store_usable_and_can_be_resumed() {
-    use Reply::{Done, Late};
     for block in [wait, fetch] {
-        let (late, later) = (block("a", SOON), block("a", 2 * SOON));
-        let requests = [late, set("b"), later, set("a"), block("a", NEVER)];
-        let run = Run::start(&requests, NEVER, false);
-        assert_eq!(run.replies(), [Late, Done, Late, Done, Done]);
-        let mut connections = run.connections();
-        connections.sort();
-        assert_eq!(connections, [0, 1, 1]);
+        let mut run = Run::new(
+            &[block(SOON), write(), block(2 * SOON), block(LATER)],
+            false,
+        );
+        let first = &mut run.worker_at(Duration::ZERO);
+        assert_eq!(run.step(first), on(0, block(SOON)));
+        assert!(run.driver.take_bells().watcher);
+        let second = &mut run.worker_at(SOON);
+        assert_eq!(run.step(second), Some(Task::Open));
+        assert_eq!(run.step(second), on(1, write()));
+        assert_eq!(run.step(second), Some(Task::Sleep(SOON)));
+        run.now += SOON;
+        assert_eq!(run.step(second), Some(Task::Sleep(LATER - run.now)));
+        assert_eq!(run.step(first), None);
+        assert!(run.driver.take_bells().worker);
+        assert_eq!(run.step(second), None);
+        assert_eq!(run.replies(), [Late, Done, Late, Done]);
     }
 }
 
 #[test]
 fn a_slow_connect_tells_its_step_and_a_failed_one_its_error() {
-    let run = Run::start(
-        &[connect(SOON), set("release"), connect(NEVER)],
-        NEVER,
-        false,
+    let (mut run, failed) = (
+        Run::new(&[connect(SOON), connect(LATER)], false),
+        Failed("no route".into()),
     );
-    let failed = Reply::Failed("no route".into());
-    assert_eq!(run.replies(), [Reply::Connecting(3), Reply::Done, failed]);
+    let first = &mut run.worker_at(Duration::ZERO);
+    run.step(first);
+    let second = &mut run.worker_at(SOON);
+    assert_eq!(run.step(second), Some(Task::TellStep));
+    assert_eq!(run.answer(first, Ok(failed.clone())), None);
+    assert_eq!(run.answer(second, Ok(Connecting(3))), None);
+    assert_eq!(run.replies(), [Connecting(3), failed]);
 }
 
 #[test]
 fn a_machine_may_finish_while_its_connect_is_stranded() {
-    let run = Run::start(&[connect(SOON)], NEVER, false);
-    let ending = run.finish();
+    let mut run = Run::new(&[connect(SOON)], false);
+    let first = &mut run.worker_at(Duration::ZERO);
+    run.step(first);
+    let second = &mut run.worker_at(SOON);
+    run.step(second);
+    assert_eq!(run.answer(second, Ok(Connecting(0))), None);
+    assert!(!run.driver.is_winding_down());
+    let ending = run.driver.stop();
     assert!(!ending.abandoned && !ending.store_is_free);
-    run.driver.host().set("release");
 }
 
 #[test]
 fn a_busy_connection_is_left_alone() {
-    let run = Run::start(&[set("a"), wait("a", NEVER)], NEVER, true);
-    run.replies();
-    assert_eq!(run.connections(), [1, 1]);
+    let mut run = Run::new(&[write(), wait(LATER)], true);
+    let worker = &mut run.worker_at(Duration::ZERO);
+    assert_eq!(run.step(worker), Some(Task::Open));
+    assert_eq!(run.step(worker), on(1, write()));
+    assert_eq!(run.step(worker), on(1, wait(LATER)));
 }
 
 #[test]
 fn a_silent_store_is_given_up_on_and_the_machine_is_not_resumed() {
-    let run = Run::start(&[wait("a", NEVER), set("b")], SOON, false);
-    run.driver.host().wait_until(|store| !store.used.is_empty());
-    let ending = run.finish();
+    let mut run = Run::new(&[write(), write()], false);
+    let worker = &mut run.worker_at(Duration::ZERO);
+    run.step(worker);
+    assert_eq!(run.driver.look(&run.script, LATER).unwrap().silence, LATER);
+    assert!(run.driver.look(&run.script, LOST).is_none());
+    let ending = run.driver.stop();
     assert!(ending.abandoned && !ending.store_is_free);
-    run.driver.host().set("a");
-    while Arc::strong_count(&run.driver) > 1 {
-        std::thread::sleep(SOON);
-    }
-    assert_eq!(lock(&run.script).replies, []);
+    assert_eq!((run.step(worker), run.script.replies), (None, vec![]));
 }
 
 #[test]
-fn an_error_stops_the_machine() {
-    let run = Run::start(
-        &[Request::Delete { key: "a".into() }, set("b")],
-        NEVER,
-        false,
-    );
-    assert_eq!(run.finish().error.as_deref(), Some("the store has gone"));
-    assert_eq!(run.connections(), [0]);
+fn an_error_in_any_task_stops_the_machine() {
+    for (request, store_is_busy) in [(write(), false), (write(), true), (wait(LATER), false)] {
+        let mut run = Run::new(&[request, write()], store_is_busy);
+        let worker = &mut run.worker_at(Duration::ZERO);
+        run.step(worker);
+        assert_eq!(run.answer(worker, Err(Error)), None);
+        assert_eq!(
+            (run.driver.stop().error, run.script.replies),
+            (Some(Error), vec![])
+        );
+    }
 }
 
 #[test]
-fn an_interruption_wakes_the_machine_wherever_it_waits() {
-    use Reply::{Done, Late};
-    let (first, again) = (
-        vec![wait("a", NEVER)],
-        vec![wait("a", SOON), set("b"), wait("a", NEVER)],
-    );
-    for (mut requests, mut expected) in [(first, vec![Late]), (again, vec![Late, Done, Late])] {
-        let answered = requests.len().div_ceil(2);
-        requests.extend([set("a"), wait("a", NEVER)]);
-        expected.extend([Done, Done]);
-        let run = Run::start(&requests, NEVER, false);
-        while run.connections().len() < answered {
-            run.driver.watch().unwrap();
-        }
-        run.driver.interrupt("Ctrl-C".into());
-        assert_eq!(run.replies(), expected);
-        assert_eq!(lock(&run.script).aborted, ["Ctrl-C"]);
-    }
+fn an_interruption_wakes_the_machine_wherever_it_waits_and_gives_it_a_moment() {
+    let mut run = Run::new(&[wait(LATER), wait(LATER), wait(LATER)], false);
+    let first = &mut run.worker_at(Duration::ZERO);
+    run.step(first);
+    run.driver.interrupt(&mut run.script, SOON, "once".into());
+    let second = &mut run.worker_at(SOON);
+    assert_eq!(run.step(second), Some(Task::Sleep(LATER - SOON)));
+    run.driver.take_bells();
+    run.driver.interrupt(&mut run.script, SOON, "twice".into());
+    assert!(run.driver.take_bells().worker);
+    assert_eq!(run.step(second), Some(Task::Sleep(LATER - SOON)));
+    assert_eq!(run.script.replies, [Late, Late]);
+    assert_eq!(run.script.aborted, ["once", "twice"]);
+    assert!(run.driver.look(&run.script, GRACE).is_some());
+    assert!(run.driver.look(&run.script, SOON + GRACE).is_none());
 }
 
 #[test]

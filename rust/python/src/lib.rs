@@ -36,7 +36,7 @@ mod _core {
     #[pymodule_export]
     use crate::costs::{Job, Script, members_only_hang};
     #[pymodule_export]
-    use crate::driver::Driver;
+    use crate::driver::{Driver, Worker};
     #[pymodule_export]
     use crate::getenv;
     #[pymodule_export]

@@ -16,8 +16,10 @@ use crate::{Layout, Members, Rank};
 const GLOO_ADDRESS_BYTES: u64 = 168;
 const GLOO_BYTES_PER_PEER: u64 = 8;
 /// The same among our addresses, where runs of zeros are squeezed.
-const SQUEEZED_ADDRESS_BYTES: u64 = 44;
+const SQUEEZED_ADDRESS_BYTES: u64 = 32;
 const SQUEEZED_BYTES_PER_PEER: u64 = 3;
+/// The lengths and the checksum around the addresses of one shelf.
+const FRAME_BYTES: usize = 28;
 /// A group's name and gloo's own key, as the key of such a value.
 pub(super) const KEY_BYTES: u64 = 48;
 
@@ -209,7 +211,7 @@ fn addresses(groups: &[Members], exchange: &Exchange) -> Vec<(Shelf, Vec<u8>)> {
             KEY_BYTES + SQUEEZED_ADDRESS_BYTES + per_peer * u64::from(members.size())
         });
         let bytes = bytes.sum::<u64>() as usize;
-        (bytes > 0).then(|| (shelf, vec![0; bytes]))
+        (bytes > 0).then(|| (shelf, vec![0; FRAME_BYTES + bytes]))
     };
     Vec::from_iter([Shelf::Now, Shelf::Later].into_iter().filter_map(value))
 }
