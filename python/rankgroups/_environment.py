@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from datetime import timedelta
 
 from rankgroups import _core, _values
-from rankgroups._core import getenv
 from rankgroups.errors import LayoutError
 
 CONNECT_MODES = ("auto", "eager", "on_demand")
@@ -48,14 +47,15 @@ def local_rank() -> int | None:
 
 def neighbours(own: int) -> Sequence[int]:
     """The ranks that this one's launcher has started on its host, if it says."""
+    get = os.environ.get
     with contextlib.suppress(ValueError):
-        if getenv("RANK") == str(own) and (count := getenv("LOCAL_WORLD_SIZE")):
-            first = own - int(getenv("LOCAL_RANK"))
+        if get("RANK", "") == str(own) and (count := get("LOCAL_WORLD_SIZE", "")):
+            first = own - int(get("LOCAL_RANK", ""))
             ranks = range(first, first + int(count))
             return ranks if first >= 0 and own in ranks and len(ranks) <= _MOST_PER_HOST else ()
-    if getenv("SLURM_PROCID") == str(own) and getenv("RANK") in ("", str(own)):
+    if get("SLURM_PROCID", "") == str(own) and get("RANK", "") in ("", str(own)):
         with contextlib.suppress(ValueError):
-            listed = [int(rank) for rank in getenv("SLURM_GTIDS").split(",")]
+            listed = [int(rank) for rank in get("SLURM_GTIDS", "").split(",")]
             return listed if own in listed and 0 <= min(listed) <= max(listed) < 1 << 24 else ()
     return ()
 
@@ -93,11 +93,11 @@ def launch_ids() -> list[tuple[str, str]]:
 
 def _text(variable: str) -> str:
     """Fit to be sent to peers, whatever bytes the variable holds."""
-    return getenv(variable).encode(errors="backslashreplace").decode()
+    return os.environ.get(variable, "").encode(errors="backslashreplace").decode()
 
 
 def seconds(variable: str) -> timedelta | None:
-    if not (text := getenv(variable).strip()):
+    if not (text := os.environ.get(variable, "").strip()):
         return None
     try:
         return _values.duration(float(text), variable)
@@ -112,13 +112,13 @@ def startup_timeout() -> timedelta | None:
 
 
 def connect() -> str:
-    text = getenv("RANKGROUPS_CONNECT").strip()
+    text = os.environ.get("RANKGROUPS_CONNECT", "").strip()
     return _values.choice(text, "RANKGROUPS_CONNECT", CONNECT_MODES) if text else "auto"
 
 
 def ranks_per_store() -> int:
     variable = "RANKGROUPS_RANKS_PER_STORE"
-    if not (text := getenv(variable).strip()):
+    if not (text := os.environ.get(variable, "").strip()):
         return _core.RANKS_PER_STORE
     if (count := parse_integer(text, variable)) < 0:
         raise LayoutError(f"{variable} is {text!r}; set it to a number of ranks, or to 0 for none")
@@ -139,4 +139,4 @@ def lazy() -> bool | frozenset[str]:
 
 def is_on(variable: str) -> bool:
     """Read as torch's C++ reads its switches."""
-    return getenv(variable).lower() in ("1", "y", "yes", "t", "true")
+    return _core.getenv(variable).lower() in ("1", "y", "yes", "t", "true")
