@@ -26,8 +26,7 @@ def fallback_reason() -> str | None:
 
 def device_for(spec: Communicator, settings: Settings) -> torch.device | None:
     """The device that torch would bind this group to."""
-    if spec.lazy and spec.name == WORLD_NAME and not features.uses_nccl2():
-        # With the older class torch splits every new group from a bound world, connected or not.
+    if spec.lazy and spec.name == WORLD_NAME and features.splits_a_lazy_world():
         return None
     if spec.device is not None or not features.binds_nccl_always():
         return spec.device

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, cast
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store, constants
+from torch.distributed.device_mesh import DeviceMesh
 
 from rankgroups._torch import private
 from rankgroups._torch.private import bindings, c10d
@@ -178,6 +179,15 @@ def await_nccl_init(backend: Any) -> None:
 def nccl_can_wait() -> bool:
     """Whether a backend that is bound to a device can put off its init."""
     return not uses_nccl2() or hasattr(bindings.ProcessGroupNCCL.Options, "lazy_init")
+
+
+def splits_a_lazy_world() -> bool:
+    """Whether torch tries to split groups from a bound world even if that is not connected. With
+    the older class ``new_group`` does, and before 2.16 so does ``DeviceMesh``.
+    """
+    one_dimension = getattr(DeviceMesh, "_init_one_process_group", None)
+    names = one_dimension.__code__.co_names if one_dimension else ()
+    return not (uses_nccl2() and "supports_splitting" in names)
 
 
 def binds_nccl_always() -> bool:
