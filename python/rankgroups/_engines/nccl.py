@@ -25,8 +25,10 @@ def fallback_reason() -> str | None:
 
 
 def device_for(spec: Communicator, settings: Settings) -> torch.device | None:
-    """The device that torch would bind this group to."""
-    if spec.lazy and spec.name == WORLD_NAME and features.splits_a_lazy_world():
+    """The device that torch would bind this group to, unless that would keep it from being lazy."""
+    if spec.lazy and (
+        not features.nccl_can_wait() or (spec.name == WORLD_NAME and features.splits_a_lazy_world())
+    ):
         return None
     if spec.device is not None or not features.binds_nccl_always():
         return spec.device
@@ -38,9 +40,7 @@ def device_for(spec: Communicator, settings: Settings) -> torch.device | None:
 def is_lazy(spec: Communicator, settings: Settings) -> bool:
     """Whether its communicator is initialised at first use."""
     return (
-        (spec.lazy and features.nccl_can_wait())
-        or getattr(spec.options, "lazy_init", False)
-        or device_for(spec, settings) is None
+        spec.lazy or getattr(spec.options, "lazy_init", False) or device_for(spec, settings) is None
     )
 
 
