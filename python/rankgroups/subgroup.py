@@ -64,7 +64,7 @@ def request_for(
     sort_ranks: bool,
 ) -> request.Request | tuple[int, ...]:
     """The request that a member makes; for any other rank, the members."""
-    limit = None if timeout is None else _values.duration(timeout, "timeout")
+    limit = _values.duration(timeout, "timeout")
     members = _members(ranks, world.size, sort_ranks)
     device = None if device_id is None else _device(devices.parse(device_id), world.accelerator)
     if members:

@@ -12,23 +12,23 @@ Terms = Sequence[tuple[str, str]]
 def call(asked: Request, key: str, engine: Engine | None) -> _core.Call:
     """Without an engine, the call is only for telling them of a failure."""
     world, settings = asked.world, asked.settings
-    meets_strangers = asked.meets_strangers
+    hints = [*asked.hints, *_environment.launch_ids()] if asked.meets_strangers else asked.hints
     return _core.Call(
-        key,
-        world.epoch,
-        asked.subject,
-        asked.members or settings.world_size,
-        settings.rank,
-        asked.layout,
-        [*_terms(settings, engine), *asked.terms] if engine else (),
-        engine.steps if engine else (),
-        world.review_leases() if engine else (0, (), ()),
-        asked.makes_world,
-        asked.all_or_nothing,
-        world.job,
-        [*asked.hints, *_environment.launch_ids()] if meets_strangers else asked.hints,
-        asked.neighbours() if meets_strangers else (),
-        None if world.is_routed else asked.unrouted_key,
+        key=key,
+        world_epoch=world.epoch,
+        subject=asked.subject,
+        members=asked.members or settings.world_size,
+        rank=settings.rank,
+        layout=asked.layout,
+        settings=[*_terms(settings, engine), *asked.terms] if engine else (),
+        steps=engine.steps if engine else (),
+        leases=world.review_leases() if engine else (0, (), ()),
+        recurring=asked.makes_world,
+        commits=asked.all_or_nothing,
+        job=world.job,
+        hints=hints,
+        neighbours=asked.neighbours(),
+        unrouted_key=None if world.is_routed else asked.unrouted_key,
     )
 
 

@@ -98,8 +98,7 @@ class CheckIn:
 
     def _open(self, store_timeout: timedelta) -> None:
         self._connection.open(self._engine.open_store, store_timeout, self._clock)
-        spreads = self._quick and self._further.servers
-        further = self._further.find(self._call.key, self._clock) if spreads else None
+        further = self._further.find(self._call.key, self._clock) if self._quick else None
         self.met_in = further or self._connection
 
     def _machine(
@@ -110,16 +109,16 @@ class CheckIn:
         serves: tuple[str, int] | None = None,
     ) -> _core.CheckIn:
         return _core.CheckIn(
-            self._call,
-            here,
-            self._clock,
-            addresses,
-            beacon_at,
-            serves,
-            None if self.met_in is self._connection else self.met_in.where,
-            None if self._quick else new_epoch(),
-            _failed_epochs.pop(self._place, None),
-            self._quick_attempt,
+            call=self._call,
+            here=here,
+            clock=self._clock,
+            exchange=addresses,
+            beacon_at=beacon_at,
+            serves=serves,
+            further_store=None if self.met_in is self._connection else self.met_in.where,
+            nonce=None if self._quick else new_epoch(),
+            avoid=_failed_epochs.pop(self._place, None),
+            quick_attempt=self._quick_attempt,
         )
 
     def _drive(self, machine: _core.CheckIn, build: driver.Build) -> BaseException | None:

@@ -44,16 +44,22 @@ class Communicator(NamedTuple):
     lazy: bool = False
 
     @property
+    def label(self) -> str | None:
+        return None if self.description == "undefined" else self.description
+
+    @property
+    def members(self) -> int | Sequence[int]:
+        """As the Rust core takes them: a world by its size alone."""
+        return len(self.ranks) if self.name == WORLD_NAME else self.ranks
+
+    @property
     def step(self) -> Step:
-        name, description, ranks, _, libraries, *_ = self
-        what = "the NCCL init" if "nccl" in libraries else "the set-up"
-        label = None if description == "undefined" else description
-        return name, what, (label, len(ranks) if name == WORLD_NAME else ranks)
+        what = "the NCCL init" if "nccl" in self.libraries else "the set-up"
+        return self.name, what, (self.label, self.members)
 
     @property
     def title(self) -> str:
-        label = None if self.description == "undefined" else self.description
-        return _core.group_title(label, self.ranks)
+        return _core.group_title(self.label, self.ranks)
 
 
 @dataclass(frozen=True)

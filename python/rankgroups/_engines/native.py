@@ -81,14 +81,9 @@ class NativeEngine:
         self._settings, self._communicators, self._patience = settings, communicators, patience
         self._call_the_roll = call_the_roll
         self._interfaces = interfaces = network.gloo_interfaces()
-        self._gloo: list[Communicator] = []
-        steps, members = [_HANDSHAKES], []
-        for spec in communicators:
-            steps.append(spec.step)
-            if "gloo" in spec.libraries:
-                self._gloo.append(spec)
-                members.append(len(spec.ranks) if spec.name == WORLD_NAME else spec.ranks)
-        self.steps: Sequence[Step] = steps
+        self._gloo = [spec for spec in communicators if "gloo" in spec.libraries]
+        self.steps: Sequence[Step] = [_HANDSHAKES, *(spec.step for spec in communicators)]
+        members = [spec.members for spec in self._gloo]
         transport = _core.getenv("GLOO_DEVICE_TRANSPORT") or "TCP"
         # gloo's TLS, UV and ibverbs transports cannot connect late.
         connect = settings.connect if transport == "TCP" else "eager"
@@ -167,7 +162,7 @@ class NativeEngine:
         assert batch is not None
         assert store is not None
         self._batch, self._built, self._store = None, {}, None
-        for key in batch.stray_keys() if len(self._interfaces) > 1 else ():
+        for key in batch.stray_keys():
             with contextlib.suppress(dist.DistError):
                 store.delete_key(key)
         return built

@@ -46,8 +46,6 @@ def relink(mesh: Any) -> None:
 
 
 def relink_waiting() -> None:
-    if not _waiting:
-        return
     waiting, _waiting[:] = _waiting[:], []
     for mesh in (reference() for reference in waiting):
         if mesh is not None:
