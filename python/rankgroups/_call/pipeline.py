@@ -22,7 +22,7 @@ from rankgroups._engines.base import WORLD_NAME, Built, Communicator, Engine, Se
 from rankgroups._engines.nothing import NoEngine
 from rankgroups._engines.stock import StockEngine
 from rankgroups._torch import devices, features
-from rankgroups.errors import Error
+from rankgroups.errors import Error, LayoutError
 
 if TYPE_CHECKING:
     from rankgroups._engines.native import NativeEngine
@@ -42,14 +42,29 @@ def run(asked: Request) -> Result:
     if not world.is_apart:
         asked.settings.connect = request.connect_mode(asked.settings.connect)
     if not asked.makes_world:
-        with world.turn(asked.series or tuple(sorted(asked.members or ()))):
-            return _run(asked)
+        return _run_in_turn(asked)
     try:
         return _run(asked)
     finally:
         if not world.exists:
             world.connection.close()
             world.further.close()
+
+
+def _run_in_turn(asked: Request) -> Result:
+    world, members = asked.world, asked.series or tuple(sorted(asked.members or ()))
+    with world.turn(members):
+        if members in world.undecided:
+            raise LayoutError(
+                f"{asked.subject} was asked for inside another call with the same members, as from "
+                "a signal handler; make it after that call has returned"
+            )
+        try:
+            if asked.all_or_nothing:
+                world.undecided.add(members)
+            return _run(asked)
+        finally:
+            world.undecided.discard(members)
 
 
 def _run(asked: Request) -> Result:
@@ -61,6 +76,9 @@ def _run(asked: Request) -> Result:
         key = settings.name if world.is_apart else "world"
     else:
         key = groups[0].name if series is None else f"{series}-{world.calls[series]}"
+    if not asked.all_or_nothing:
+        # torch counts a call that fails too, so a late member's is not taken for the next.
+        world.use_up(plan, series)
     if (entry := journal.enter(asked, key, clock.timeout)) is None:
         return _build(asked, key, plan, groups, clock)
     try:
@@ -91,8 +109,6 @@ def _build(
     except Exception as error:
         if not is_alone:
             _announce(asked, key, error)
-        if not asked.all_or_nothing:
-            world.use_up(plan, asked.series)
         raise
 
     if asked.makes_world:
@@ -100,10 +116,10 @@ def _build(
         world.lazy = settings.lazy
     met_in, committed = world.connection, None
     if is_alone:
-        built = world.commit(plan, asked.series, engine=NoEngine(), epoch=0)
+        built = _commit(asked, plan, NoEngine(), epoch=0)
     elif world.epoch is not None and _meets_at_first_use(asked, planned):
         _connect_alone(engine, world, world.epoch)
-        built = world.commit(plan, asked.series, engine, world.epoch)
+        built = _commit(asked, plan, engine, world.epoch)
     else:
         call = terms.call(asked, key, engine)
         check_in = attempt.CheckIn(call, met_in, world.further, engine, clock, ranks_per_store)
@@ -172,11 +188,16 @@ def _check_in_and_commit(
     finally:
         # Peers count on a commit, so it is honoured even on the way out with Ctrl-C.
         if (done := check_in.committed) and (epoch := done.epoch()) is not None:
-            built = world.commit(plan, asked.series, engine, epoch, done.takes_lease)
-        elif not asked.all_or_nothing:
-            # torch counts a call that fails too, so a late member's is not taken for the next.
-            world.use_up(plan, asked.series)
+            built = _commit(asked, plan, engine, epoch, done.takes_lease)
     return built
+
+
+def _commit(
+    asked: Request, plan: _core.Plan, engine: Engine, epoch: int, takes_lease: bool = False
+) -> dict[str, Built]:
+    if asked.all_or_nothing:
+        asked.world.use_up(plan, asked.series)
+    return asked.world.commit(engine, epoch, takes_lease)
 
 
 def _build_one_rank(

@@ -53,12 +53,14 @@ class World:
     #: Why routed calls are left to torch, if the ranks found that out on making the world.
     native_unavailable: str | None = None
     occurrences: _core.Occurrences = field(default_factory=_core.Occurrences)
-    #: How many calls of each series have committed.
+    #: How many calls of each series have used up their names.
     calls: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    #: The members of the calls under way that use up their names only if they commit.
+    undecided: set[Hashable] = field(default_factory=set)
     _group: Callable[[], ProcessGroup | None] = lambda: None
     _parting: "weakref.finalize[..., ProcessGroup] | None" = None
     _holder: int = field(default_factory=new_epoch)
-    _turns: dict[Hashable, threading.Lock] = field(default_factory=dict)
+    _turns: dict[Hashable, "threading.RLock"] = field(default_factory=dict)
     _leases: dict[int, weakref.WeakSet[ProcessGroup]] = field(default_factory=dict)
 
     def group(self) -> ProcessGroup:
@@ -81,9 +83,11 @@ class World:
         """Whether it has been made, and is still torch's default group."""
         return self._group() is dist.group.WORLD is not None
 
-    def turn(self, members: Hashable) -> threading.Lock:
-        """What threads hold in turn to make calls with the same members."""
-        return self._turns.setdefault(members, threading.Lock())
+    def turn(self, members: Hashable) -> "threading.RLock":
+        """What threads hold in turn to make calls with the same members. A signal handler may make
+        one on the thread that holds it.
+        """
+        return self._turns.setdefault(members, threading.RLock())
 
     def review_leases(self) -> Leases:
         """Reports each expired lease once."""
@@ -94,16 +98,8 @@ class World:
                 self._leases.pop(epoch, None)
         return self._holder, list(self._leases), expired
 
-    def commit(
-        self,
-        plan: _core.Plan,
-        series: str | None,
-        engine: Engine,
-        epoch: int,
-        takes_lease: bool = False,
-    ) -> dict[str, Built]:
-        """Uses up a call's names, and makes its groups known to torch."""
-        self.use_up(plan, series)
+    def commit(self, engine: Engine, epoch: int, takes_lease: bool = False) -> dict[str, Built]:
+        """Makes a call's groups known to torch."""
         built = self.register(engine)
         if WORLD_NAME in built:
             self.epoch = epoch

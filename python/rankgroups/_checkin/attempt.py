@@ -229,8 +229,9 @@ class CheckIn:
                 if was_on_loopback and not self._connection.rebind(address):
                     raise PeerFailed(message)
             case Verdict.Timeout(message, missing_ranks, hosts):
-                message += self._connection.narrowness() + self._further.losses()
-                error = StartupTimeout(message, missing_ranks)
+                if self._call.recurring:
+                    message += self._connection.narrowness()
+                error = StartupTimeout(message + self._further.losses(), missing_ranks)
                 error.missing_hosts = _values.by_host(hosts)
                 raise error
             case Verdict.Mismatch(message):

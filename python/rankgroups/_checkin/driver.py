@@ -1,21 +1,20 @@
 """The threads of a check-in, and the calls that they make. rust/driver tells them which."""
 
 import functools
-import logging
+import time
 from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from threading import Lock
 
 from torch.distributed import Store
 
-from rankgroups import _core, _threads
+from rankgroups import _core, _log, _threads
 from rankgroups._engines.base import Engine
 from rankgroups._store import calls, further, network
 
 _STALL_LOG_SECONDS = 5.0
 _PROBE_SECONDS = 0.1
-
-_log = logging.getLogger("rankgroups")
+_POLL_SECONDS = 0.1
 
 #: Takes a store that is not otherwise in use, the peers' addresses, and how to relay the others.
 Build = Callable[[Store, list[bytes], further.Writes, further.Reads], None]
@@ -37,11 +36,9 @@ def _sleep(bell: _Bell, seconds: float) -> None:
 
 
 class Host:
-    endless = calls.ENDLESS
-
     def __init__(self, driver: _core.Driver, store: Store, engine: Engine, build: Build) -> None:
         self._driver, self._engine, self._build = driver, engine, build
-        self.stores = [store]
+        self.stores, self._polls = [store], not calls.may_block(store)
         self.watcher_bell: _Bell = SimpleQueue()
         self.worker_bell: _Bell = SimpleQueue()
         self._workers: list[Lock] = []
@@ -73,7 +70,7 @@ class Host:
                 self._workers.append(_threads.start(functools.partial(self._work, worker)))
             if silence > stall_log:
                 stall_log += min(stall_log, 60)
-                _log.warning("still waiting for an answer from the store at %s", where)
+                _log.warn(f"still waiting for an answer from the store at {where}")
             _sleep(self.watcher_bell, seconds)
 
     def _work(self, worker: _core.Worker) -> None:
@@ -84,6 +81,16 @@ class Host:
             except BaseException as error:
                 raised = error.with_traceback(None)
 
+    def _poll(self, store: Store, keys: list[str]) -> bool:
+        """Whether the keys came before the check-in stopped."""
+        pause = 0.001
+        while self.stores:
+            if store.check(keys):
+                return True
+            time.sleep(pause)
+            pause = min(pause * 1.2, _POLL_SECONDS)
+        return False
+
     # The workers' calls that are not a store's.
 
     def open(self) -> None:
@@ -92,8 +99,15 @@ class Host:
     def sleep(self, seconds: float) -> None:
         _sleep(self.worker_bell, seconds)
 
+    def wait(self, store: Store, key: str) -> None:
+        if self._polls:
+            self._poll(store, [key])
+        else:
+            store.wait([key], calls.ENDLESS)
+
     def fetch(self, store: Store, keys: list[str]) -> None:
-        self._fetched = store.multi_get(keys)
+        if not self._polls or self._poll(store, keys):
+            self._fetched = store.multi_get(keys)
 
     def connect(
         self, store: Store, carried: list[bytes], writes: further.Writes, reads: further.Reads
@@ -112,4 +126,4 @@ class Host:
         return network.listening(beacons, _PROBE_SECONDS)
 
     def log(self, message: str) -> None:
-        _log.warning("%s", message)
+        _log.warn(message)

@@ -59,6 +59,13 @@ def another_connection(store: Store) -> Store:
     return store.clone() if isinstance(root_store(store), dist.TCPStore) else store
 
 
+def may_block(store: Store) -> bool:
+    """Whether a blocked call leaves us a way to make others. A store of the program's own may
+    pass them all to one TCPStore.
+    """
+    return isinstance(root_store(store), (dist.TCPStore, dist.FileStore, dist.HashStore))
+
+
 def peek(store: Store, key: str) -> bytes | None:
     """Reads a key that may be absent, in one round trip: it swaps a marker for itself."""
     value = store.compare_set(key, "absent", "absent")

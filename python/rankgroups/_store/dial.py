@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import logging
 import socket
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from typing import TypeVar, cast
 import torch.distributed as dist
 from torch.distributed import Store
 
-from rankgroups import _threads
+from rankgroups import _log, _threads
 from rankgroups._core import TICK_SECONDS, Clock
 from rankgroups._store import network
 from rankgroups._store.calls import OpenStore, open_stock_store
@@ -25,8 +24,6 @@ Result = TypeVar("Result")
 
 # A name may come to stand for another address, as when a pod is replaced.
 _LOOK_UP_SECONDS = 2.0
-
-_log = logging.getLogger("rankgroups")
 
 
 class NoAnswer(Exception):
@@ -151,9 +148,9 @@ def _connect(
         if waited >= next_log:
             next_log = waited + min(waited, 60)
             server = "torchrun's agent" if endpoint.agent else "rank 0"
-            _log.warning(
-                "rank %d has waited %.0f s for %s to open the store at %s (%s)",
-                *(rank, waited, server, endpoint, failure),
+            _log.warn(
+                f"rank {rank} has waited {waited:.0f} s for {server} to open the store at "
+                f"{endpoint} ({failure})"
             )
         # A tenth of the time so far: never much later than the server, and never a flood.
         time.sleep(min(max(waited / 10, 0.002), 0.25, clock.remaining()))

@@ -1,7 +1,6 @@
 """Further stores. Some ranks of a large job each serve one, and keys are spread by name."""
 
 import contextlib
-import logging
 import resource
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,7 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import Store
 
-from rankgroups import _core
+from rankgroups import _core, _log
 from rankgroups._core import Clock
 from rankgroups._store import calls, dial, network
 from rankgroups._store.connection import Connection
@@ -23,8 +22,6 @@ _SPARE_DESCRIPTORS = 1024
 #: Each starts with the index of a store.
 Writes = list[tuple[int, str, bytes]]
 Reads = list[tuple[int, list[str]]]
-
-_log = logging.getLogger("rankgroups")
 
 
 @dataclass(frozen=True)
@@ -130,10 +127,9 @@ class FurtherStores:
         self._connections.pop(server, None)
         if server not in self._reported:
             self._reported.add(server)
-            _log.warning(
-                "rank %d has lost the further store at %s, and uses the job's own in its place. "
-                "That rank has exited, is stopped or is cut off.",
-                *(self._rank, server),
+            _log.warn(
+                f"rank {self._rank} has lost the further store at {server}, and uses the job's own "
+                "in its place. That rank has exited, is stopped or is cut off."
             )
 
     def losses(self) -> str:

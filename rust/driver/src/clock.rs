@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use rankgroups_core::checkin::Time;
 
-use crate::lock;
+use crate::{TICK, lock};
 
 /// A clock that is being watched is read at every tick, so a gap this long is a suspension.
 const GAP: Duration = Duration::from_millis(1500);
@@ -59,7 +59,8 @@ impl Clock {
         let now = Instant::now();
         let gap = now - std::mem::replace(&mut own.last_read, now);
         if own.watched && gap > GAP {
-            own.suspended += gap;
+            // The tick counts, or gaps that follow each other would put the deadline off for ever.
+            own.suspended += gap - TICK;
         }
         let running = (now - own.start).saturating_sub(own.suspended);
         Time {

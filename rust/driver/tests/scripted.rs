@@ -250,6 +250,6 @@ fn a_gap_counts_as_a_suspension_only_while_the_clock_is_watched() {
     watched.watch(true);
     std::thread::sleep(gap);
     let (watched, unwatched) = (watched.read(), unwatched.read());
-    assert!(watched.suspended >= gap && watched.running < gap);
+    assert!(watched.suspended >= gap - TICK && (TICK..gap).contains(&watched.running));
     assert!(unwatched.suspended.is_zero() && unwatched.running >= gap);
 }

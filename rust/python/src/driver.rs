@@ -166,10 +166,7 @@ fn call_for<'py>(task: Task, host: &Bound<'py, PyAny>) -> PyResult<(Call<'py>, R
         Request::Set { key, value } => call!(store, "set", (key, value), done),
         Request::Append { key, value } => call!(store, "append", (key, value), done),
         Request::Delete { key } => call!(store, "delete_key", (key,), done),
-        Request::Wait { key, .. } => {
-            let endless = host.getattr(intern!(py, "endless"))?;
-            call!(store, "wait", ([key], endless), done)
-        }
+        Request::Wait { key, .. } => call!(host, "wait", (store, key), done),
         Request::Fetch { keys, .. } => call!(host, "fetch", (store, keys), done),
         Request::Connect {
             addresses, relay, ..
