@@ -1,5 +1,6 @@
 """NCCL communicators that are initialised at first use."""
 
+import functools
 import time
 from datetime import timedelta
 
@@ -103,16 +104,21 @@ def test_a_routed_first_use_is_as_patient_as_torchs(gpu_job):
 
 def test_the_first_use_may_come_in_a_compiled_function(gpu_job):
     def main(rank):
-        rg.init_dist([], lazy=True)
+        groups = rg.init_dist({"tp": (0, 1)}, lazy=True)
+        # torch 2.12 cannot trace dist.group.WORLD itself across a graph break.
+        world = dist.group.WORLD
+        tensor = torch.ones(1).to(gpu.device())
+        untraceable = functools.partial(groups["tp"].device_group.allreduce, [tensor])
 
         @torch.compile(backend="eager")
         def step():
-            torch._dynamo.graph_break()
-            use(dist.group.WORLD)
+            use(world)
+            # This runs between two graphs, where the tracer takes up every new Python frame.
+            untraceable().wait()
 
         step()
-        assert sizes() == [2]
-        dist.destroy_process_group()
+        assert (sizes(), tensor.cpu().item()) == ([2, 2], 2)
+        groups.destroy()
 
     gpu_job.run(2, main)
 
