@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 from datetime import timedelta
 
 import harness
@@ -219,6 +220,44 @@ def test_any_source_comes_before_any_connection_and_overtakes_nothing(job, near,
         dist.barrier()
 
     job.run(SIZE, main)
+
+
+def test_any_source_overtakes_nothing_on_a_connection_that_has_just_come(job):
+    """Among ten ranks, neither 3 nor 5 is a neighbour of 0."""
+
+    def main(rank):
+        group = start()
+        if rank == 0:
+            # The thread that posts deferred operations frees this tensor, and is held up there.
+            held, released = threading.Event(), threading.Event()
+            weakref.finalize(bait := torch.zeros(1), lambda: (held.set(), released.wait(30)))
+            dist.isend(bait, 3, group)
+            del bait
+            signal_to("dial 3")
+            assert held.wait(30)
+
+            first, second = torch.zeros(1), torch.zeros(1)
+            named = dist.irecv(first, 5, group)
+            signal_to("dial 5")
+            wait_for("dialled 5")
+            time.sleep(0.5)
+            unnamed = dist.irecv(second, None, group)
+            signal_to("posted")
+            unnamed.wait()
+            released.set()
+            named.wait()
+            assert (first.item(), second.item()) == (1, 2)
+        if rank in (3, 5):
+            wait_for(f"dial {rank}")
+            _unanswered = dist.isend(torch.zeros(1), 0, group, tag=1)
+            signal_to(f"dialled {rank}")
+        if rank == 5:
+            wait_for("posted")
+            for work in [dist.isend(torch.tensor([n]), 0, group) for n in (1.0, 2.0)]:
+                work.wait()
+        dist.barrier()
+
+    job.run(10, main)
 
 
 def test_a_first_exchange_shows_in_the_profiler_and_has_a_future_result(job):

@@ -217,6 +217,23 @@ void Links::defer(Key key, Deferred operation) {
   watch(key);
 }
 
+void Links::keep_receives_in_order() {
+  posts_on_arrival_ = true;
+  // A connection that has already come may still be waiting for the watcher.
+  std::vector<Key> behind;
+  {
+    std::lock_guard lock(mutex_);
+    for (const auto& [key, link] : links_) {
+      if (link.state != State::kPending && !link.backlog.empty()) {
+        behind.push_back(key);
+      }
+    }
+  }
+  for (const auto& key : behind) {
+    post_backlog(key);
+  }
+}
+
 bool Links::await(const std::vector<Key>& keys, Millis timeout) {
   const auto is_pending = [&](Key key) { return links_.at(key).state == State::kPending; };
   std::unique_lock lock(mutex_);

@@ -56,7 +56,7 @@ class Links : public std::enable_shared_from_this<Links> {
   bool is_behind(Key key);
   void defer(Key key, Deferred operation);
   // A receive from any source is about to be posted, which must not overtake deferred ones.
-  void keep_receives_in_order() { posts_on_arrival_ = true; }
+  void keep_receives_in_order();
 
   // Whether none of these is pending within the time given.
   bool await(const std::vector<Key>& keys, Millis timeout);
