@@ -63,8 +63,7 @@ def test_a_cube_takes_four_inits_and_no_split(job):
     job.run(8, main)
 
 
-@pytest.mark.parametrize("nccl2", ["0", "1"])
-def test_the_class_is_the_one_that_torch_would_use(job, nccl2):
+def test_the_class_is_the_one_that_torch_would_use(job, nccl_class):
     def main(rank):
         dist.init_process_group("nccl", device_id=gpu.device())
         theirs = type(dist.group.WORLD._get_backend(gpu.device()))
@@ -74,7 +73,7 @@ def test_the_class_is_the_one_that_torch_would_use(job, nccl2):
         check_groups(groups)
         dist.destroy_process_group()
 
-    job.run(2, main, TORCH_DIST_USE_NCCL2=nccl2)
+    job.run(2, main, **nccl_class)
 
 
 @pytest.mark.parametrize("mixed", [False, True])

@@ -37,8 +37,7 @@ def test_a_lazy_world_leaves_a_cube_three_inits(gpu_job):
     gpu_job.run(8, main)
 
 
-@pytest.mark.parametrize("nccl2", ["0", "1"])
-def test_only_what_is_used_is_initialised(gpu_job, nccl2):
+def test_only_what_is_used_is_initialised(gpu_job, nccl_class):
     def main(rank):
         groups = rg.init_dist(SQUARE, lazy=True)
         later = rg.new_group([0, 1, 2])
@@ -54,7 +53,7 @@ def test_only_what_is_used_is_initialised(gpu_job, nccl2):
             use(group)
         groups.destroy()
 
-    gpu_job.run(4, main, TORCH_DIST_USE_NCCL2=nccl2)
+    gpu_job.run(4, main, **nccl_class)
 
 
 def test_a_member_that_misses_the_first_use_is_named(gpu_job):
