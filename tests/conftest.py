@@ -51,7 +51,6 @@ def nccl_class(request, stand_in):
     """The variable by which torch 2.14 and 2.15 choose. Each class has a module of its own."""
     env = {"TORCH_DIST_USE_NCCL2": request.param}
     # Compiles if need be, outside the ranks' deadline.
-    load = "from rankgroups._extension import loader; loader.load_nccl()"
-    result = harness.command("-c", load, timeout=400, **env)
+    result = harness.command("-m", "rankgroups", "build", "--nccl", timeout=400, **env)
     assert result.returncode == 0, result.stderr
     return env
