@@ -15,6 +15,8 @@ Seconds = float | timedelta
 
 # Longer timeouts overflow the nanosecond clocks below torch.
 _LONGEST = timedelta(days=3650)
+# torch counts in milliseconds, and reads zero as no limit.
+_SHORTEST = timedelta(milliseconds=1)
 
 
 def is_integer(value: Any) -> bool:
@@ -67,8 +69,8 @@ def rank_tuple(values: Any) -> tuple[int, ...]:
 
 
 def duration(value: object, what: str) -> timedelta | None:
-    if value is None:
-        return None
+    if value is None or (type(value) is timedelta and _SHORTEST <= value <= _LONGEST):
+        return value
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
     if (
         isinstance(seconds, bool)
@@ -76,8 +78,7 @@ def duration(value: object, what: str) -> timedelta | None:
         or not 0 < float(seconds) < math.inf
     ):
         raise LayoutError(f"{what} is {value!r}; pass a positive number of seconds or a timedelta")
-    # torch counts in milliseconds, and reads zero as no limit.
-    return timedelta(seconds=min(max(float(seconds), 0.001), _LONGEST.total_seconds()))
+    return max(timedelta(seconds=min(float(seconds), _LONGEST.total_seconds())), _SHORTEST)
 
 
 def by_host(placement: Iterable[tuple[str, Iterable[tuple[int, int]]]]) -> dict[str, list[int]]:

@@ -104,19 +104,19 @@ class _Router:
             name: deque(maxlen=_KEPT_CALLS) for name in _PATCHES
         }
         self.skipped = 0
-        #: The process that has settled whether it reports.
-        self._reporter: int | None = None
+        self._knows_if_it_reports = False
+        os.register_at_fork(after_in_child=self._forget_if_it_reports)
 
     def handler(self, function: str) -> patches.Handler:
         record = functools.partial(self._record, function)
 
         def handle(arguments: dict[str, Any], stock: Callable[[], Any]) -> Any:
-            if patches.is_unrouted():
+            if patches.this_thread.unrouted:
                 return stock()
             try:
                 return _route(function)(arguments, stock, record)
             finally:
-                if self._reporter != os.getpid():
+                if not self._knows_if_it_reports:
                     self._report_at_exit()
 
         return handle
@@ -127,13 +127,16 @@ class _Router:
         else:
             self.skipped += 1
 
+    def _forget_if_it_reports(self) -> None:
+        self._knows_if_it_reports = False
+
     def _report_at_exit(self) -> None:
         """All ranks take the same paths, so rank 0 speaks for the job."""
         dist = sys.modules["torch.distributed"]
         if os.environ.get("RANKGROUPS_REPORT", "0") in ("", "0"):
-            self._reporter = os.getpid()
+            self._knows_if_it_reports = True
         elif dist.is_initialized() and dist.get_rank() == 0:
-            self._reporter, size = os.getpid(), dist.get_world_size()
+            self._knows_if_it_reports, size = True, dist.get_world_size()
 
             def report() -> None:
                 sys.stderr.write(

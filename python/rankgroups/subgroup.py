@@ -40,12 +40,12 @@ def new_group(
             "Default process group has not been initialized; call init_dist or "
             "init_process_group before new_group"
         )
+    name = dist.Backend(backend) if backend else world.backend
     asked = request_for(
-        world, ranks, timeout, backend, pg_options, group_desc or None, device_id, sort_ranks
+        world, ranks, timeout, name, pg_options, group_desc or None, device_id, sort_ranks
     )
     if isinstance(asked, tuple):
         return registry.non_member(asked)
-    name = asked.settings.backend
     if choice.unsupported(name) or features.delegates_groups(world.group()):
         raise LayoutError(
             f"rankgroups does not build {name!r} groups; use torch.distributed.new_group"
@@ -57,7 +57,7 @@ def request_for(
     world: worlds.World,
     ranks: Ranks | None,
     timeout: _values.Seconds | None,
-    backend: str | None,
+    backend: str,
     pg_options: object,
     label: str | None,
     device_id: devices.Device,
@@ -65,21 +65,26 @@ def request_for(
 ) -> request.Request | tuple[int, ...]:
     """The request that a member makes; for any other rank, the members."""
     limit = _values.duration(timeout, "timeout")
-    members = _members(ranks, world.size, sort_ranks)
+    members = _members(ranks, label, world.size, sort_ranks)
     device = None if device_id is None else _device(devices.parse(device_id), world.accelerator)
-    if members:
-        _core.Layout([], [(label, members, False)]).check(world.size)
     if world.rank not in members:
         return members
-    name, device = dist.Backend(backend) if backend else world.backend, device or world.accelerator
-    return request.for_members(world, members, label, name, limit, device, pg_options)
+    device = device or world.accelerator
+    return request.for_members(world, members, label, backend, limit, device, pg_options)
 
 
-def _members(ranks: Ranks | None, world_size: int, sort: bool) -> tuple[int, ...]:
+def _members(ranks: Any, label: str | None, world_size: int, sort: bool) -> tuple[int, ...]:
+    # In a large job a rank comes here for thousands of other ranks' groups.
+    if label is None and type(ranks) in (list, tuple) and {*map(type, ranks)} == {int}:
+        ascending = sorted({*ranks})
+        if len(ascending) == len(ranks) and ascending[0] >= 0 and ascending[-1] < world_size:
+            return tuple(ascending if sort else ranks)
     try:
         members = _values.rank_tuple(range(world_size) if ranks is None else ranks)
     except LayoutError as error:
         raise _NotIntegers(str(error)) from None
+    if members:
+        _core.Layout([], [(label, members, False)]).check(world_size)
     return tuple(sorted(members)) if sort else members
 
 

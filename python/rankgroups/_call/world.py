@@ -55,6 +55,8 @@ class World:
     occurrences: _core.Occurrences = field(default_factory=_core.Occurrences)
     #: How many calls of each series have used up their names.
     calls: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
+    #: How many routed calls torch would have counted, as a member or not.
+    routed_calls: int = 0
     #: The members of the calls under way that use up their names only if they commit.
     undecided: set[Hashable] = field(default_factory=set)
     _group: Callable[[], ProcessGroup | None] = lambda: None

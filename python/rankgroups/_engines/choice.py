@@ -19,9 +19,8 @@ def unsupported(backend: str) -> str | None:
     """Why the native engine does not build this backend, if it does not."""
     if not _is_ours(backend):
         return f"rankgroups builds gloo and NCCL, not {backend}"
-    for name in features.libraries(backend):
-        if features.is_replaced(name):
-            return f"the program has registered its own {name} backend"
+    if name := features.replaced_library(backend):
+        return f"the program has registered its own {name} backend"
     return None
 
 

@@ -1,7 +1,6 @@
 """``new_group``."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from types import NoneType
@@ -12,6 +11,7 @@ import torch.distributed as dist
 from rankgroups import _environment, subgroup
 from rankgroups._call import pipeline, request
 from rankgroups._call import world as worlds
+from rankgroups._core import getenv
 from rankgroups._routes import reasons
 from rankgroups._torch import features, patches, registry
 from rankgroups.errors import LayoutError
@@ -57,14 +57,12 @@ def new_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reaso
     if isinstance(asked, tuple) and arguments["use_local_synchronization"]:
         record()
         return stock()
-    # The name that torch would have given it, if every rank made every call.
-    number, world.calls["routed"] = (
-        dist.get_pg_count() + world.calls["routed"],
-        world.calls["routed"] + 1,
-    )
+    earlier, world.routed_calls = world.routed_calls, world.routed_calls + 1
     if isinstance(asked, tuple):
         record()
         return registry.non_member(asked)
+    # The name that torch would have given it, if every rank made every call.
+    number = dist.get_pg_count() + earlier
     group = build(asked, arguments["timeout"], arguments["group_desc"], f"{number}//cpu//0/")
     record(asked.members, backend, group.group_name)
     return group
@@ -101,10 +99,7 @@ def _reason(world: worlds.World, arguments: dict[str, Any], backend: str) -> str
         return reasons.UNUSUAL
     if arguments["pg_tag"]:
         return "torch looks tagged groups up by their tag"
-    if (
-        os.environ.get("TORCH_DIST_INIT_BARRIER") == "1"
-        and not arguments["use_local_synchronization"]
-    ):
+    if getenv("TORCH_DIST_INIT_BARRIER") == "1" and not arguments["use_local_synchronization"]:
         return "TORCH_DIST_INIT_BARRIER makes it a barrier for all ranks"
     options = arguments["backend_options"]
     return (

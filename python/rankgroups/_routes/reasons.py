@@ -2,7 +2,6 @@
 them take the same path.
 """
 
-import os
 from collections.abc import Callable, Set
 from datetime import timedelta
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from rankgroups._call.world import World
+from rankgroups._core import getenv
 from rankgroups._engines import choice
 from rankgroups._torch import features
 from rankgroups._torch.patches import Patch
@@ -41,7 +41,7 @@ def in_backend(backend: str, options: object) -> str | None:
             options is None or features.is_nccl_options(options)
         ):
             return UNUSUAL
-        if os.environ.get("NCCL_COMM_ID"):
+        if getenv("NCCL_COMM_ID"):
             return "NCCL_COMM_ID gives every new communicator one address"
         if getattr(options, "split_from", None) is not None:
             return "its options name a communicator to split"
@@ -67,6 +67,6 @@ def shares_resources(backend: str, options: object) -> str | None:
     parents = getattr(features.backend_of(default, default.bound_device_id), "options", None)
     configs = [getattr(each, "config", None) for each in (options, parents)]
     by_options = any(getattr(config, "split_share", None) == 1 for config in configs)
-    if by_options or os.environ.get("NCCL_COMM_SPLIT_SHARE_RESOURCES") == "1":
+    if by_options or getenv("NCCL_COMM_SPLIT_SHARE_RESOURCES") == "1":
         return "NCCL is to share resources between split communicators"
     return None

@@ -128,18 +128,22 @@ def has_context(device: torch.device) -> bool:
 
 def _creator(library: str) -> Any:
     """The function that torch makes such backends with, where it keeps a table of them."""
-    backend_map(library)
     plugin = getattr(dist.Backend, "_plugins", {}).get(library.upper())
     return plugin and plugin.creator_fn
 
 
-def is_replaced(library: str) -> bool:
-    """Whether the program has registered a backend of its own under one of torch's names."""
-    creator = _creator(library)
-    return creator is not None and getattr(creator, "__module__", None) != c10d.__name__
+def replaced_library(backend: str) -> str | None:
+    """One of torch's names under which the program has registered a backend of its own."""
+    for library in libraries(backend):
+        creator = _creator(library)
+        if creator is not None and getattr(creator, "__module__", None) != c10d.__name__:
+            return library
+    return None
 
 
 def uses_nccl2() -> bool:
+    # torch enters its own backends in the table when it first reads their names.
+    backend_map("nccl")
     return getattr(_creator("nccl"), "__name__", None) == "_create_nccl2_process_group"
 
 

@@ -47,8 +47,8 @@ def relink(mesh: Any) -> None:
 
 def relink_waiting() -> None:
     waiting, _waiting[:] = _waiting[:], []
-    for mesh in (reference() for reference in waiting):
-        if mesh is not None:
+    for reference in waiting:
+        if (mesh := reference()) is not None:
             relink(mesh)
 
 

@@ -154,21 +154,17 @@ class _Thread(threading.local):
     unrouted = False
 
 
-_thread = _Thread()
+this_thread = _Thread()
 
 
 @contextlib.contextmanager
 def unrouted() -> Iterator[None]:
     """Within it, this thread's calls are meant for torch, whatever is installed."""
-    before, _thread.unrouted = is_unrouted(), True
+    before, this_thread.unrouted = this_thread.unrouted, True
     try:
         yield
     finally:
-        _thread.unrouted = before
-
-
-def is_unrouted() -> bool:
-    return _thread.unrouted
+        this_thread.unrouted = before
 
 
 def salt_is_table_size() -> bool:

@@ -1,6 +1,7 @@
 """torch's tables of process groups."""
 
 import functools
+import itertools
 import os
 import sys
 import weakref
@@ -107,8 +108,9 @@ def _list(
     world.pg_group_ranks[group] = indices
     world.pg_backend_config[group] = config
     world.pg_to_tag[group] = tags[0]
+    by_tag = world.tags_to_pg
     for tag in tags:
-        world.tags_to_pg.setdefault(tag, []).append(group)
+        by_tag.setdefault(tag, []).append(group)
     bindings._register_process_group(name, group)
 
     if hasattr(c10d, "NanCheckHook") and os.environ.get("TORCH_DIST_NAN_CHECK") == "1":
@@ -125,7 +127,7 @@ def non_member(ranks: Sequence[int]) -> Any:
 
 
 def _indices(ranks: Sequence[int]) -> dict[int, int]:
-    return dict(zip(ranks, range(len(ranks)), strict=True))
+    return dict(zip(ranks, itertools.count(), strict=False))
 
 
 def abort(group: ProcessGroup) -> None:
