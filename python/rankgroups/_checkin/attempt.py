@@ -126,7 +126,7 @@ class CheckIn:
         met_in, clock = self.met_in, self._clock
         claimed = met_in.claim(clock.timeout + _STORE_MARGIN_SECONDS)
         decider = _core.Driver(machine, clock, not claimed)
-        host = driver.Host(decider, met_in.store, self._engine, build)
+        host = driver.Host(decider, met_in, self._engine, build, self._connection.threads)
         try:
             host.run(met_in.where)
         finally:

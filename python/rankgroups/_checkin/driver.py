@@ -11,6 +11,7 @@ from torch.distributed import Store
 from rankgroups import _core, _log, _threads
 from rankgroups._engines.base import Engine
 from rankgroups._store import calls, further, network
+from rankgroups._store.connection import Connection
 
 _STALL_LOG_SECONDS = 5.0
 _PROBE_SECONDS = 0.1
@@ -36,9 +37,17 @@ def _sleep(bell: _Bell, seconds: float) -> None:
 
 
 class Host:
-    def __init__(self, driver: _core.Driver, store: Store, engine: Engine, build: Build) -> None:
+    def __init__(
+        self,
+        driver: _core.Driver,
+        met_in: Connection,
+        engine: Engine,
+        build: Build,
+        pool: _threads.Pool,
+    ) -> None:
         self._driver, self._engine, self._build = driver, engine, build
-        self.stores, self._polls = [store], not calls.may_block(store)
+        self._start = _threads.start if engine.starts_threads else pool.start
+        self.stores, self._polls = [met_in.store], not met_in.may_block
         self.watcher_bell: _Bell = SimpleQueue()
         self.worker_bell: _Bell = SimpleQueue()
         self._workers: list[Lock] = []
@@ -67,7 +76,7 @@ class Host:
         while look := self._driver.look():
             worker, seconds, silence = look
             if worker is not None:
-                self._workers.append(_threads.start(functools.partial(self._work, worker)))
+                self._workers.append(self._start(functools.partial(self._work, worker)))
             if silence > stall_log:
                 stall_log += min(stall_log, 60)
                 _log.warn(f"still waiting for an answer from the store at {where}")

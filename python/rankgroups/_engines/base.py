@@ -208,6 +208,9 @@ class Engine(Protocol):
     step: int
     #: Whether groups go on reading addresses from the store after the commit.
     reads_store_later: bool
+    #: Whether ``connect`` starts lasting threads. They inherit the cores and memory policy of the
+    #: thread that it runs on, so that has to be a new one, with the caller's present ones.
+    starts_threads: bool
 
     def prepare(self, address: str) -> Addresses | None:
         """Does what needs no peer. Returns the addresses to exchange, if there are any."""

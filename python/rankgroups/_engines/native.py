@@ -94,6 +94,7 @@ class NativeEngine:
         self._store: Store | None = None
         self.chooses_address = not interfaces
         self.reads_store_later = self._exchange.reads_later()
+        self.starts_threads = settings.checks_collectives or features.uses_nccl(*settings.backends)
         self.terms: tuple[tuple[str, str], ...] = (
             ("gloo interfaces", str(len(interfaces) or 1)),
             ("gloo transport", transport),

@@ -8,7 +8,7 @@ from rankgroups._store.calls import OpenStore, open_stock_store
 
 class NoEngine:
     name = "none"
-    chooses_address = reads_store_later = False
+    chooses_address = reads_store_later = starts_threads = False
     step = 0
 
     def __init__(self) -> None:

@@ -19,6 +19,7 @@ from rankgroups.errors import Error, LayoutError
 class StockEngine:
     name = "torch"
     chooses_address = reads_store_later = False
+    starts_threads = True
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import Store
 
-from rankgroups import _environment
+from rankgroups import _environment, _threads
 from rankgroups._core import Clock, Location
 from rankgroups._store import calls, dial, network
 from rankgroups._store.endpoint import (
@@ -35,7 +35,12 @@ class Connection:
         self._rank, self._world_size, self._prefix = rank, world_size, prefix
         if isinstance(source, TcpEndpoint) and source.like_torch:
             self._prefix = "default_pg"
-        self._store = self._prefixed(source) if isinstance(source, Store) else None
+        self._store: Store | None = None
+        self._root_store: Store | None = None
+        #: Whether a blocked call leaves a way to make others.
+        self.may_block = False
+        if isinstance(source, Store):
+            self._take(source)
         self._endpoint = None if isinstance(source, Store) else source
         #: The numeric address at which the store was reached, if it has one.
         self._address: str | None = None
@@ -45,6 +50,8 @@ class Connection:
         self._locations: dict[bool, Location] = {}
         #: Where gloo is to listen, in place of the address that routes to the store.
         self.gloo_address: str | None = None
+        #: For the calls of the world whose store this is.
+        self.threads = _threads.Pool()
         self._place = _place_of(source)
         self.where = str(self._place or f"the given {type(_root(source)).__name__}")
 
@@ -68,7 +75,7 @@ class Connection:
         if isinstance(ours, FileEndpoint) and isinstance(theirs, FileEndpoint):
             return os.path.realpath(ours.path) == os.path.realpath(theirs.path)
         # What a registered handler would return cannot be told without calling it.
-        return isinstance(theirs, HandlerEndpoint) or _root(other) is calls.root_store(self.store)
+        return isinstance(theirs, HandlerEndpoint) or _root(other) is self._root_store
 
     def open(self, opener: calls.OpenStore, timeout: timedelta, clock: Clock) -> None:
         endpoint, rank, size = self._endpoint, self._rank, self._world_size
@@ -81,19 +88,22 @@ class Connection:
             elif isinstance(endpoint, HandlerEndpoint):
                 store = dial.through_handler(endpoint, rank, size, clock)
             else:
-                store, self._address = dial.dial(endpoint, rank, opener, clock)
+                store, self._address = dial.dial(endpoint, rank, opener, clock, self.threads.start)
         except dial.NoAnswer:
             raise self.silent(clock) from None
         except dial.Unreachable as cause:
             raise self._unreachable(cause, clock) from None
         store.set_timeout(timeout)
-        self._store, self._locations = self._prefixed(store), {}
+        self._take(store)
+        self._locations = {}
 
-    def _prefixed(self, store: Store) -> Store:
-        return store if self._prefix is None else dist.PrefixStore(self._prefix, store)
+    def _take(self, store: Store) -> None:
+        self._store = store if self._prefix is None else dist.PrefixStore(self._prefix, store)
+        self._root_store = calls.root_store(store)
+        self.may_block = calls.may_block(self._root_store)
 
     def close(self) -> None:
-        self._store, self._in_use = None, threading.Lock()
+        self._store, self._root_store, self._in_use = None, None, threading.Lock()
 
     def missing_method(self) -> str | None:
         if self._missing is None:
@@ -115,9 +125,8 @@ class Connection:
         """
         if not self._in_use.acquire(blocking=False):
             return False
-        store = self.store
-        self._usual_timeout = calls.root_store(store).timeout  # type: ignore[attr-defined]
-        store.set_timeout(max(self._usual_timeout, timedelta(0, seconds)))
+        self._usual_timeout = self._root_store.timeout  # type: ignore[union-attr]
+        self.store.set_timeout(max(self._usual_timeout, timedelta(0, seconds)))
         return True
 
     def release(self, is_free: bool) -> None:
@@ -186,7 +195,7 @@ class Connection:
             self._source = ""
             # With no route to go by, gloo's address is left to torch.
             with contextlib.suppress(OSError):
-                if self._address is None and isinstance(root := _root(self.store), dist.TCPStore):
+                if self._address is None and isinstance(root := self._root_store, dist.TCPStore):
                     self._address = network.resolve(root.host)[0]
                 if self._address in ("0.0.0.0", "::"):
                     self._address = network.source_for(self._address)

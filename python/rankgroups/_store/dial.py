@@ -38,7 +38,9 @@ class Unresolved(Unreachable):
     """The host's name had no address."""
 
 
-def dial(endpoint: TcpEndpoint, rank: int, opener: OpenStore, clock: Clock) -> Opened:
+def dial(
+    endpoint: TcpEndpoint, rank: int, opener: OpenStore, clock: Clock, start: _threads.Start
+) -> Opened:
     serves, given_up = rank == 0 and not endpoint.agent, False
 
     def work() -> Opened:
@@ -46,7 +48,7 @@ def dial(endpoint: TcpEndpoint, rank: int, opener: OpenStore, clock: Clock) -> O
         return served or _connect(endpoint, rank, opener, clock, lambda: given_up)
 
     try:
-        return by_deadline(work, clock)
+        return by_deadline(work, clock, start)
     finally:
         given_up = True
 
@@ -58,7 +60,9 @@ def through_handler(endpoint: HandlerEndpoint, rank: int, world_size: int, clock
     return cast(Store, by_deadline(lambda: next(found)[0], clock))
 
 
-def by_deadline(function: Callable[[], Result], clock: Clock) -> Result:
+def by_deadline(
+    function: Callable[[], Result], clock: Clock, start: _threads.Start = _threads.start
+) -> Result:
     """On a thread: resolvers and a stopped server block without regard to signals or deadlines."""
     results: list[Result] = []
     errors: list[Exception] = []
@@ -71,7 +75,7 @@ def by_deadline(function: Callable[[], Result], clock: Clock) -> Result:
 
     clock.watch(True)
     try:
-        ended = _threads.start(work)
+        ended = start(work)
         while not ended.acquire(timeout=TICK_SECONDS) and clock.now() < clock.timeout + 1:
             pass
     finally:
