@@ -1,7 +1,9 @@
 """Calls that follow each other closely share a thread, and nothing else shows it."""
 
 import os
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import gpu
 import pytest
@@ -45,6 +47,46 @@ def test_no_call_is_lost_to_a_thread_that_is_leaving_and_none_stays(job):
         for number in range(5000):
             assert pool.start(lambda n=number: ran.append(n)).acquire(timeout=30)
         assert ran == list(range(5000))
+        assert footprint() == before
+
+    job.run(1, main)
+
+
+def test_a_thread_serves_only_the_one_that_started_it(job):
+    """Under gevent it could not run while that one is blocked."""
+
+    def main(rank):
+        _threads._IDLE_SECONDS = 60
+        pool = _threads.Pool()
+        with ThreadPoolExecutor(1) as other:
+            assert other.submit(thread_of, pool).result() != thread_of(pool)
+
+    job.run(1, main)
+
+
+def test_an_interruption_at_any_point_of_a_hand_over_strands_no_thread_and_no_call(job):
+    def is_interrupted(pool, point):
+        points = iter(range(point))
+
+        def interrupt(frame, *_):
+            if frame.f_code.co_filename == _threads.__file__ and next(points, None) is None:
+                raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            pool.start(lambda: None)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.setprofile(None)
+        return False
+
+    def main(rank):
+        _threads._IDLE_SECONDS = 0.01
+        before, pool, point = footprint(), _threads.Pool(), 0
+        while pool.start(lambda: None).acquire() and is_interrupted(pool, point):
+            point += 1
+        assert point > 10
         assert footprint() == before
 
     job.run(1, main)

@@ -217,7 +217,8 @@ def test_without_the_cxx_module_the_world_is_checked_in_and_groups_are_left_to_t
     job.run(2, main, RANKGROUPS_CXXFLAGS="-DUNSEEN", RANKGROUPS_NO_COMPILE="1")
 
 
-def test_torchs_barrier_after_init_still_holds_every_rank(job):
+@pytest.mark.parametrize("value", ["1", "01 "])
+def test_torchs_barrier_after_init_still_holds_every_rank(job, value):
     def main(rank):
         start("gloo")
         if rank == 2:
@@ -227,7 +228,7 @@ def test_torchs_barrier_after_init_still_holds_every_rank(job):
         assert harness.side_store().check(["came"])
         dist.barrier()
 
-    job.run(3, main, TORCH_DIST_INIT_BARRIER="1")
+    job.run(3, main, TORCH_DIST_INIT_BARRIER=value)
 
 
 @pytest.mark.parametrize("unrouted", [0, 1])

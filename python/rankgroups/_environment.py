@@ -93,11 +93,11 @@ def launch_ids() -> list[tuple[str, str]]:
 
 def _text(variable: str) -> str:
     """Fit to be sent to peers, whatever bytes the variable holds."""
-    return _core.getenv(variable).encode(errors="backslashreplace").decode()
+    return os.environ.get(variable, "").encode(errors="backslashreplace").decode()
 
 
 def seconds(variable: str) -> timedelta | None:
-    if not (text := _core.getenv(variable).strip()):
+    if not (text := os.environ.get(variable, "").strip()):
         return None
     try:
         return _values.duration(float(text), variable)
@@ -112,13 +112,13 @@ def startup_timeout() -> timedelta | None:
 
 
 def connect() -> str:
-    text = _core.getenv("RANKGROUPS_CONNECT").strip()
+    text = os.environ.get("RANKGROUPS_CONNECT", "").strip()
     return _values.choice(text, "RANKGROUPS_CONNECT", CONNECT_MODES) if text else "auto"
 
 
 def ranks_per_store() -> int:
     variable = "RANKGROUPS_RANKS_PER_STORE"
-    if not (text := _core.getenv(variable).strip()):
+    if not (text := os.environ.get(variable, "").strip()):
         return _core.RANKS_PER_STORE
     if (count := parse_integer(text, variable)) < 0:
         raise LayoutError(f"{variable} is {text!r}; set it to a number of ranks, or to 0 for none")

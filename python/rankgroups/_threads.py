@@ -5,10 +5,8 @@ the store, and makes its caller wait for the thread to run.
 """
 
 import _thread
-import os
 import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 
 #: Runs a function on another thread. It returns a lock that is released once the function has
 #: ended, and the thread holds nothing of it.
@@ -20,48 +18,54 @@ _IDLE_SECONDS = 0.05
 
 
 def start(function: Callable[[], None]) -> _thread.LockType:
-    task = _task(function)
-    _thread.start_new_thread(_run, task)
-    return task[1]
+    ended = _held_lock()
+    _thread.start_new_thread(_run, ([function], ended))
+    return ended
+
+
+class _Seat:
+    """Where a thread waits for one task. The first to fill it decides whether it gets one."""
+
+    def __init__(self) -> None:
+        self._content: dict[None, _Task | None] = {}
+        self._bell = _held_lock()
+
+    def offer(self, task: _Task) -> bool:
+        if is_taken := self._content.setdefault(None, task) is task:
+            self._bell.release()
+        return is_taken
+
+    def wait(self) -> _Task | None:
+        self._bell.acquire(timeout=_IDLE_SECONDS)
+        return self._content.setdefault(None, None)
 
 
 class Pool:
     """Threads that stay for a moment, in case another call follows. A busy one delays nobody."""
 
     def __init__(self) -> None:
-        self._idle: list[SimpleQueue[_Task]] = []
-        self._pid = os.getpid()
+        # By the caller's kernel thread. A forked child has none of the threads, and under gevent
+        # they run only while the kernel thread that started them yields.
+        self._seats: dict[int, _Seat] = {}
 
     def start(self, function: Callable[[], None]) -> _thread.LockType:
-        if self._pid != os.getpid():
-            # A forked child has the list, but not the threads.
-            return start(function)
-        task = _task(function)
-        try:
-            self._idle.pop().put(task)
-        except IndexError:
-            _thread.start_new_thread(self._serve, task)
+        caller, task = _thread.get_native_id(), ([function], _held_lock())
+        seat = self._seats.pop(caller, None)
+        if seat is None or not seat.offer(task):
+            _thread.start_new_thread(self._serve, (caller, task))
         return task[1]
 
-    def _serve(self, holder: list[Callable[[], None]], ended: _thread.LockType) -> None:
-        inbox: SimpleQueue[_Task] = SimpleQueue()
-        while True:
-            _run(holder, ended)
-            self._idle.append(inbox)
-            try:
-                holder, ended = inbox.get(timeout=_IDLE_SECONDS)
-            except Empty:
-                try:
-                    return self._idle.remove(inbox)
-                except ValueError:
-                    # A caller has just taken this thread.
-                    holder, ended = inbox.get()
+    def _serve(self, caller: int, task: _Task | None) -> None:
+        while task is not None:
+            _run(*task)
+            seat = self._seats[caller] = _Seat()
+            task = seat.wait()
 
 
-def _task(function: Callable[[], None]) -> _Task:
-    ended = _thread.allocate_lock()
-    ended.acquire()
-    return [function], ended
+def _held_lock() -> _thread.LockType:
+    lock = _thread.allocate_lock()
+    lock.acquire()
+    return lock
 
 
 def _run(holder: list[Callable[[], None]], ended: _thread.LockType) -> None:

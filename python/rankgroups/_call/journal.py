@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from rankgroups import _environment
 from rankgroups._call.request import Request
-from rankgroups._core import Clock, getenv
+from rankgroups._core import Clock
 from rankgroups.errors import StartupTimeout
 from rankgroups.report import JOURNAL_FORMAT, JOURNAL_VERSION
 
@@ -26,7 +26,7 @@ _unwritable: set[str] = set()
 
 def enter(asked: Request, key: str, timeout: float) -> dict[str, Any] | None:
     """Returns what ``leave`` takes, or ``None`` if no reports are kept."""
-    if not getenv("RANKGROUPS_REPORT_DIR"):
+    if not os.environ.get("RANKGROUPS_REPORT_DIR"):
         return None
     listed, rank, epoch = asked.members, asked.settings.rank, asked.world.epoch
     lists = listed is not None and (len(listed) <= _LISTED_BY_ALL or rank == min(listed))
@@ -63,7 +63,7 @@ def leave(entry: dict[str, Any], clock: Clock, error: BaseException | None) -> N
 
 
 def _write(entry: dict[str, Any]) -> None:
-    folder = getenv("RANKGROUPS_REPORT_DIR")
+    folder = os.environ.get("RANKGROUPS_REPORT_DIR", "")
     name = f"{quote(entry['host'], safe='')}-{entry['pid']}.jsonl"
     try:
         os.makedirs(folder, exist_ok=True)

@@ -1,6 +1,7 @@
 """``new_group``."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from types import NoneType
@@ -11,7 +12,6 @@ import torch.distributed as dist
 from rankgroups import _environment, subgroup
 from rankgroups._call import pipeline, request
 from rankgroups._call import world as worlds
-from rankgroups._core import getenv
 from rankgroups._routes import reasons
 from rankgroups._torch import features, patches, registry
 from rankgroups.errors import LayoutError
@@ -99,7 +99,9 @@ def _reason(world: worlds.World, arguments: dict[str, Any], backend: str) -> str
         return reasons.UNUSUAL
     if arguments["pg_tag"]:
         return "torch looks tagged groups up by their tag"
-    if getenv("TORCH_DIST_INIT_BARRIER") == "1" and not arguments["use_local_synchronization"]:
+    # torch reads it as an integer.
+    barrier = os.environ.get("TORCH_DIST_INIT_BARRIER", "").strip().lstrip("+0") == "1"
+    if barrier and not arguments["use_local_synchronization"]:
         return "TORCH_DIST_INIT_BARRIER makes it a barrier for all ranks"
     options = arguments["backend_options"]
     return (
