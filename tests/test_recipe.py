@@ -1,10 +1,14 @@
-"""How the C++ is compiled for each kind of torch. Nothing here has run on ROCm."""
+"""How the C++ is compiled for each kind of torch. `make test-rocm` compiles it for ROCm."""
 
+import importlib
+import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import harness
 import pytest
+import torch
 import torch.distributed as dist
 
 import rankgroups as rg
@@ -24,15 +28,53 @@ def touch(root, *names):
 
 
 def test_a_hip_build_compiles_against_rccl(tmp_path, monkeypatch):
-    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "rocm"))
+    monkeypatch.setattr(recipe, "_rocm_home", lambda: str(tmp_path / "rocm"))
     torch = fake_torch(tmp_path, hip="7.1")
-    with pytest.raises(recipe.BuildError, match=r"rccl/rccl\.h.*ROCM_PATH"):
+    with pytest.raises(recipe.BuildError, match=r"rccl/rccl\.h.*ROCM_HOME"):
         recipe.nccl_recipe(torch, CSRC, nccl2=False)
-    touch(tmp_path / "rocm/include", "rccl/rccl.h", "hip/hip_runtime.h")
+    touch(tmp_path / "rocm/include", *set(recipe._ROCM_HEADERS) - {"hipblas/hipblas.h"})
+    with pytest.raises(recipe.BuildError, match=r"headers hipblas/hipblas\.h are .*/rocm: install"):
+        recipe.nccl_recipe(torch, CSRC, nccl2=False)
+    touch(tmp_path / "rocm/include", "hipblas/hipblas.h")
     command = set(recipe.nccl_recipe(torch, CSRC, nccl2=False).command(["c++"], tmp_path))
     assert {"-D__HIP_PLATFORM_AMD__=1", "-DUSE_ROCM=1", "-DUSE_C10D_NCCL"} <= command
     assert {"-lc10_hip", "-ltorch_hip", f"-isystem{tmp_path}/rocm/include"} <= command
     assert not {"-lc10_cuda", "-ltorch_cuda"} & command
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="torch looks only in a GPU build")
+def test_rocm_is_looked_for_as_torch_does(job, tmp_path):
+    touch(tmp_path, "by-hipcc/bin/hipcc", "packages/_rocm_sdk_devel/__init__.py")
+    (tmp_path / "by-hipcc/bin/hipcc").chmod(0o755)
+
+    def main(rank):
+        from torch.utils import cpp_extension
+
+        def found():
+            importlib.reload(cpp_extension)
+            return Path(recipe._rocm_home()).name
+
+        torch.version.hip = torch.version.rocm = "7.1.0"
+        for name in ("ROCM_HOME", "ROCM_PATH"):
+            os.environ.pop(name, None)
+        os.environ["PATH"] += f":{tmp_path}/by-hipcc/bin"
+        assert found() == "by-hipcc"
+        sys.path.append(str(tmp_path / "packages"))
+        knows_pip = "_rocm_sdk_devel" in Path(cpp_extension.__file__).read_text()
+        assert found() == ("_rocm_sdk_devel" if knows_pip else "by-hipcc")
+        for name in ("ROCM_PATH", "ROCM_HOME"):
+            os.environ[name] = str(tmp_path / name)
+            assert found() == name
+
+    job.run(1, main)
+
+
+def test_a_header_that_the_compiler_misses_is_named(tmp_path):
+    touch(tmp_path, "csrc/host/a.cpp")
+    (tmp_path / "csrc/host/a.cpp").write_text("#include <hipfft/hipfft.h>\n")
+    build = replace(recipe.host_recipe(fake_torch(tmp_path), tmp_path / "csrc"), header_cure="cure")
+    with pytest.raises(recipe.BuildError, match=r"^the header hipfft/hipfft\.h is missing; cure$"):
+        build.compile(tmp_path / "module.so")
 
 
 def test_the_installed_torch_is_detected_as_hip(monkeypatch):

@@ -5,6 +5,7 @@ The installer runs this file as a script, before the package exists, so it impor
 
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -13,6 +14,18 @@ import sysconfig
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+
+# As GCC and as Clang say it.
+_ABSENT_HEADER = re.compile(r"fatal error: (?:(\S+): No such file|'(\S+)' file not found)")
+# What torch's own headers include, RCCL's first.
+_ROCM_HEADERS = (
+    "rccl/rccl.h",
+    "hip/hip_runtime.h",
+    "hipblas/hipblas.h",
+    "hipblaslt/hipblaslt.h",
+    "hipsolver/hipsolver.h",
+    "hipsparse/hipsparse.h",
+)
 
 
 class BuildError(Exception):
@@ -62,6 +75,8 @@ class Recipe:
     libraries: tuple[str, ...]
     #: Headers from outside torch that shape a class's layout.
     layout_headers: tuple[Path, ...] = ()
+    #: What to do if a header is missing.
+    header_cure: str = "install torch with its headers"
 
     def fingerprint(self) -> str:
         abi = sysconfig.get_config_var("SOABI")
@@ -110,8 +125,14 @@ class Recipe:
             raise BuildError("Python.h is missing; install Python's headers (python3-dev)")
         with tempfile.TemporaryDirectory(prefix=f"{target.name}.", dir=target.parent) as scratch:
             command = self.command(compiler, Path(scratch))
-            result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            env = {**os.environ, "LC_ALL": "C"}
+            result = subprocess.run(
+                command, capture_output=True, text=True, errors="replace", env=env
+            )
             if result.returncode != 0:
+                if absent := _ABSENT_HEADER.search(result.stderr):
+                    header = absent[1] or absent[2]
+                    raise BuildError(f"the header {header} is missing; {self.header_cure}")
                 lines = result.stderr.strip().splitlines()
                 errors = [line for line in lines if "error" in line][:5] or lines[-5:]
                 raise BuildError(
@@ -144,10 +165,13 @@ def nccl_recipe(torch: Torch, csrc: Path, nccl2: bool) -> Recipe:
     defines = ("USE_C10D_NCCL", *(["RANKGROUPS_NCCL2"] if nccl2 else []))
     needed: tuple[str, ...]
     if torch.hip:
-        rocm = Path(os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm")
-        includes = _existing(rocm / "include")
-        needed = ("rccl/rccl.h", "hip/hip_runtime.h")
-        cure = "install ROCm's development packages, and point ROCM_PATH at them"
+        rocm = _rocm_home()
+        includes, needed = _existing(Path(rocm, "include")) if rocm else (), _ROCM_HEADERS
+        where = f"torch uses the ROCm in {rocm}" if rocm else "torch finds no ROCm"
+        cure = (
+            f"{where}: install ROCm's development packages (with pip, rocm[devel] and then "
+            "`rocm-sdk init`), or point ROCM_HOME at them"
+        )
         defines += ("__HIP_PLATFORM_AMD__=1", "USE_ROCM=1")
         libraries = ("c10_hip", "torch_hip")
     elif torch.cuda:
@@ -160,7 +184,14 @@ def nccl_recipe(torch: Torch, csrc: Path, nccl2: bool) -> Recipe:
     found = {name: _existing(*(folder / name for folder in includes)) for name in needed}
     if missing := [name for name, paths in found.items() if not paths]:
         raise BuildError(f"the headers {', '.join(missing)} are missing; {cure}")
-    return Recipe(torch, csrc, "nccl", defines, includes, libraries, found[needed[0]][:1])
+    return Recipe(torch, csrc, "nccl", defines, includes, libraries, found[needed[0]][:1], cure)
+
+
+def _rocm_home() -> str | None:
+    """Where torch itself compiles extensions from."""
+    from torch.utils import cpp_extension
+
+    return cpp_extension.ROCM_HOME
 
 
 def _cuda_includes(wheels: Path, major: str) -> tuple[Path, ...]:
