@@ -7,12 +7,19 @@ TORCH ?= torch
 JOBS ?= 2
 TORCH_VERSIONS ?= 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
 
+# torch's older NCCL class is tested here, and the newer one in $(VENV).
+OLDEST := VENV=.venv-oldest TORCH=torch==2.9.1
+# The last NCCL that links the CUDA runtime dynamically, so that a stand-in can replace it.
+NCCL_PACKAGE := nccl=2.14.3.1=h0800d71_0
+NCCL_LIBRARY := build/nccl/lib/libnccl.so.2
+
 BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 SOURCES := pyproject.toml CMakeLists.txt Cargo.toml Cargo.lock \
 	$(shell find csrc python rust -type f -not -path '*/__pycache__/*')
 
-.PHONY: demo test test-rust test-python test-gpu test-torches test-installs test-megatron test-sglang \
+.PHONY: demo test test-rust test-python test-gpu test-nccl test-rocm test-placement nccl-tests \
+	rocm-build test-torches test-installs test-megatron test-sglang \
 	test-frameworks test-conformance test-asan offline-bundle test-bundle soak lint format
 
 demo: $(VENV)/.installed
@@ -29,6 +36,33 @@ test-python: $(VENV)/.installed
 # The NCCL tests on real GPUs; one is enough.
 test-gpu: $(VENV)/.installed
 	RANKGROUPS_TEST_GPU=1 $(BIN)/pytest $(addprefix tests/test_,nccl.py nccl_routing.py nccl_lazy.py between_jobs.py)
+
+# The NCCL tests with NCCL's own library connecting the ranks, under both of torch's classes.
+test-nccl: nccl-tests
+	$(MAKE) nccl-tests $(OLDEST)
+
+nccl-tests: $(NCCL_LIBRARY) $(VENV)/.installed
+	RANKGROUPS_TEST_NCCL=$(abspath $(NCCL_LIBRARY)) $(BIN)/pytest --numprocesses $(JOBS) -m nccl \
+		--ignore tests/test_bench_store.py
+
+$(NCCL_LIBRARY):
+	@command -v micromamba >/dev/null || { \
+		echo "make test-nccl installs NCCL from conda-forge with micromamba, which is not on PATH."; \
+		echo "Install it: https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"; \
+		exit 1; } >&2
+	micromamba create --yes --quiet --prefix $(abspath build/nccl) --no-deps \
+		--override-channels --channel conda-forge $(NCCL_PACKAGE)
+
+# Compiles the NCCL module as on ROCm, for both of torch's classes.
+test-rocm: rocm-build
+	$(MAKE) rocm-build $(OLDEST)
+
+rocm-build: $(VENV)/.installed
+	$(BIN)/python scripts/compile_for_rocm.py
+
+# Every combination of launcher, device and entry point; `make test` has every pair.
+test-placement: $(VENV)/.installed
+	RANKGROUPS_TEST_PLACEMENTS=all $(BIN)/pytest --numprocesses $(JOBS) tests/test_placement.py
 
 # The Python tests on every minor release of torch, each in a new environment.
 test-torches:

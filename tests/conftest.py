@@ -12,6 +12,7 @@ import harness  # noqa: E402
 import torch  # noqa: E402
 
 from rankgroups._extension import loader  # noqa: E402
+from rankgroups._torch import features  # noqa: E402
 
 
 def pytest_sessionstart():
@@ -19,6 +20,11 @@ def pytest_sessionstart():
 
     # Compiles if need be, outside any test's deadline.
     rankgroups.load_native()
+
+
+def pytest_itemcollected(item):
+    if "stand_in" in item.fixturenames:
+        item.add_marker("nccl")
 
 
 @pytest.fixture
@@ -46,9 +52,21 @@ def gpu_job(tmp_path, stand_in):
     return gpu.GpuJob(tmp_path, stand_in)
 
 
-@pytest.fixture(params=[pytest.param(value, marks=pytest.mark.timeout(900)) for value in "01"])
+def pytest_generate_tests(metafunc):
+    if "nccl_class" in metafunc.fixturenames:
+        classes = {"0": "ProcessGroupNCCL", "1": "nccl2"}
+        # 2.14 and 2.15 have both, and choose by a variable.
+        both = (2, 14) <= tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 15)
+        values = list(classes) if both else ["1" if features.uses_nccl2() else "0"]
+        timeout = metafunc.definition.get_closest_marker("timeout")
+        marks = pytest.mark.timeout(600 + (timeout.args[0] if timeout else 300))
+        params = [pytest.param(value, marks=marks, id=classes[value]) for value in values]
+        metafunc.parametrize("nccl_class", params, indirect=True, scope="session")
+
+
+@pytest.fixture(scope="session")
 def nccl_class(request, stand_in):
-    """The variable by which torch 2.14 and 2.15 choose. Each class has a module of its own."""
+    """The variable that chooses one of this torch's classes. Each has a module of its own."""
     env = {"TORCH_DIST_USE_NCCL2": request.param}
     # Compiles if need be, outside the ranks' deadline.
     result = harness.command("-m", "rankgroups", "build", "--nccl", timeout=400, **env)

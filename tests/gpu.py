@@ -13,46 +13,107 @@ import pytest
 import torch
 
 from rankgroups._extension import loader, recipe
+from rankgroups._tools import launch
 
 REAL = os.environ.get("RANKGROUPS_TEST_GPU") == "1"
+#: The path of NCCL's own library, if that is to connect the stand-in's ranks.
+REAL_NCCL = os.environ.get("RANKGROUPS_TEST_NCCL")
+
+_TESTS = harness.ROOT / "tests"
 
 
 def build_stand_in(folder):
     """torch opens the driver by this name, and finds it already loaded."""
-    library = folder / "libcuda.so.1"
     includes = [f"-isystem{path}" for path in loader.recipe_for("nccl").includes]
-    flags = ["-std=c++20", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror"]
-    sources = sorted((harness.ROOT / "tests/standin").glob("*.cpp"))
-    output = [f"-Wl,-soname,{library.name}", "-o", library]
-    subprocess.run([*recipe.find_compiler(), *flags, *includes, *sources, *output], check=True)
+
+    def build(name, *inputs):
+        flags = ["-std=c++20", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", *includes]
+        output = [f"-Wl,-soname,{name}", "-o", folder / name]
+        subprocess.run([*recipe.find_compiler(), *flags, *inputs, *output], check=True)
+        return folder / name
+
+    sources = {path.name: path for path in (_TESTS / "standin").glob("*.cpp")}
+    if not REAL_NCCL:
+        return build("libcuda.so.1", *sources.values())
+    real = _TESTS / "real_nccl"
+    sources["bootstrap.cpp"] = real / "bootstrap.cpp"
+    library = build("libcuda.so.1", *sources.values())
+    versions = f"-Wl,--version-script={real / 'cudart.map'}"
+    build("libcudart.so.11.0", real / "cudart.cpp", library, versions)
+    build("libnvidia-ml.so.1", real / "nvml.cpp")
     return library
+
+
+def environment(folder, stand_in):
+    """For any process that is to use NCCL."""
+    env = {"STANDIN_DIR": str(folder), "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    if REAL_NCCL:
+        # There is no device memory to share. Small buffers spare the host's.
+        env |= {"NCCL_P2P_DISABLE": "1", "NCCL_SHM_DISABLE": "1", "NCCL_BUFFSIZE": "65536"}
+    return env if REAL else {**env, "LD_PRELOAD": str(stand_in)}
 
 
 class GpuJob:
     """A preload must be there before torch is imported, so each run has a launcher of its own."""
 
     def __init__(self, folder, stand_in):
-        self._folder = folder
-        self._env = {"STANDIN_DIR": str(folder), "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-        if not REAL:
-            self._env["LD_PRELOAD"] = str(stand_in)
+        self._folder, self.env = folder, environment(folder, stand_in)
 
-    def run(self, world_size, function, **env):
-        for earlier in self._folder.glob("calls.*"):
-            earlier.unlink()
+    def run(self, world_size, function, sets_device=True, **env):
+        """A rank, its local rank and its ``device()`` are three different numbers, and it has set
+        that device. Unless it ``sets_device``, it has not, and ``device()`` is the local rank's.
+        """
+
+        def main(rank):
+            _place(rank, sets_device)
+            return function(rank)
+
+        return self.launch(lambda: run_ranks(world_size, main), **env)
+
+    def launch(self, function, timeout=280, **env):
+        """Calls a function that may call ``run_ranks`` any number of times."""
         path = self._folder / "job.pickle"
-        path.write_bytes(cloudpickle.dumps((world_size, function)))
-        result = harness.command(__file__, path, timeout=280, **{**self._env, **env})
+        path.write_bytes(cloudpickle.dumps(function))
+        result = harness.command(__file__, path, timeout=timeout, **{**self.env, **env})
         if result.returncode != 0:
             pytest.fail(result.stdout[-3000:] + result.stderr[-6000:], pytrace=False)
         return pickle.loads(path.read_bytes())
+
+
+def run_ranks(world_size, function):
+    folder = Path(os.environ["STANDIN_DIR"])
+    for earlier in folder.glob("calls.*"):
+        earlier.unlink()
+
+    def main(rank):
+        os.environ["STANDIN_RANK"] = str(rank)
+        if REAL:
+            os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(folder / f"calls.{rank}"))
+        return function(rank)
+
+    with launch.local_store() as port:
+        return launch.run_ranks(world_size, main, port, 240 if REAL else 90)
+
+
+def _place(rank, sets_device):
+    # torch remembers the first count, and a test may yet hide devices.
+    count = torch.cuda.device_count() if REAL else 8
+    local = (rank + 3) % count
+    os.environ.update(
+        LOCAL_RANK=str(local),
+        TEST_DEVICE=str((rank + 5) % count if sets_device else local),
+        # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+        NCCL_HOSTID=f"host-{rank // min(count, 3)}",
+    )
+    if sets_device:
+        torch.cuda.set_device(device())
 
 
 def calls(kind):
     """This rank's calls of one kind so far, each as a dict: "init", "split" or "destroy"; and
     over the stand-in "ready", "abort" or "hang".
     """
-    path = Path(os.environ["STANDIN_DIR"], f"calls.{os.environ['RANK']}")
+    path = Path(os.environ["STANDIN_DIR"], f"calls.{os.environ['STANDIN_RANK']}")
     lines = path.read_text().splitlines() if path.exists() else []
     if REAL:
         found = [_from_nccls_log(line) for line in lines]
@@ -75,32 +136,12 @@ def sizes():
 
 
 def device():
-    return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-
-
-def _launch(path):
-    import rankgroups
-    from rankgroups._tools import launch
-
-    world_size, function = cloudpickle.loads(path.read_bytes())
-    rankgroups.load_native()
-
-    def main(rank):
-        if REAL:
-            os.environ.update(
-                LOCAL_RANK=str(rank % torch.cuda.device_count()),
-                # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
-                NCCL_HOSTID=f"rank-{rank}",
-                NCCL_DEBUG="INFO",
-                NCCL_DEBUG_FILE=str(path.with_name(f"calls.{rank}")),
-            )
-        return function(rank)
-
-    with launch.local_store() as port:
-        path.write_bytes(
-            pickle.dumps(launch.run_ranks(world_size, main, port, 240 if REAL else 90))
-        )
+    return torch.device("cuda", int(os.environ["TEST_DEVICE"]))
 
 
 if __name__ == "__main__":
-    _launch(Path(sys.argv[1]))
+    import rankgroups
+
+    rankgroups.load_native()
+    job = Path(sys.argv[1])
+    job.write_bytes(pickle.dumps(cloudpickle.loads(job.read_bytes())()))

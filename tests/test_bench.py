@@ -51,7 +51,10 @@ def test_only_stock_on_a_bound_world_splits(gpu_job, name, splits):
         dist.destroy_process_group()
         return counts
 
-    assert gpu_job.run(4, main) == [(name != "stock-lazy", splits)] * 4
+    assert (
+        gpu_job.run(4, main, sets_device=name != "stock-lazy")
+        == [(name != "stock-lazy", splits)] * 4
+    )
 
 
 def test_a_lazy_world_is_refused_without_nccl(capsys):

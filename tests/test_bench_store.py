@@ -31,7 +31,6 @@ def real_rank(setup, mesh, layout, ports):
 
     def main(rank):
         os.environ["MASTER_PORT"] = str(ports[rank])
-        os.environ["LOCAL_RANK"] = str(rank % torch.cuda.device_count())
         never_be_late()
         torch.cuda.set_device(gpu.device())
         if setup.startswith("native"):
@@ -62,6 +61,7 @@ def compare(job, gpu_job, setup, size, ranks_per_store=0):
         gpu_job.run(
             size,
             real_rank(setup, mesh, layout, counter.ports),
+            sets_device=setup != "stock-lazy",
             JOB_STORE_PORT=str(job.store.port),
             RANKGROUPS_RANKS_PER_STORE=str(ranks_per_store),
             TORCH_NCCL_RANKS_PER_ROOT=str(RANKS_PER_ID),

@@ -243,7 +243,7 @@ def test_without_a_check_in_a_bound_world_meets_torchs_own_nccl(gpu_job, address
         assert (gpu.sizes()[-1], gpu.calls("split")) == (2, [])
         dist.destroy_process_group(group)
 
-    gpu_job.run(2, main)
+    gpu_job.run(2, main, sets_device=False)
 
 
 def test_the_examples_lose_an_engine_rank_name_it_and_go_on(address):

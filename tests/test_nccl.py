@@ -162,7 +162,7 @@ def test_an_unbound_world_stays_as_lazy_as_under_torch(job):
         (count, device), *ours = counts
         assert ours == [(count + 1, device), (count + 2, device)]
 
-    job.run(2, main)
+    job.run(2, main, sets_device=False)
 
 
 def test_drop_ins_build_by_members_only(job):
@@ -215,4 +215,4 @@ def test_an_absent_member_or_gpu_is_reported_before_nccl_is_entered(job):
             assert raised(rg.init_dist, [], startup_timeout=2).missing_ranks == [2]
         assert sizes() == []
 
-    job.run(3, main)
+    job.run(3, main, sets_device=False)

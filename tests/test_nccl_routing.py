@@ -1,8 +1,10 @@
 """Unmodified NCCL jobs, beside the same jobs on stock torch."""
 
 import os
+from functools import partial
 
 import gpu
+import harness
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,7 +26,7 @@ def facts(group):
     return ranks, backend, group.group_desc, str(group.bound_device_id), features.timeout_of(group)
 
 
-def beside_stock(gpu_job, program):
+def beside_stock(gpu_job, program, bound=True):
     """Returns what the routed ranks reported, having compared their groups with stock torch's."""
 
     def main(rank, routed):
@@ -38,7 +40,8 @@ def beside_stock(gpu_job, program):
         dist.destroy_process_group()
         return seen, counts, rg.routing_report()
 
-    stock, routed = (gpu_job.run(4, lambda rank, r=r: main(rank, r)) for r in (False, True))
+    # From 2.15 torch puts a world that is given no device on the local rank's.
+    stock, routed = (gpu_job.run(4, partial(main, routed=r), bound) for r in (False, True))
     for (expected, most, _), (seen, counts, _) in zip(stock, routed, strict=True):
         assert seen == expected
         assert all(count <= limit for count, limit in zip(counts, most, strict=True))
@@ -59,13 +62,15 @@ def test_a_routed_job_gets_torchs_groups_with_no_more_nccl_calls(gpu_job, backen
             groups += init_device_mesh("cuda", (2, 2)).get_all_groups()
         return [*groups, dist.new_group([0, 1]), dist.new_group([1, 2, 3])]
 
-    for report in beside_stock(gpu_job, program):
+    for report in beside_stock(gpu_job, program, bound):
         assert all(call.routed for call in (report.world, *report.calls, *report.splits))
         assert report.splits or not bound or (torch.__version__ < "2.10" and "gloo" in backend)
 
 
 @pytest.mark.parametrize("cause", ["options", "NCCL_COMM_SPLIT_SHARE_RESOURCES", "NCCL_COMM_ID"])
 def test_what_only_a_split_can_give_is_left_to_torch(gpu_job, cause):
+    port = harness.free_port()
+
     def program():
         # With `dist` and `config` in one function, cloudpickle would take torch.distributed.config.
         from torch.distributed import ProcessGroupNCCL, init_process_group, new_group
@@ -74,7 +79,7 @@ def test_what_only_a_split_can_give_is_left_to_torch(gpu_job, cause):
         if cause == "options":
             options.config.split_share = 1
         else:
-            os.environ[cause] = "127.0.0.1:29777" if cause == "NCCL_COMM_ID" else "1"
+            os.environ[cause] = f"127.0.0.1:{port}" if cause == "NCCL_COMM_ID" else "1"
         init_process_group("nccl", device_id=gpu.device(), pg_options=options)
         group = new_group([0, 1, 2, 3])
         assert gpu.calls("split")

@@ -27,7 +27,7 @@ from rankgroups.cli import main
 from rankgroups.selftest import doors
 
 BASICS = ["roll call", "versions", "installation", "reachability", "stock torch"]
-NCCL_ONLY = ["init_dist, lazy", "init_dist, partly lazy"]
+NCCL_ONLY = ["init_dist, lazy", "init_dist, partly lazy", "routed DeviceMesh, no device set"]
 BRIEF = ("--rounds=1", "--collectives=all_reduce")
 
 
@@ -98,8 +98,7 @@ def test_it_runs_under_torchrun(output):
 
 
 def test_it_runs_on_nccl_with_several_ranks_to_a_gpu(output, tmp_path, stand_in):
-    env = {"STANDIN_DIR": str(tmp_path), "CUDA_VISIBLE_DEVICES": "0"}
-    env |= {} if gpu.REAL else {"LD_PRELOAD": str(stand_in)}
+    env = {**gpu.environment(tmp_path, stand_in), "CUDA_VISIBLE_DEVICES": "0"}
     arguments = ("selftest", "--output", output, *BRIEF)
     result = harness.command("-m", "rankgroups", *arguments, timeout=280, **env)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -108,6 +107,26 @@ def test_it_runs_on_nccl_with_several_ranks_to_a_gpu(output, tmp_path, stand_in)
     assert [own["device"] for own in results["ranks"]] == ["cuda:0"] * 4
     assert [note[:17] for note in results["notes"]] == ["ranks share a GPU"]
     assert {"init_device_mesh", "torch, DeviceMesh", "torch, lazy world"} <= set(results["startup"])
+
+
+@pytest.mark.skipif(gpu.REAL, reason="it needs the stand-in's eight GPUs")
+def test_each_rank_takes_a_gpu_of_another_number_and_a_wrong_one_fails(gpu_job, output):
+    def run():
+        from rankgroups._engines import nccl
+
+        only("init_dist", "routed DeviceMesh, no device set")
+        arguments = ["selftest", "--ranks=4", f"--output={output}", *BRIEF]
+        sound = main(arguments), read(output)
+        # This keeps the mesh from choosing a GPU.
+        finish = nccl.finish
+        nccl.finish = lambda *arguments: (torch.cuda.init(), finish(*arguments))
+        return sound, (main(arguments), read(output))
+
+    (status, (results, _)), (faulty_status, (_, checks)) = gpu_job.launch(run)
+    assert (status, faulty_status) == (0, 1)
+    assert [own["device"] for own in results["ranks"]] == ["cuda:1", "cuda:2", "cuda:3", "cuda:0"]
+    assert having(checks, "failed") == ["routed DeviceMesh, no device set"]
+    assert "the current device is 0, and 1 on stock torch" in str(checks)
 
 
 @pytest.mark.skipif(gpu.REAL, reason="it counts the stand-in's calls")

@@ -2,6 +2,7 @@
 #include "alias.h"
 #include "batch.h"
 #include "id_store.h"
+#include "no_gil.h"
 #include "on_demand.h"
 #include "process_group.h"
 #include "size_guard.h"
@@ -11,13 +12,13 @@ namespace rankgroups {
 
 PYBIND11_MODULE(_host, module) {
   using c10d::ProcessGroupGloo;
-  using NoGil = py::call_guard<py::gil_scoped_release>;
   require_same_sizes<c10d::Store, c10d::TCPStore, c10d::Backend, c10d::ProcessGroup, c10d::Work,
                      ProcessGroupGloo, ProcessGroupGloo::Options>();
   present_as<ProcessGroupGloo, LeanGloo, OnDemandGloo>();
 
   module.def("open_store", &open_store, NoGil());
   module.def("assemble", &assemble, NoGil());
+  module.def("bind_unconnected", &bind_unconnected);
   module.def("gloo_without_exchange", &gloo_without_exchange, NoGil());
   module.def("id_store", [](const StorePtr& home, int index, Millis patience, StorePtr ids) {
     return id_store(home, index, patience, [ids](const std::string&) { return ids; });
@@ -39,7 +40,7 @@ PYBIND11_MODULE(_host, module) {
   py::class_<Batch>(module, "Batch", py::module_local())
       .def(py::init([](std::vector<Spec> tuples, std::vector<std::string> interfaces,
                        std::string address, bool share) {
-        py::gil_scoped_release no_gil;
+        GilReleased no_gil;
         std::vector<GlooSpec> specs;
         for (auto& [name, ranks, index, on_demand, timeout] : tuples) {
           specs.push_back({std::move(name), std::move(ranks), index, on_demand, timeout});

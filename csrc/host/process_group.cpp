@@ -23,4 +23,11 @@ GroupPtr assemble(const StorePtr& store, const std::string& name, const std::str
   return group;
 }
 
+void bind_unconnected(const GroupPtr& group, at::Device device) {
+  group->setBoundDeviceId(device);
+  for (const auto& kind : group->getDeviceTypes()) {
+    group->getBackend(kind.type())->Backend::setBoundDeviceId(device);
+  }
+}
+
 }  // namespace rankgroups

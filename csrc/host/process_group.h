@@ -20,4 +20,7 @@ GroupPtr assemble(const StorePtr& store, const std::string& name, const std::str
                   const Served& served, const std::map<std::string, BackendPtr>& backends,
                   std::optional<at::Device> device, bool connect);
 
+// Binds a group to a GPU without telling its backends, for a class that would connect if told.
+void bind_unconnected(const GroupPtr& group, at::Device device);
+
 }  // namespace rankgroups

@@ -1,4 +1,5 @@
 // The module for NCCL and RCCL. It links torch's GPU libraries, so it is apart from the other.
+#include "no_gil.h"
 #include "size_guard.h"
 
 namespace rankgroups {
@@ -24,8 +25,8 @@ PYBIND11_MODULE(_nccl, module) {
   // The options embed ncclConfig_t, which grows with NCCL, and a wrong nccl.h links cleanly.
   require_same_sizes<ncclConfig_t, Options, NcclBackend>();
   module.attr("nccl_version") = py::make_tuple(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH);
-  module.def("await_init", &await_init, py::call_guard<py::gil_scoped_release>());
-  module.def("create", &create, py::call_guard<py::gil_scoped_release>());
+  module.def("await_init", &await_init, NoGil());
+  module.def("create", &create, NoGil());
 }
 
 }  // namespace rankgroups

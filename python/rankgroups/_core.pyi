@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, TypeAlias, final
 
 from rankgroups._checkin.attempt import Leases
@@ -105,12 +106,15 @@ class Call:
         hints: Sequence[tuple[str, str]],
         neighbours: Sequence[int],
         unrouted_key: str | None,
+        init_timeout: timedelta | None,
     ) -> Call:
         """The members, or a world of so many, meet under ``key``, in the world of that epoch if
         rankgroups made it. ``rust/core``'s ``Config`` describes the rest.
         """
     @property
     def key(self) -> str: ...
+    @property
+    def init_seconds(self) -> float: ...
     @property
     def world_epoch(self) -> int | None: ...
     @property

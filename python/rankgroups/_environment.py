@@ -39,10 +39,24 @@ def world_size() -> int:
     return required_integer(_launcher_variable(1), "pass world_size=")
 
 
-def local_rank() -> int | None:
-    variable = _launcher_variable(2)
-    text = os.environ.get(variable)
-    return parse_integer(text, variable) if text else None
+def local_rank(own: int | None) -> int | None:
+    """That of the launcher which gave this process the rank ``own``, or any rank if that is not
+    known. A process that a launcher's task has spawned inherits the task's variables.
+    """
+    for rank_variable, _, variable in _LAUNCHERS:
+        given, text = os.environ.get(rank_variable, "").strip(), os.environ.get(variable)
+        # A program that spawns its own ranks may set LOCAL_RANK alone.
+        if text and (own is None or given == str(own) if given else variable == "LOCAL_RANK"):
+            return parse_integer(text, variable)
+    return None
+
+
+def local_size(own: int) -> int | None:
+    """How many ranks this one's launcher has started on its host, if it says."""
+    text = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "")
+    if text.isdecimal() and os.environ.get("OMPI_COMM_WORLD_RANK") == str(own):
+        return int(text)
+    return len(neighbours(own)) or None
 
 
 def neighbours(own: int) -> Sequence[int]:

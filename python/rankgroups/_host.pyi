@@ -36,6 +36,7 @@ def assemble(
     connect: bool,
     /,
 ) -> ProcessGroup: ...
+def bind_unconnected(group: ProcessGroup, device: torch.device, /) -> None: ...
 def gloo_without_exchange(
     store: Store,
     rank: int,

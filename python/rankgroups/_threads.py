@@ -16,11 +16,24 @@ _Task = tuple[list[Callable[[], None]], _thread.LockType]
 
 _IDLE_SECONDS = 0.05
 
+_this_thread = threading.local()
+
 
 def start(function: Callable[[], None]) -> _thread.LockType:
     ended = _held_lock()
-    _thread.start_new_thread(_run, ([function], ended))
+    _thread.start_new_thread(_run_once, ([function], ended))
     return ended
+
+
+def never_end() -> None:
+    """If this thread is one of ``start``'s, it sleeps for good after its function has ended."""
+    _this_thread.stays = True
+
+
+def _run_once(holder: list[Callable[[], None]], ended: _thread.LockType) -> None:
+    _run(holder, ended)
+    if vars(_this_thread):
+        _held_lock().acquire()
 
 
 class _Seat:

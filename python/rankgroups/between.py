@@ -107,7 +107,7 @@ def _backend_and_device(
     backend: str | None, asked: torch.device | None, rank: int
 ) -> tuple[str, torch.device]:
     if backend is None:
-        device = devices.choose(asked, rank)
+        device = _choose(asked, rank)
         return devices.backend_for(device, with_gloo=False), device
     try:
         spelt = str(dist.Backend(backend))
@@ -120,4 +120,11 @@ def _backend_and_device(
         return spelt, devices.CPU
     if asked is not None and asked.type != "cuda":
         raise LayoutError(f"backend {backend!r} cannot run on {asked}; pass a cuda device")
-    return spelt, devices.choose(asked or torch.device("cuda"), rank)
+    return spelt, _choose(asked or torch.device("cuda"), rank)
+
+
+def _choose(asked: torch.device | None, rank: int) -> torch.device:
+    """A rank in this group says less about the process's place than its rank in its own job."""
+    if dist.is_initialized():
+        return devices.choose(asked, dist.get_rank())
+    return devices.choose(asked, rank, is_the_jobs=False)

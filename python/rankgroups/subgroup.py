@@ -66,10 +66,10 @@ def request_for(
     """The request that a member makes; for any other rank, the members."""
     limit = _values.duration(timeout, "timeout")
     members = _members(ranks, label, world.size, sort_ranks)
-    device = None if device_id is None else _device(devices.parse(device_id), world.accelerator)
+    device = None if device_id is None else _device(devices.parse(device_id), world.bound_device)
     if world.rank not in members:
         return members
-    device = device or world.accelerator
+    device = device or world.bound_device
     return request.for_members(world, members, label, backend, limit, device, pg_options)
 
 

@@ -2,24 +2,39 @@
 // stream is always idle, and kernels do nothing: fill tensors on the CPU and copy them over.
 #include <cuda_runtime_api.h>
 
-#include <algorithm>
 #include <atomic>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <string_view>
+#include <sstream>
+#include <string>
+#include <vector>
 
 namespace {
 
-constexpr int kDevices = 8;
 constexpr size_t kMemory = size_t{16} << 30;
 
 thread_local int current_device = 0;
 // A bit for each device that has a context.
 std::atomic<unsigned> contexts = 0;
 
-int visible_devices() {
+// Which of the host's eight GPUs each device is.
+std::vector<int> visible_gpus() {
   const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");
-  return listed ? 1 + std::ranges::count(std::string_view(listed), ',') : kDevices;
+  std::istringstream text(listed ? listed : "0,1,2,3,4,5,6,7");
+  std::vector<int> gpus;
+  for (std::string gpu; std::getline(text, gpu, ',');) {
+    gpus.push_back(std::stoi(gpu));
+  }
+  return gpus;
+}
+
+int visible_devices() { return std::ssize(visible_gpus()); }
+
+// As in CUDA, most calls open a context on the thread's current device.
+cudaError_t open_context() {
+  contexts |= 1u << current_device;
+  return cudaSuccess;
 }
 
 template <class Result>
@@ -37,38 +52,44 @@ cudaError_t answer(Result* out, Result value) {
   int stand_in_##symbol(__VA_ARGS__)
 #define DOES_NOTHING(symbol) \
   STAND_IN(symbol) { return 0; }
-#define GIVES_A_HANDLE(symbol) \
-  STAND_IN(symbol, uintptr_t* handle) { return answer(handle, next_handle += 64); }
+#define OPENS_A_CONTEXT(symbol) \
+  STAND_IN(symbol) { return open_context(); }
+#define GIVES_A_HANDLE(symbol)                \
+  STAND_IN(symbol, uintptr_t* handle) {       \
+    open_context();                           \
+    return answer(handle, next_handle += 64); \
+  }
 #define IS_NOT_CAPTURING(symbol) \
   STAND_IN(symbol, void*, int* status) { return answer(status, 0); }
 
 static std::atomic<uintptr_t> next_handle{4096};
 
 DOES_NOTHING(__cudaGetKernel)
-DOES_NOTHING(__cudaLaunchKernel)
 DOES_NOTHING(__cudaPopCallConfiguration)
 DOES_NOTHING(__cudaPushCallConfiguration)
 DOES_NOTHING(cuInit)
-DOES_NOTHING(cudaDeviceSynchronize)
 DOES_NOTHING(cudaEventDestroy)
 DOES_NOTHING(cudaEventQuery)
 DOES_NOTHING(cudaEventRecord)
 DOES_NOTHING(cudaEventRecordWithFlags)
 DOES_NOTHING(cudaEventSynchronize)
 DOES_NOTHING(cudaGetLastError)
-DOES_NOTHING(cudaLaunchKernel)
 DOES_NOTHING(cudaPeekAtLastError)
 DOES_NOTHING(cudaStreamDestroy)
 DOES_NOTHING(cudaStreamQuery)
 DOES_NOTHING(cudaStreamSynchronize)
 DOES_NOTHING(cudaStreamWaitEvent)
 DOES_NOTHING(cudaThreadExchangeStreamCaptureMode)
-GIVES_A_HANDLE(cuCtxGetCurrent)
+OPENS_A_CONTEXT(__cudaLaunchKernel)
+OPENS_A_CONTEXT(cudaDeviceSynchronize)
+OPENS_A_CONTEXT(cudaLaunchKernel)
 GIVES_A_HANDLE(cudaEventCreateWithFlags)
 GIVES_A_HANDLE(cudaStreamCreateWithFlags)
 GIVES_A_HANDLE(cudaStreamCreateWithPriority)
 IS_NOT_CAPTURING(cudaStreamGetCaptureInfo)
 IS_NOT_CAPTURING(cudaStreamIsCapturing)
+
+STAND_IN(cuCtxGetCurrent, uintptr_t* handle) { return answer(handle, uintptr_t{64}); }
 
 STAND_IN(cuDevicePrimaryCtxGetState, int device, unsigned* flags, int* active) {
   *flags = 0;
@@ -84,8 +105,13 @@ cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= visible_devices()) {
     return cudaErrorInvalidDevice;
   }
-  contexts |= 1u << device;
-  return answer(&current_device, device);
+  current_device = device;
+  return open_context();
+}
+
+cudaError_t cudaDeviceGetPCIBusId(char* text, int length, int device) {
+  std::snprintf(text, length, "0000:a%d:00.0", visible_gpus().at(device));
+  return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
@@ -106,18 +132,26 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  open_context();
   *free = kMemory;
   return answer(total, kMemory);
 }
 
 cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  open_context();
   return answer(memory, std::calloc(bytes, 1));
 }
 
 cudaError_t cudaFree(void* memory) {
   std::free(memory);
-  return cudaSuccess;
+  return open_context();
 }
+
+cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
+  return cudaMalloc(memory, bytes);
+}
+
+cudaError_t cudaFreeHost(void* memory) { return cudaFree(memory); }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t) {

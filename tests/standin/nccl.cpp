@@ -1,50 +1,50 @@
-// A stand-in for NCCL, for LD_PRELOAD. Like NCCL it blocks in an init, a split, an all-reduce or a
-// destroy until every rank of the communicator has joined; and a non-blocking init returns at once
-// with a communicator that is not usable yet. Ranks meet through files in $STANDIN_DIR, and each
-// logs its calls there, in calls.$RANK.
+// NCCL's API, for LD_PRELOAD. An init is the work of bootstrap.h. Splits, sums and the wait in a
+// destroy pass through files. Each rank logs its calls in $STANDIN_DIR/calls.$STANDIN_RANK, or else
+// under its $RANK.
 //
 // STANDIN_STALL="CALL NUMBER SECONDS" holds this process up in that call of ncclGetUniqueId ("id"),
-// or in that init before ("init") or after ("joined") it has met its peers. Calls count from 1.
+// or in that init: before it ("init"), after it has met its peers ("joined"), or after it has
+// failed and closed its connections ("failed"). Calls count from 1.
+// STANDIN_NCCL_VERSION is the version code to report and to behave like.
 #include <nccl.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <atomic>
-#include <chrono>
-#include <cstdlib>
-#include <filesystem>
-#include <fstream>
-#include <iterator>
+#include <cstring>
 #include <map>
-#include <optional>
+#include <memory>
 #include <random>
 #include <sstream>
-#include <string>
 #include <thread>
-#include <vector>
+#include <utility>
+
+#include "bootstrap.h"
+#include "meeting.h"
 
 using std::to_string;
 
 struct ncclComm {
-  std::string id;
-  int size, rank;
-  // How many meetings it has had, which names the next.
-  int meetings = 0;
+  Seat seat;
+  int device = -1;
+  std::unique_ptr<Link> link = nullptr;
   std::atomic<ncclResult_t> state = ncclSuccess;
+  // Before 2.27 a non-blocking call leaves a pointer into its thread's storage, which the next
+  // call follows.
+  std::optional<std::weak_ptr<bool>> starter = std::nullopt;
 };
 
 namespace {
 
-constexpr std::chrono::seconds kPatience{30};
+// The rest of an id is the bootstrap's own.
+constexpr int kNameOffset = 96;
 
-std::string path_of(const std::string& name) { return std::getenv("STANDIN_DIR") + ("/" + name); }
-
-void record(const std::string& call) {
-  std::ofstream(path_of("calls.") + std::getenv("RANK"), std::ios::app) << call << '\n';
+int version() {
+  const char* asked = std::getenv("STANDIN_NCCL_VERSION");
+  return asked ? std::atoi(asked) : NCCL_VERSION_CODE;
 }
 
 void stall(const std::string& call) {
-  static std::map<std::string, int> counts{{"id", 0}, {"init", 0}, {"joined", 0}};
+  static std::map<std::string, int> counts{{"id", 0}, {"init", 0}, {"joined", 0}, {"failed", 0}};
   const char* asked = std::getenv("STANDIN_STALL");
   std::string name;
   int number = 0, seconds = 0;
@@ -54,57 +54,61 @@ void stall(const std::string& call) {
   }
 }
 
-// Every rank's contribution, or nothing where NCCL would hang.
-std::optional<std::vector<std::string>> meet(ncclComm& comm, const std::string& own) {
-  const auto stem = path_of(comm.id + "." + to_string(comm.meetings++) + ".");
-  const auto own_path = stem + to_string(comm.rank);
-  std::ofstream(own_path + "~", std::ios::binary) << own;
-  std::filesystem::rename(own_path + "~", own_path);
-
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
-  std::vector<std::string> all;
-  while (std::ssize(all) < comm.size) {
-    if (std::ifstream file{stem + to_string(all.size()), std::ios::binary}) {
-      all.emplace_back(std::istreambuf_iterator<char>(file), std::istreambuf_iterator<char>());
-    } else if (std::chrono::steady_clock::now() > deadline) {
-      record("hang");
-      return std::nullopt;
-    } else {
-      std::this_thread::sleep_for(std::chrono::milliseconds(2));
-    }
-  }
-  return all;
+ncclResult_t make_named_id(ncclUniqueId* id, Origin origin) {
+  *id = {};
+  const auto result = make_id(id, origin);
+  const auto name = to_string(getpid()) + "-" + to_string(std::random_device()());
+  name.copy(id->internal + kNameOffset, name.size());
+  return result;
 }
 
-ncclResult_t join(ncclComm& comm) {
+ncclResult_t join(ncclComm& comm, const ncclUniqueId& id, Origin origin) {
   stall("init");
-  const auto sizes = meet(comm, to_string(comm.size));
-  if (!sizes) {
-    return ncclRemoteError;
+  comm.seat.sit();
+  if (const auto result = connect(comm.link, comm.seat, id, origin); result != ncclSuccess) {
+    comm.seat.leave();
+    stall("failed");
+    return result;
   }
   stall("joined");
-  record("ready id=" + comm.id);
-  return std::ranges::count(*sizes, to_string(comm.size)) == comm.size ? ncclSuccess
-                                                                       : ncclInvalidUsage;
+  record("ready id=" + comm.seat.name);
+  return ncclSuccess;
 }
 
-ncclResult_t open(ncclComm_t* out, const std::string& id, int size, int rank,
-                  bool blocking = true) {
-  auto* comm = *out = new ncclComm{id, size, rank};
+ncclResult_t open(ncclComm_t* out, const ncclUniqueId& id, int size, int rank, Origin origin,
+                  bool blocking) {
+  auto* comm = *out = new ncclComm{{id.internal + kNameOffset, size, rank}};
+  cudaGetDevice(&comm->device);
   if (blocking) {
-    return join(*comm);
+    return comm->state = join(*comm, id, origin);
+  }
+  if (version() < NCCL_VERSION(2, 27, 0)) {
+    thread_local const auto storage = std::make_shared<bool>();
+    comm->starter = storage;
   }
   comm->state = ncclInProgress;
-  std::thread([comm] { comm->state = join(*comm); }).detach();
+  std::thread([=] {
+    cudaSetDevice(comm->device);
+    comm->state = join(*comm, id, origin);
+  }).detach();
   return ncclInProgress;
+}
+
+bool is_ready(ncclComm& comm) {
+  if (comm.starter && comm.starter->expired()) {
+    std::fputs("NCCL has read the storage of a thread that has ended\n", stderr);
+    std::abort();
+  }
+  if (comm.state != ncclSuccess) {
+    return false;
+  }
+  comm.starter.reset();
+  return true;
 }
 
 template <class Number>
 ncclResult_t sum(ncclComm& comm, const void* input, void* output, size_t count) {
-  if (comm.state != ncclSuccess) {
-    return ncclInvalidArgument;
-  }
-  const auto all = meet(comm, {static_cast<const char*>(input), count * sizeof(Number)});
+  const auto all = comm.seat.meet({static_cast<const char*>(input), count * sizeof(Number)});
   if (!all) {
     return ncclRemoteError;
   }
@@ -126,21 +130,22 @@ ncclResult_t answer(Result* out, Result value) {
 
 }  // namespace
 
+ncclResult_t ncclGetVersion(int* code) { return answer(code, version()); }
+const char* ncclGetLastError(ncclComm_t) { return last_error(); }
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   stall("id");
-  *id = {};
-  (to_string(getpid()) + "-" + to_string(std::random_device()())).copy(id->internal, 64);
-  return ncclSuccess;
+  return make_named_id(id, Origin::kInit);
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
   int device = -1;
   cudaGetDevice(&device);
-  record(std::string("init id=") + id.internal + " size=" + to_string(size) +
+  record(std::string("init id=") + (id.internal + kNameOffset) + " size=" + to_string(size) +
          " rank=" + to_string(rank) + " device=" + to_string(device) +
-         " max_ctas=" + to_string(config->maxCTAs));
-  return open(out, id.internal, size, rank, config->blocking != 0);
+         " max_ctas=" + to_string(config ? config->maxCTAs : 0));
+  return open(out, id, size, rank, Origin::kInit, !config || config->blocking != 0);
 }
 
 ncclResult_t ncclCommInitRankScalable(ncclComm_t* out, int size, int rank, int, ncclUniqueId* ids,
@@ -148,51 +153,80 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t* out, int size, int rank, int, 
   return ncclCommInitRankConfig(out, size, ids[0], rank, config);
 }
 
-// Every rank of the parent takes part, even one that joins no child.
+// Every rank of the parent takes part, even one that joins no child. The child is on its GPU.
 ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* out, ncclConfig_t*) {
-  record("split");
-  const auto colors = meet(*parent, to_string(color));
-  const auto keys = meet(*parent, to_string(key));
+  record("split device=" + to_string(parent->device));
   *out = nullptr;
-  if (!colors || !keys) {
+  if (!is_ready(*parent)) {
+    return ncclInvalidArgument;
+  }
+  auto& seat = parent->seat;
+  const auto colors = seat.meet(to_string(color));
+  const auto keys = colors ? seat.meet(to_string(key)) : std::nullopt;
+  if (!keys) {
     return ncclRemoteError;
   }
-  if (color == NCCL_SPLIT_NOCOLOR) {
-    return ncclSuccess;
-  }
-  int size = 0, rank = 0;
-  for (int peer = 0; peer < parent->size; ++peer) {
+  std::map<std::pair<int, int>, int> members;
+  for (int peer = 0; color != NCCL_SPLIT_NOCOLOR && peer < seat.size; ++peer) {
     if ((*colors)[peer] == to_string(color)) {
-      ++size;
-      rank += std::pair(std::stoi((*keys)[peer]), peer) < std::pair(key, parent->rank);
+      members[{std::stoi((*keys)[peer]), peer}] = peer;
     }
   }
-  return open(out, parent->id + "-" + to_string(parent->meetings) + "-" + to_string(color), size,
-              rank);
+  ncclUniqueId id{};
+  if (!members.empty() && members.begin()->second == seat.rank) {
+    make_named_id(&id, Origin::kSplit);
+  }
+  const auto ids = seat.meet({id.internal, sizeof id});
+  if (!ids || members.empty()) {
+    return ids ? ncclSuccess : ncclRemoteError;
+  }
+  (*ids)[members.begin()->second].copy(id.internal, sizeof id);
+  const int rank = std::distance(members.begin(), members.find({key, seat.rank}));
+  int callers = -1;
+  cudaGetDevice(&callers);
+  cudaSetDevice(parent->device);
+  const auto result = open(out, id, members.size(), rank, Origin::kSplit, true);
+  cudaSetDevice(callers);
+  return result;
 }
 
 ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t) {
-  if (op != ncclSum || (type != ncclFloat && type != ncclInt64)) {
+  if (!is_ready(*comm) || op != ncclSum || (type != ncclFloat && type != ncclInt64)) {
     return ncclInvalidArgument;
   }
   return (type == ncclFloat ? sum<float> : sum<int64_t>)(*comm, input, output, count);
 }
 
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  return is_ready(*comm) && comm->link ? comm->link->finalize() : ncclInvalidArgument;
+}
+
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  record("destroy id=" + comm->id);
-  // Apart from the other meetings: a peer that is in a collective does not release it.
-  ncclComm last{comm->id + "-end", comm->size, comm->rank};
-  return meet(last, "") ? ncclSuccess : ncclRemoteError;
+  record("destroy id=" + comm->seat.name);
+  if (!is_ready(*comm) || !comm->link) {
+    return ncclInvalidArgument;
+  }
+  const bool all_came = comm->seat.part();
+  const auto result = std::exchange(comm->link, nullptr)->destroy();
+  return all_came ? result : ncclRemoteError;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  record("abort id=" + comm->id);
-  return ncclSuccess;
+  record("abort id=" + comm->seat.name);
+  if (!is_ready(*comm) || !comm->link) {
+    return ncclSuccess;
+  }
+  comm->seat.leave();
+  return std::exchange(comm->link, nullptr)->abort();
 }
 
-ncclResult_t ncclCommCount(ncclComm_t comm, int* size) { return answer(size, comm->size); }
-ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) { return answer(rank, comm->rank); }
+ncclResult_t ncclCommCount(ncclComm_t comm, int* size) {
+  return is_ready(*comm) ? answer(size, comm->seat.size) : ncclInvalidArgument;
+}
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) {
+  return is_ready(*comm) ? answer(rank, comm->seat.rank) : ncclInvalidArgument;
+}
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* out) {
   return answer(out, comm->state.load());
 }
@@ -200,6 +234,5 @@ ncclResult_t ncclCommRegister(ncclComm_t, void* buffer, size_t, void** out) {
   return answer(out, buffer);
 }
 ncclResult_t ncclCommDeregister(ncclComm_t, void*) { return ncclSuccess; }
-ncclResult_t ncclCommFinalize(ncclComm_t) { return ncclSuccess; }
 ncclResult_t ncclGroupStart() { return ncclSuccess; }
 ncclResult_t ncclGroupEnd() { return ncclSuccess; }

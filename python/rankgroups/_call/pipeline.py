@@ -96,7 +96,7 @@ def _build(
     world, settings = asked.world, asked.settings
     is_alone = asked.members is not None and len(asked.members) == 1
     try:
-        name, fallbacks = choice.choose(asked.engine, settings)
+        name, fallbacks = choice.choose(asked.engine, settings, asked.makes_world)
         if asked.selects_device:
             devices.select(settings.device)
         clock.lap("load")
@@ -148,17 +148,17 @@ def _announce(asked: Request, key: str, error: Exception) -> None:
 def _engine(name: str, asked: Request, planned: Planned) -> Engine:
     settings, makes_world = asked.settings, asked.makes_world
     first_use = asked.startup_timeout
-    if asked.unrouted_key is not None and not asked.world.has_own_startup_timeout:
+    if settings.is_routed and not asked.world.has_own_startup_timeout:
         # Under torch the first member waits in NCCL's init for as long as it takes.
         first_use = max(first_use, features.default_timeout("gloo"))
     if name == "none":
         return NoEngine()
     if name == "torch":
         everyones = _core.Plan(asked.layout, None, settings.single, asked.world.occurrences)
-        return StockEngine(settings, everyones.groups(), makes_world, asked.startup_timeout)
+        return StockEngine(settings, everyones.groups(), makes_world, asked.patience)
     shared = [spec for _, specs in planned for spec in specs if len(spec.ranks) > 1]
     world = [settings.world()] if makes_world else []
-    return _native_engine(settings, world + shared, asked.startup_timeout, first_use)
+    return _native_engine(settings, world + shared, asked.patience, first_use)
 
 
 def _native_engine(
@@ -228,9 +228,7 @@ def _meets_at_first_use(asked: Request, planned: Planned) -> bool:
     if asked.all_or_nothing or settings.checks_collectives or not planned:
         return False
     return features.uses_nccl(settings.backend) and all(
-        spec.libraries == {"nccl"} and nccl.is_lazy(spec, settings)
-        for _, specs in planned
-        for spec in specs
+        spec.libraries == {"nccl"} and nccl.is_lazy(spec) for _, specs in planned for spec in specs
     )
 
 

@@ -47,6 +47,24 @@ class Request:
     #: Whether the call commits on all members or on none, which torch's own calls do not.
     all_or_nothing: bool = True
     makes_world: bool = False
+    #: If NCCL's init has a deadline apart from the check-in's, the time that it may take.
+    init_timeout: timedelta | None = None
+
+    @property
+    def patience(self) -> timedelta:
+        """Nothing that connects may give up on a peer sooner."""
+        return max(self.startup_timeout, self.init_timeout or timedelta())
+
+    def mark_routed(self, unrouted_key: str | None) -> None:
+        """For a call of torch's. Its ``timeout`` bounds only the check-in: torch lets NCCL's init
+        take as long as it needs.
+        """
+        world, settings = self.world, self.settings
+        self.unrouted_key, self.selects_device, settings.is_routed = unrouted_key, False, True
+        if features.uses_nccl(settings.backend):
+            own = world.startup_timeout if world.has_own_startup_timeout else None
+            usual = max(features.default_timeout(settings.backend), self.startup_timeout)
+            self.init_timeout = _environment.startup_timeout() or own or usual
 
     @property
     def meets_strangers(self) -> bool:
@@ -237,7 +255,7 @@ def _adopted(
         device, bound = devices.CPU, False
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator and features.backend_map(backend).get(accelerator.type, "gloo") != "gloo":
-            device = devices.current_or_local(accelerator.type, own)
+            device = devices.choose(torch.device(accelerator.type), own)
     return Settings(
         own,
         size,

@@ -29,6 +29,7 @@ def call(asked: Request, key: str, engine: Engine | None) -> _core.Call:
         hints=hints,
         neighbours=asked.neighbours(),
         unrouted_key=None if world.is_routed else asked.unrouted_key,
+        init_timeout=asked.init_timeout,
     )
 
 

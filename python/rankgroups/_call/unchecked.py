@@ -17,7 +17,7 @@ from rankgroups._core import Clock
 from rankgroups._engines import choice, nccl
 from rankgroups._engines.base import Communicator
 from rankgroups._store import calls, dial, endpoint, network
-from rankgroups._torch import features, registry
+from rankgroups._torch import devices, features, registry
 from rankgroups.errors import Error, PeerFailed, StartupTimeout
 
 # How long the store has to say who came, once the deadline has passed.
@@ -27,10 +27,12 @@ _INQUIRY_SECONDS = 1.0
 def run(asked: Request, source: str | Store) -> ProcessGroup:
     request.check(asked)
     settings, spec = asked.settings, asked.settings.world()
-    choice.choose("native", settings)
+    choice.choose("native", settings, makes_world=True)
     clock, opened = Clock(asked.startup_timeout.total_seconds()), []
+    callers_device = devices.current()
 
     def work() -> ProcessGroup:
+        devices.select(callers_device)
         store = source if isinstance(source, Store) else _open(asked, source)
         opened.append(dist.PrefixStore(f"{spec.name}/", store))
         return _construct(asked, spec, opened[0])
@@ -95,7 +97,7 @@ def _construct(asked: Request, spec: Communicator, store: Store) -> ProcessGroup
     if "nccl" in spec.libraries:
         own, device = dist.PrefixStore("cuda/", store), nccl.device_for(spec, settings)
         backends["nccl"] = nccl.create(spec, own, settings, device, _patience(asked))
-    lazy = "nccl" in backends and nccl.is_lazy(spec, settings)
+    lazy = "nccl" in backends and nccl.is_lazy(spec)
     return native.assemble(spec, store, backends, device, lazy, settings.checks_collectives)
 
 

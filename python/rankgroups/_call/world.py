@@ -17,11 +17,12 @@ from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _environment
 from rankgroups._checkin.attempt import Leases, new_epoch
+from rankgroups._engines import first_use
 from rankgroups._engines.base import WORLD_NAME, Built, Engine
 from rankgroups._store.calls import peek
 from rankgroups._store.connection import Connection
 from rankgroups._store.further import FurtherStores
-from rankgroups._torch import devices, features, meshes, patches, registry
+from rankgroups._torch import features, meshes, patches, registry
 
 _LINGER_SECONDS = 3.0
 
@@ -76,9 +77,8 @@ class World:
         return str(dist.get_backend(self.group()))
 
     @property
-    def accelerator(self) -> torch.device | None:
-        """The one that the world was made for, even if a lazy world is not bound to it."""
-        return self.group().bound_device_id or (None if self.device == devices.CPU else self.device)
+    def bound_device(self) -> torch.device | None:
+        return self.group().bound_device_id
 
     @property
     def exists(self) -> bool:
@@ -106,6 +106,8 @@ class World:
         if WORLD_NAME in built:
             self.epoch = epoch
             self.attach(built[WORLD_NAME].group)
+            if first_use.is_lazy(built[WORLD_NAME].group) and features.splits_a_lazy_world():
+                patches.never_split(first_use.is_lazy)
             if engine.reads_store_later and self.connection.rank_0_serves:
                 self._arrange_parting(built[WORLD_NAME].group)
         elif takes_lease:

@@ -12,7 +12,7 @@ from rankgroups._core import Call, Clock, Location, Verdict
 from rankgroups._engines.base import Addresses, Engine, Venue
 from rankgroups._store.connection import Connection
 from rankgroups._store.further import FurtherStores, Reads, Server, Writes
-from rankgroups._torch import patches
+from rankgroups._torch import devices, patches
 from rankgroups.errors import Error, PeerFailed, PlanMismatch, StartupTimeout
 
 # How long a rank that has already failed tries to tell its peers.
@@ -58,6 +58,7 @@ class CheckIn:
         #: The store of the latest attempt.
         self.met_in = connection
         self._speaks = True
+        self._own_error: Exception | None = None
 
     def run(self, store_timeout: timedelta) -> None:
         """Returns if the call has committed. Otherwise the engine has been cancelled."""
@@ -75,6 +76,8 @@ class CheckIn:
                 self._quick = False
                 self.announce(error, _core.GRACE_SECONDS)
             if isinstance(error, Error):
+                if self._own_error is not None and error.__cause__ is None:
+                    error.__cause__ = self._own_error
                 error.retryable = not self._tainted
                 if not self._speaks:
                     _abridge(error)
@@ -124,7 +127,7 @@ class CheckIn:
     def _drive(self, machine: _core.CheckIn, build: driver.Build) -> BaseException | None:
         """Returns what stopped the machine short, if anything did."""
         met_in, clock = self.met_in, self._clock
-        claimed = met_in.claim(clock.timeout + _STORE_MARGIN_SECONDS)
+        claimed = met_in.claim(clock.timeout + self._call.init_seconds + _STORE_MARGIN_SECONDS)
         decider = _core.Driver(machine, clock, not claimed)
         host = driver.Host(decider, met_in, self._engine, build, self._connection.threads)
         try:
@@ -132,6 +135,7 @@ class CheckIn:
         finally:
             error, abandoned, store_is_free = host.stop()
             machine.close_beacon()
+            self._own_error = host.connect_error
             self._tainted |= abandoned and met_in is self._connection
             if claimed:
                 met_in.release(store_is_free)
@@ -151,6 +155,8 @@ class CheckIn:
             address = here.address or connection.local_address()
             serves = self._further.offer(self._ranks_per_store, address, engine.open_store)
         machine = self._machine(here, addresses, connection.local_address(), serves)
+        # Each thread has a current device of its own.
+        callers_device = devices.current() if engine.starts_threads else devices.CPU
         clock.lap("prepare")
 
         def build(store: Store, peers: list[bytes], writes: Writes, reads: Reads) -> None:
@@ -159,6 +165,7 @@ class CheckIn:
             venue = self._venue(machine, store)
             if writes or reads:
                 peers += self._further.relay(writes, reads)
+            devices.select(callers_device)
             engine.connect(venue, peers)
             clock.lap("connect")
 

@@ -16,6 +16,7 @@ from rankgroups._store.connection import Connection
 _STALL_LOG_SECONDS = 5.0
 _PROBE_SECONDS = 0.1
 _POLL_SECONDS = 0.1
+_KEPT_AT_EACH_END = 300
 
 #: Takes a store that is not otherwise in use, the peers' addresses, and how to relay the others.
 Build = Callable[[Store, list[bytes], further.Writes, further.Reads], None]
@@ -24,8 +25,11 @@ _Bell = SimpleQueue[None]
 
 
 def summary(error: BaseException) -> str:
-    """An error in a line or so, for peers."""
-    text = f"{type(error).__name__}: {str(error).strip()[:500]}".removesuffix(": ")
+    """An error in one line, for peers. NCCL's errors give their cause last."""
+    message = " ".join(str(error).partition("\nException raised from")[0].split())
+    if len(message) > 2 * _KEPT_AT_EACH_END:
+        message = f"{message[:_KEPT_AT_EACH_END]} ... {message[-_KEPT_AT_EACH_END:]}"
+    text = f"{type(error).__name__}: {message}".removesuffix(": ")
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -52,6 +56,7 @@ class Host:
         self.worker_bell: _Bell = SimpleQueue()
         self._workers: list[Lock] = []
         self._fetched: list[bytes] = []
+        self.connect_error: Exception | None = None
 
     def run(self, where: str) -> None:
         """Returns when the machine has finished, or the store has been silent for too long."""
@@ -120,12 +125,14 @@ class Host:
 
     def connect(
         self, store: Store, carried: list[bytes], writes: further.Writes, reads: further.Reads
-    ) -> str | None:
-        """Returns why it failed, if it did."""
+    ) -> tuple[int, str] | None:
+        """Returns in which step and why it failed, if it did."""
         try:
             self._build(store, carried + self._fetched, writes, reads)
         except Exception as error:
-            return summary(error)
+            # Its frames would keep what was built so far alive.
+            self.connect_error = error.with_traceback(None)
+            return self.step(), summary(error)
         return None
 
     def step(self) -> int:

@@ -97,6 +97,8 @@ class Settings:
     description: str = "undefined"
     #: Of the group of all the ranks. Under any other name it does not become the default group.
     name: str = WORLD_NAME
+    #: Whether the call is torch's, so that torch's rules fill in what it leaves out.
+    is_routed: bool = False
     #: ``TORCH_DISTRIBUTED_DEBUG=DETAIL``
     checks_collectives: bool = field(default_factory=features.debug_detail)
 
@@ -209,7 +211,8 @@ class Engine(Protocol):
     #: Whether groups go on reading addresses from the store after the commit.
     reads_store_later: bool
     #: Whether ``connect`` starts lasting threads. They inherit the cores and memory policy of the
-    #: thread that it runs on, so that has to be a new one, with the caller's present ones.
+    #: thread that it runs on, so that has to be a new one, with the caller's present ones. It
+    #: is also given the caller's current device.
     starts_threads: bool
 
     def prepare(self, address: str) -> Addresses | None:

@@ -5,12 +5,14 @@ import warnings
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 
-from rankgroups._engines import nccl
+from rankgroups import _core
+from rankgroups._engines import first_use, nccl
 from rankgroups._engines.base import Settings
 from rankgroups._extension import loader
 from rankgroups._torch import devices, features, private
-from rankgroups.errors import NativeUnavailable
+from rankgroups.errors import LayoutError, NativeUnavailable
 
 _warned: set[str] = set()
 
@@ -41,7 +43,7 @@ def load(backends: Sequence[str]) -> list[str]:
     return [reason] if reason else []
 
 
-def choose(asked: str, settings: Settings) -> tuple[str, list[str]]:
+def choose(asked: str, settings: Settings, makes_world: bool) -> tuple[str, list[str]]:
     """The engine's name, and the reasons for any fallback."""
     if asked == "none":
         return asked, []
@@ -50,6 +52,9 @@ def choose(asked: str, settings: Settings) -> tuple[str, list[str]]:
     if features.uses_nccl(*backends):
         devices.require(torch.device("cuda"))
         ignored += ["the torch engine has no lazy communicators"] * bool(settings.lazy)
+        if reason := forbids_fresh_inits():
+            _require_splits(reason, asked, settings, makes_world)
+            return "torch", [f"{reason}, so torch splits the groups from the world", *ignored]
     if asked == "torch":
         return asked, ignored
     try:
@@ -61,6 +66,27 @@ def choose(asked: str, settings: Settings) -> tuple[str, list[str]]:
             return "torch", [reason]
         _warn_once(f"{error}\nUsing the slower torch engine until then.")
         return "torch", [str(error), *ignored]
+
+
+def forbids_fresh_inits() -> str | None:
+    """Why NCCL communicators must be split from the world's, if they must."""
+    if not _core.getenv("NCCL_COMM_ID"):
+        return None
+    return "NCCL_COMM_ID gives every new communicator one address"
+
+
+def _require_splits(reason: str, asked: str, settings: Settings, makes_world: bool) -> None:
+    """Only the torch engine splits, and only from a bound NCCL world that has connected."""
+    world = None if makes_world else dist.group.WORLD
+    backend = settings.backend if world is None else dist.get_backend(world)
+    can_split = settings.bound and features.uses_nccl(backend)
+    if world is not None and (world.bound_device_id is None or first_use.is_lazy(world)):
+        can_split = False
+    if asked == "native" or not can_split:
+        raise LayoutError(
+            f"NCCL_COMM_ID is {_core.getenv('NCCL_COMM_ID')!r}. {reason}, where groups could reach "
+            "each other's members; unset it, since the ids pass through the store anyway"
+        )
 
 
 def _warn_once(message: str) -> None:

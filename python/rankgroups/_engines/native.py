@@ -56,8 +56,12 @@ def assemble(
             backends[library] = features.debug_wrapped(backend, spec.name, own, spec.timeout)
     if device is not None and device.type not in features.backend_map(spec.backend):
         device = None
-    served = _served(spec.backend)
-    group = _host.assemble(store, spec.name, spec.description, served, backends, device, not lazy)
+    parts = store, spec.name, spec.description, _served(spec.backend), backends
+    if lazy and device is not None and not features.nccl_can_wait():
+        group = _host.assemble(*parts, None, False)
+        _host.bind_unconnected(group, device)
+    else:
+        group = _host.assemble(*parts, device, not lazy)
     if bare is not None:
         nccl.finish(spec, bare, lazy)
     return group
@@ -141,7 +145,7 @@ class NativeEngine:
                 spec.ranks.index(settings.rank),
                 max(spec.timeout, self._patience) + _MARGIN,
             )
-            if nccl.is_lazy(spec, settings):
+            if nccl.is_lazy(spec):
                 first_use = FirstUse(spec, f"{prefix}ids/", self._call_the_roll)
                 ids = first_use.store(*place)
             else:

@@ -7,10 +7,10 @@ from typing import cast
 import torch
 from torch.distributed import Store
 
-from rankgroups import _environment
-from rankgroups._engines.base import WORLD_NAME, Communicator, Settings
+from rankgroups import _threads
+from rankgroups._engines.base import Communicator, Settings
 from rankgroups._extension import loader
-from rankgroups._torch import features
+from rankgroups._torch import devices, features
 from rankgroups.errors import NativeUnavailable
 
 
@@ -25,23 +25,20 @@ def fallback_reason() -> str | None:
 
 
 def device_for(spec: Communicator, settings: Settings) -> torch.device | None:
-    """The device that torch would bind this group to, unless that would keep it from being lazy."""
-    if spec.lazy and (
-        not features.nccl_can_wait() or (spec.name == WORLD_NAME and features.splits_a_lazy_world())
-    ):
-        return None
+    """The device that this group is bound to. Newer versions of torch always have one."""
     if spec.device is not None or not features.binds_nccl_always():
         return spec.device
-    local = _environment.local_rank()
-    index = settings.rank if local is None else local
-    return torch.device("cuda", index % torch.cuda.device_count())
+    if settings.is_routed:
+        return features.torchs_gpu(settings.rank)
+    asked = settings.device if settings.device.type == "cuda" else torch.device("cuda")
+    devices.require(device := devices.choose(asked, settings.rank))
+    return device
 
 
-def is_lazy(spec: Communicator, settings: Settings) -> bool:
+def is_lazy(spec: Communicator) -> bool:
     """Whether its communicator is initialised at first use."""
-    return (
-        spec.lazy or getattr(spec.options, "lazy_init", False) or device_for(spec, settings) is None
-    )
+    is_unbound = spec.device is None and not features.binds_nccl_always()
+    return spec.lazy or getattr(spec.options, "lazy_init", False) or is_unbound
 
 
 def create(
@@ -52,16 +49,15 @@ def create(
     patience: timedelta,
 ) -> features.Backend:
     """Until ``finish``, it waits for its peers for at least ``patience``."""
-    # Each thread has its own current device, and the default would open a context on device 0.
-    if (current := device or settings.device).type == "cuda" and not is_lazy(spec, settings):
-        torch.cuda.set_device(current)
     timeout = max(spec.timeout, patience)
     options = features.nccl_options(spec.options, spec.name, spec.description, spec.ranks, timeout)
     if spec.lazy and hasattr(options, "lazy_init"):
         options.lazy_init = True
     arguments = (store, spec.ranks.index(settings.rank), len(spec.ranks), options)
     if fallback_reason() is not None:
-        return cast(features.Backend, features.nccl_class()(*arguments))
+        # A class that is always bound connects as it is made, and would guess the device.
+        place = [device] if features.binds_nccl_always() else []
+        return cast(features.Backend, features.nccl_class()(*arguments, *place))
     from rankgroups import _nccl
 
     return _nccl.create(*arguments)
@@ -70,6 +66,7 @@ def create(
 def finish(spec: Communicator, backend: features.Backend, lazy: bool) -> None:
     """Waits for a non-blocking init, and gives the backend its own timeout."""
     if not lazy:
+        keep_thread_for(backend)
         if fallback_reason() is not None:
             features.await_nccl_init(backend)
         else:
@@ -77,3 +74,9 @@ def finish(spec: Communicator, backend: features.Backend, lazy: bool) -> None:
 
             _nccl.await_init(backend)
     backend.set_timeout(spec.timeout)
+
+
+def keep_thread_for(backend: features.Backend) -> None:
+    """Keeps the worker that has begun an init, if NCCL will read its storage later."""
+    if features.keeps_thread_state(backend):
+        _threads.never_end()

@@ -10,9 +10,10 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _environment
+from rankgroups._engines import nccl
 from rankgroups._engines.base import Built, Communicator, Settings, Step, Venue
 from rankgroups._store.calls import OpenStore, open_stock_store
-from rankgroups._torch import devices, features, patches, registry
+from rankgroups._torch import features, patches, registry
 from rankgroups.errors import Error, LayoutError
 
 
@@ -66,9 +67,10 @@ class StockEngine:
         settings, store, epoch = self._settings, venue.home, venue.epoch
         self._connecting = True
         try:
-            devices.select(settings.device)
             if self._makes_world:
                 self._make_world(dist.PrefixStore(_core.epoch_prefix(epoch), store))
+            if self._splits and (world := dist.group.WORLD) and world.bound_device_id:
+                nccl.keep_thread_for(features.backend_of(world, world.bound_device_id))
             for spec in self._members_only:
                 # torch salts these names with a count of groups, which every rank must keep level.
                 member = settings.rank in spec.ranks
@@ -138,7 +140,8 @@ class StockEngine:
 
     def _finish(self, spec: Communicator, group: ProcessGroup) -> None:
         if "nccl" in spec.libraries and group.bound_device_id is not None:
-            features.await_nccl_init(features.backend_of(group, group.bound_device_id))
+            nccl.keep_thread_for(backend := features.backend_of(group, group.bound_device_id))
+            features.await_nccl_init(backend)
         if self._timeout_to_connect(spec) != spec.timeout:
             for backend in features.backends_of(group):
                 backend.set_timeout(spec.timeout)

@@ -77,9 +77,9 @@ def build(
     """With torch's patience, and its indifference to descriptions."""
     if description is not None:
         asked.settings.description = description
-    asked.hints, asked.unrouted_key = [("group_desc", asked.settings.description)], unrouted_key
-    asked.all_or_nothing = False
+    asked.hints, asked.all_or_nothing = [("group_desc", asked.settings.description)], False
     asked.startup_timeout = patience(asked.world, timeout, asked.settings.backend)
+    asked.mark_routed(unrouted_key)
     return pipeline.run(asked).groups[0].first()
 
 

@@ -41,8 +41,8 @@ def in_backend(backend: str, options: object) -> str | None:
             options is None or features.is_nccl_options(options)
         ):
             return UNUSUAL
-        if getenv("NCCL_COMM_ID"):
-            return "NCCL_COMM_ID gives every new communicator one address"
+        if reason := choice.forbids_fresh_inits():
+            return reason
         if getattr(options, "split_from", None) is not None:
             return "its options name a communicator to split"
     return None

@@ -88,7 +88,7 @@ def _is_better_built_afresh(
 
 def _is_lazy_on_request(world: worlds.World, parent: dist.ProcessGroup) -> bool:
     """torch refuses to split a group that is lazy only because it has no device."""
-    return first_use.is_lazy(parent) and world.accelerator is not None
+    return first_use.is_lazy(parent) and world.bound_device is not None
 
 
 def _build_afresh(
@@ -100,7 +100,7 @@ def _build_afresh(
 ) -> Any:
     if not own:
         return dist.GroupMember.NON_GROUP_MEMBER
-    device, timeout = parent.bound_device_id or world.accelerator, arguments["timeout"]
+    device, timeout = parent.bound_device_id or world.bound_device, arguments["timeout"]
     options = arguments["pg_options"] or features.backend_of(parent, device).options
     asked = request.for_members(world, own, None, backend, timeout, device, options)
     return groups.build(asked, timeout, arguments["group_desc"] or f"{parent.group_desc}:split", "")

@@ -81,7 +81,7 @@ def _request(arguments: dict[str, Any]) -> request.Request:
     asked.world.device = device
     if not network.gloo_interfaces():
         asked.world.connection.gloo_address = network.torchs_address()
-    asked.selects_device, asked.unrouted_key = False, f"{WORLD_NAME}//cpu//0/"
+    asked.mark_routed(f"{WORLD_NAME}//cpu//0/")
     return asked
 
 

@@ -23,41 +23,39 @@ def parse(device: Device) -> torch.device | None:
         ) from None
 
 
-def choose(asked: torch.device | None, rank: int) -> torch.device:
+def choose(asked: torch.device | None, rank: int, *, is_the_jobs: bool = True) -> torch.device:
     """Fills in what the caller left out: the accelerator that the program has already chosen, else
-    the one at ``LOCAL_RANK``, else the CPU.
+    the one at the local rank, else the CPU. Unless ``rank`` ``is_the_jobs``, it says nothing of
+    which launcher's local rank applies.
     """
     device = asked or torch.accelerator.current_accelerator(check_available=True) or CPU
     if device.type == "cpu":
         return CPU
     if asked is not None and asked.index is not None:
         return asked
-    return _already_chosen(device) or torch.device(device.type, _local_index(device, rank))
+    if (chosen := _already_chosen(device)) is not None:
+        return chosen
+    local, count = _environment.local_rank(rank if is_the_jobs else None), _count(device)
+    if local is not None and local < 0:
+        raise LayoutError(f"LOCAL_RANK is {local}; set it to a device's index")
+    # Some launchers show each process only its own device.
+    return torch.device(device.type, rank % (count or 1) if local is None or count == 1 else local)
+
+
+def current() -> torch.device:
+    """The accelerator that this thread has chosen, else the CPU. Asking initialises nothing."""
+    accelerator = torch.accelerator.current_accelerator()
+    return (accelerator and _already_chosen(accelerator)) or CPU
 
 
 def _already_chosen(device: torch.device) -> torch.device | None:
     module = torch.get_device_module(device.type)
-    if not module.is_initialized():
+    # Apple's has only one device, and no such function.
+    if not getattr(module, "is_initialized", bool)():
         return None
     # Asking for a GPU's name initialises the module too, and leaves device 0 current.
-    current = torch.device(device.type, module.current_device())
-    return current if current.index or features.has_context(current) else None
-
-
-def _local_index(device: torch.device, rank: int) -> int:
-    local, count = _environment.local_rank(), _count(device)
-    if local is not None and local < 0:
-        raise LayoutError(f"LOCAL_RANK is {local}; set it to a device's index")
-    # Some launchers show each process only its own device.
-    return rank % (count or 1) if local is None or count == 1 else local
-
-
-def current_or_local(device_type: str, rank: int) -> torch.device:
-    """The device that the program has started to use, else the one at ``LOCAL_RANK``."""
-    module = torch.get_device_module(device_type)
-    if module.is_initialized():
-        return torch.device(device_type, module.current_device())
-    return choose(torch.device(device_type), rank)
+    found = torch.device(device.type, module.current_device())
+    return found if found.index or features.has_context(found) else None
 
 
 def has_gpu_driver() -> bool:

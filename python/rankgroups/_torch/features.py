@@ -6,6 +6,7 @@ import importlib
 import inspect
 from collections.abc import Sequence
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any, TypeAlias, cast
 
 import torch
@@ -197,3 +198,21 @@ def splits_a_lazy_world() -> bool:
 def binds_nccl_always() -> bool:
     """Whether torch gives an NCCL group a device, and connects it, even if nobody chose one."""
     return uses_nccl2() and hasattr(c10d, "_nccl2_device")
+
+
+def torchs_gpu(rank: int) -> torch.device:
+    """The device that such a torch gives this rank."""
+    group = SimpleNamespace(
+        process_group=None, enable_reconfigure=False, global_ranks_in_group=[rank], group_rank=0
+    )
+    return cast(torch.device, c10d._nccl2_device(group))
+
+
+def keeps_thread_state(backend: Any) -> bool:
+    """Whether a backend's communicator points into the storage of the thread that initialised or
+    split it, as a non-blocking one does before NCCL 2.27.
+    """
+    config = getattr(getattr(backend, "options", None), "config", None)
+    if getattr(config, "blocking", None) != 0:
+        return False
+    return tuple(bindings.ProcessGroupNCCL.get_runtime_nccl_version()) < (2, 27)

@@ -148,6 +148,7 @@ init_process_group = Patch("init_process_group")
 new_group = Patch("_new_group_with_tag")
 split_group = Patch("split_group")
 _hash_ranks = Patch("_hash_ranks_to_str")
+_split_source = Patch("_get_split_source")
 
 
 class _Thread(threading.local):
@@ -185,6 +186,25 @@ def salt_with(groups: Callable[[], list[Any]]) -> None:
 
     if salt_is_table_size():
         _hash_ranks.apply(hash_ranks)
+
+
+@functools.cache
+def never_split(is_lazy: Callable[[Any], bool]) -> None:
+    """Up to 2.15 torch splits its groups from any bound world, which fails if that has not
+    connected yet. For a lazy world, this has it initialise them afresh, as later versions do.
+    """
+    c10d, meshes = _c10d(), importlib.import_module("torch.distributed.device_mesh")
+    split = meshes.split_group
+
+    def split_for_mesh(parent_pg: Any, split_ranks: list[list[int]], **options: Any) -> Any:
+        if not is_lazy(parent_pg):
+            return split(parent_pg=parent_pg, split_ranks=split_ranks, **options)
+        made = [c10d.new_group(ranks, **options) for ranks in split_ranks]
+        outsider = c10d.GroupMember.NON_GROUP_MEMBER
+        return next((group for group in made if group != outsider), outsider)
+
+    _split_source.apply(lambda arguments, stock: None if is_lazy(arguments["pg"]) else stock())
+    vars(meshes)["split_group"] = split_for_mesh
 
 
 @functools.cache

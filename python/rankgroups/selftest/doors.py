@@ -55,6 +55,9 @@ class Built:
 def torchs_world(turn: Turn, bound: bool = True, **options: Any) -> None:
     if turn.torchs_interface:
         os.environ["GLOO_SOCKET_IFNAME"] = turn.torchs_interface
+    if not bound:
+        # Newer versions of torch then take this device, whichever the program has set.
+        os.environ["LOCAL_RANK"] = str(turn.device.index)
     dist.init_process_group(
         devices.backend_for(turn.device, with_gloo=False),
         store=turn.store,
@@ -105,6 +108,15 @@ def _routed(turn: Turn) -> Built:
         raise Failed(f"torch's calls did not reach rankgroups:\n{report}")
     calls = (report.world, *report.calls, *report.splits)
     built.notes += [f"a routed call was left to torch: {c.reason}" for c in calls if not c.routed]
+    return built
+
+
+def _routed_mesh(turn: Turn) -> Built:
+    """The commonest GPU job, which leaves the choice of its device to the mesh."""
+    routing.install()
+    torchs_world(turn, bound=False)
+    built = Built()
+    built.add_mesh(mesh_by(torch_mesh.init_device_mesh, turn), turn.device)
     return built
 
 
@@ -164,6 +176,7 @@ class Door:
     build: Callable[[Turn], Built]
     #: Why it cannot be tried on a device, if it cannot.
     refusal: Callable[[torch.device], str | None] = lambda _: None
+    sets_device: bool = True
 
 
 DOORS = {
@@ -175,4 +188,5 @@ DOORS = {
     "init_device_mesh": Door(_init_device_mesh),
     "connect_group": Door(_connect_group, _unless_native),
     "routed torch calls": Door(_routed),
+    "routed DeviceMesh, no device set": Door(_routed_mesh, _unless_nccl, sets_device=False),
 }

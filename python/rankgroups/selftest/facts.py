@@ -45,11 +45,15 @@ class Survey:
     accelerators: list[tuple[str, str]]
     versions: dict[str, str]
 
-    def for_rank(self, rank: int, local_rank: int) -> Facts:
+    def for_rank(self, rank: int, local_rank: int, local_size: int | None) -> Facts:
+        """Where a host's ``local_size`` is known, each of its ranks takes the next one's device: a
+        fault in placement hides where a rank and its device are one number.
+        """
         host = socket.gethostname()
         if not self.accelerators:
             return Facts(rank, host, "cpu", f"{platform.machine()} CPU", "", self.versions)
-        index = local_rank % len(self.accelerators)
+        index = (local_rank + 1) % local_size if local_size else local_rank
+        index %= len(self.accelerators)
         return Facts(rank, host, f"{self.kind}:{index}", *self.accelerators[index], self.versions)
 
 

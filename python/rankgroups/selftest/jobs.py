@@ -77,7 +77,7 @@ class LocalJob:
         launch.require_room(ranks or _LEAST_LOCAL_RANKS)
         found = facts.survey(device, timeout)
         self.world_size = ranks or max(len(found.accelerators), _LEAST_LOCAL_RANKS)
-        self.own = [found.for_rank(rank, rank) for rank in range(self.world_size)]
+        self.own = [found.for_rank(rank, rank, self.world_size) for rank in range(self.world_size)]
         self.ranks = self.own
 
     def opened(self) -> contextlib.AbstractContextManager[None]:
@@ -108,9 +108,10 @@ class LaunchedJob:
         self._place, self._timeout, self.reports = place, timeout, self._rank == 0
         self._connection = Connection(place, self._rank, self.world_size)
         self.connection: Connection | None = self._connection
-        local = _environment.local_rank()
+        local = _environment.local_rank(self._rank)
+        on_host = None if local is None else _environment.local_size(self._rank)
         found = facts.survey(device, timeout)
-        self.own = [found.for_rank(self._rank, self._rank if local is None else local)]
+        self.own = [found.for_rank(self._rank, self._rank if local is None else local, on_host)]
         self.ranks: list[Facts] = []
         self._present = self.world_size
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from rankgroups._tools.sums import check_sum
@@ -37,7 +38,7 @@ class Parity:
             ]
             return {"count": len(seen), "wrong": wrong, "notes": built.notes}
 
-        outcomes, lines = self._turns.take(main), []
+        outcomes, lines = self._turns.take(main, door.sets_device), []
         for own, outcome in zip(self._turns.ranks, outcomes, strict=True):
             lines += [f"{who([own])}: {line}" for line in outcome["wrong"]]
             for note in outcome["notes"]:
@@ -48,6 +49,8 @@ class Parity:
 
     def _observe(self, turn: Turn, built: doors.Built) -> Iterator[tuple[str, str]]:
         tuples = {"world": [list(range(turn.world_size))], **doors.tuples_for(turn.world_size)}
+        if turn.device.type != "cpu":
+            yield "the current device", str(torch.accelerator.current_device_index())
         for label, group, device in built.groups:
             title = f'"{label}" on {device.type}'
             turn.doing = f"in the first all_reduce of {title}"

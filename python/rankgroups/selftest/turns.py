@@ -1,5 +1,6 @@
 """Runs one function on every rank in fresh processes, and says who failed first, or hung where."""
 
+import functools
 import itertools
 import os
 import re
@@ -52,8 +53,12 @@ class Turns:
         # Unique among the runs that one store has seen.
         self._run = job.gather("turns", lambda _: os.urandom(8).hex(), timeout)[0]
 
-    def take(self, function: Callable[[Turn], Any]) -> list[Any]:
-        """Every rank's result, which must be fit for JSON. Raises ``Failed``."""
+    def take(self, function: Callable[[Turn], Any], sets_device: bool = True) -> list[Any]:
+        """Every rank's result, which must be fit for JSON. Raises ``Failed``.
+
+        If it ``sets_device``, ``LOCAL_RANK`` names another. Otherwise only that names the rank's.
+        """
+        function = functools.partial(_perform, function, sets_device)
         prefix = f"rankgroups/selftest/{self._run}/{next(self._numbers)}"
         try:
             outcomes = self._arena.run(
@@ -82,7 +87,7 @@ class Turns:
 
         def work() -> None:
             try:
-                results.append(_perform(function, turn))
+                results.append(function(turn))
             except Exception as error:
                 cause = f"{who([own])} raised {type(error).__name__}: {str(error).strip()}"
                 watcher.compare_set("cause", "", f"{cause}\0{traceback.format_exc()}")
@@ -102,8 +107,6 @@ class Turns:
     def _set_environment(self, own: Facts) -> None:
         # rankgroups names a culprit at its deadline, so that must come before the turn's.
         os.environ["RANKGROUPS_STARTUP_TIMEOUT"] = str(0.75 * self._timeout)
-        if own.kind != "cpu":
-            os.environ["LOCAL_RANK"] = own.device.partition(":")[2]
         if own.kind == "cuda" and facts.share_a_device(self.ranks):
             # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
             os.environ["NCCL_HOSTID"] = f"rankgroups-selftest-{own.rank}"
@@ -116,10 +119,14 @@ def _connect() -> dist.Store:
     return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 
 
-def _perform(function: Callable[[Turn], Any], turn: Turn) -> Any:
-    devices.select(turn.device)
-    # Makes the device's context, which is no part of any start-up.
-    torch.ones(1).to(turn.device).cpu()
+def _perform(function: Callable[[Turn], Any], sets_device: bool, turn: Turn) -> Any:
+    if turn.device.type != "cpu":
+        local_rank = (turn.device.index + sets_device) % torch.accelerator.device_count()
+        os.environ["LOCAL_RANK"] = str(local_rank)
+    if sets_device:
+        devices.select(turn.device)
+        # Makes the device's context, which is no part of any start-up.
+        torch.ones(1).to(turn.device).cpu()
     result = function(turn)
     turn.doing = "waiting for the others"
     turn.gate()

@@ -163,7 +163,10 @@ fn a_late_wait_leaves_the_store_usable_and_can_be_resumed() {
 fn a_slow_connect_tells_its_step_and_a_failed_one_its_error() {
     let (mut run, failed) = (
         Run::new(&[connect(SOON), connect(LATER)], false),
-        Failed("no route".into()),
+        Failed {
+            step: 0,
+            reason: "no route".into(),
+        },
     );
     let first = &mut run.worker_at(Duration::ZERO);
     run.step(first);

@@ -1,6 +1,7 @@
 //! What stays the same through all the attempts of a call.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use rankgroups_core::checkin::{Config, Epoch, Identity, Keys, Leases, Origin, Route, Step, Terms};
@@ -43,6 +44,7 @@ impl Call {
         hints: Pairs,
         neighbours: Vec<Rank>,
         unrouted_key: Option<String>,
+        init_timeout: Option<Duration>,
     ) -> Self {
         let (holder, live, expired) = leases;
         let config = Config {
@@ -72,6 +74,7 @@ impl Call {
                 group: group.map(|(label, members)| (label, members.0)),
             })),
             unrouted_key,
+            init_timeout,
             ..Config::default()
         };
         Self {
@@ -90,6 +93,11 @@ impl Call {
     #[getter]
     fn rank(&self) -> Rank {
         self.config.rank
+    }
+
+    #[getter]
+    fn init_seconds(&self) -> f64 {
+        self.config.init_timeout.unwrap_or_default().as_secs_f64()
     }
 
     #[getter]

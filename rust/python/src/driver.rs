@@ -175,7 +175,10 @@ fn call_for<'py>(task: Task, host: &Bound<'py, PyAny>) -> PyResult<(Call<'py>, R
                 host,
                 "connect",
                 (store, addresses, relay.writes, relay.reads),
-                |r| { Ok((r.extract::<Option<_>>()?).map_or(Reply::Done, Reply::Failed)) }
+                |r| {
+                    let failed = |(step, reason)| Reply::Failed { step, reason };
+                    Ok(r.extract::<Option<_>>()?.map_or(Reply::Done, failed))
+                }
             )
         }
         Request::Probe { beacons } => {

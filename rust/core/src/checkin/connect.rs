@@ -6,11 +6,11 @@ use super::counters::TallyChange;
 use super::diagnosis::Stage;
 use super::keys::{Keys, Slot};
 use super::member::Member;
-use super::pace::{LINGER, OVERTIME};
+use super::pace::{LINGER, OVERTIME, TOGETHER};
 use super::request::{Reply, Request};
 use super::roll::Roll;
 use super::store::Blocking;
-use super::wire::{Decision, Head, Note, Parcel, Position};
+use super::wire::{ConnectError, Decision, Head, Note, Parcel, Position};
 use super::{Failure, Relay, Step};
 use crate::name::digest;
 use crate::ranks;
@@ -23,6 +23,8 @@ enum Task {
     Fetch(Vec<String>),
     Connect,
     Commit,
+    /// It has failed, and waits until then for its peers to say what they know.
+    Verdict(ConnectError, Duration),
 }
 
 impl Member {
@@ -34,7 +36,8 @@ impl Member {
         self.finish_wait().await;
         // Peers that had *go* only just before the deadline must not be taken for silent ones.
         let reported = self.now() + self.time_to_report(head);
-        let timeout = self.config.timeout;
+        let own_limit = self.config.init_timeout.map(|length| self.now() + length);
+        let timeout = self.config.timeout.max(own_limit.unwrap_or_default());
         self.set_deadline(reported.clamp(timeout, self.now().max(timeout) + OVERTIME));
 
         let (mut carried, mut keys) = (Vec::new(), Vec::new());
@@ -56,7 +59,7 @@ impl Member {
         let commit = Keys::slot(head.epoch, Slot::Commit);
         let mut until = self.next_pulse();
         loop {
-            if self.must_stop() {
+            if self.must_stop() || matches!(task, Task::Verdict(_, end) if self.now() >= end) {
                 let all_had_time = self.now() >= reported;
                 return self.give_up(head, Stage::Connecting { all_had_time }).await;
             }
@@ -78,8 +81,12 @@ impl Member {
                     .await
                 {
                     Reply::Connecting(step) => Note::Connecting(position(&self.config.steps, step)),
-                    Reply::Failed(reason) => {
-                        return self.report_failure(head, &reason, reported).await;
+                    Reply::Failed { step, reason } => {
+                        let step = self.config.steps.get(step).map(Step::title);
+                        task = self
+                            .report(head, ConnectError { reason, step }, reported)
+                            .await;
+                        continue;
                     }
                     _ if !head.commits => {
                         // For the diagnosis of a peer that does not get this far.
@@ -98,6 +105,10 @@ impl Member {
                 Task::Commit => match self.wait(&commit, until).await {
                     true => return self.decision(head.epoch, Slot::Commit).await,
                     false => Note::Connected,
+                },
+                Task::Verdict(error, end) => match self.wait(&commit, until.min(*end)).await {
+                    true => return self.decision(head.epoch, Slot::Commit).await,
+                    false => Note::Failed(error.clone()),
                 },
             };
             if let Some(decision) = self.look_around(head, note).await? {
@@ -149,26 +160,21 @@ impl Member {
         }
     }
 
-    /// Connecting often fails because a peer died. Waiting until the live ones have `reported`
-    /// lets the error name the dead as well as the messenger.
-    async fn report_failure(
-        &mut self,
-        head: &Head,
-        reason: &str,
-        reported: Duration,
-    ) -> Result<Decision, Failure> {
-        self.note(head, Note::Connecting(None)).await;
-        let commit = Keys::slot(head.epoch, Slot::Commit);
-        let mut roll = Roll::default();
-        if head.size > 1 && reported <= (self.now() + LINGER).min(self.deadline()) {
-            if self.wait(&commit, reported).await {
-                return self.decision(head.epoch, Slot::Commit).await;
-            }
-            roll = self.roll(head).await?;
-        }
-        let failure = self.connect_failure(reason, &roll);
-        self.decide(head, Slot::Commit, Decision::Fail(failure))
-            .await
+    /// Puts this member's failure on the roll. The verdict waits until the live members have
+    /// `reported`, so that it can name the silent ones. A lost peer is the effect of something else,
+    /// so it then waits for as long as it takes to find a dead member.
+    async fn report(&mut self, head: &Head, error: ConnectError, reported: Duration) -> Task {
+        self.io.mailbox().own_error = Some(error.reason.clone());
+        self.note(head, Note::Failed(error.clone())).await;
+        let now = self.now();
+        let end = if head.size == 1 {
+            now
+        } else if error.is_lost_peer() {
+            now + self.time_to_die(head.pulse) + self.time_to_report(head)
+        } else {
+            reported.clamp(now + TOGETHER, now + LINGER)
+        };
+        Task::Verdict(error, end)
     }
 }
 

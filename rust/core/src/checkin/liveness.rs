@@ -110,7 +110,7 @@ impl Member {
     }
 
     /// Never short, however short the leader's pulse: a busy host can hold a process up.
-    fn time_to_die(&self, pulse: Duration) -> Duration {
+    pub(super) fn time_to_die(&self, pulse: Duration) -> Duration {
         self.longest_silence(pulse).max(self.grace() * 2) + self.longest_first_look()
     }
 

@@ -37,6 +37,8 @@ pub(super) struct Mailbox {
     /// How long the store has lately taken to answer.
     pub lag: Duration,
     pub abort: Option<String>,
+    /// Why this member could not connect.
+    pub own_error: Option<String>,
     pub epoch: Option<Epoch>,
     pub outcome: Option<Outcome>,
     pub servers: Vec<Server>,
@@ -174,6 +176,12 @@ impl Machine {
     pub fn outcome(&self) -> Option<Outcome> {
         let mailbox = self.io.mailbox();
         let mut outcome = mailbox.outcome.clone()?;
+        if let (Err(failure), Some(own)) = (&mut outcome, &mailbox.own_error) {
+            if !failure.message.contains(own) {
+                let rank = self.rank;
+                failure.message += &format!("\n  This process, rank {rank}, itself got: {own}");
+            }
+        }
         if let (Err(failure), false) = (&mut outcome, mailbox.time.suspended.is_zero()) {
             failure.message += &format!(
                 "\n  This process, rank {}, was itself suspended for {:.0} s during the call: it \

@@ -169,6 +169,8 @@ pub struct Config {
     pub started: Duration,
     /// How long the call may run, on the clock that `resume` is given.
     pub timeout: Duration,
+    /// If set, members have this long from *go* to connect, even if `timeout` ends before that.
+    pub init_timeout: Option<Duration>,
     /// Whether later jobs meet at the same keys. If so the next one sweeps this epoch away;
     /// otherwise the leader does, once every member has left.
     pub recurring: bool,

@@ -12,6 +12,8 @@ pub(super) const NAP: Duration = Duration::from_millis(20);
 pub(super) const FIRST_LOG: Duration = Duration::from_secs(5);
 /// How far a member may put off its deadline to tell slow peers from silent ones.
 pub(super) const OVERTIME: Duration = Duration::from_secs(2);
+/// Members that fail for one cause report it within this time of each other.
+pub(super) const TOGETHER: Duration = Duration::from_millis(500);
 
 const GRACE: Duration = Duration::from_secs(1);
 /// Slow waiters poll once a second, or so much less often that together they poll this often.
@@ -63,6 +65,11 @@ impl Member {
     /// How long after *go* every live member has said where it is.
     pub(super) fn time_to_report(&self, head: &Head) -> Duration {
         head.pulse * 2 + self.slack()
+    }
+
+    /// For how long members may take to connect.
+    pub(super) fn time_to_connect(&self) -> Duration {
+        self.config.init_timeout.unwrap_or(self.config.timeout)
     }
 
     /// A member that has shown a sign of life shows the next within this time.

@@ -78,7 +78,11 @@ pub enum Reply {
     Late,
     /// Still at work, on the step of this index.
     Connecting(usize),
-    Failed(String),
+    /// In the step of this index.
+    Failed {
+        step: usize,
+        reason: String,
+    },
     Found(bool),
     Sum(i64),
     Value(Option<Vec<u8>>),
@@ -135,7 +139,7 @@ impl Kind {
                 | (Self::Block, Reply::Done | Reply::Late)
                 | (
                     Self::Connect,
-                    Reply::Done | Reply::Connecting(_) | Reply::Failed(_)
+                    Reply::Done | Reply::Connecting(_) | Reply::Failed { .. }
                 )
                 | (Self::Probe, Reply::Probed(_))
         )

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::keys::{Keys, Slot};
 use super::member::Member;
-use super::wire::{self, Addresses, Head, Note, Position, Record, Signature};
+use super::wire::{self, Addresses, ConnectError, Head, Note, Position, Record, Signature};
 use super::{Failure, Identity, Route, Slowest};
 use crate::{Members, Rank, ranks};
 
@@ -16,6 +16,8 @@ pub(super) struct Roll {
     /// By ascending rank.
     pub records: Vec<Record>,
     pub last_arrival: Option<Rank>,
+    /// In the order reported.
+    pub errors: Vec<(Rank, ConnectError)>,
     /// The latest of each rank.
     notes: HashMap<Rank, Note>,
 }
@@ -38,7 +40,12 @@ impl Roll {
         for signature in wire::decode_all(key, bytes)? {
             match signature {
                 Signature::Arrived(record) => roll.records.push(*record),
-                Signature::Note(rank, note) => drop(roll.notes.insert(rank, note)),
+                Signature::Note(rank, note) => {
+                    if let Note::Failed(error) = &note {
+                        roll.errors.push((rank, error.clone()));
+                    }
+                    roll.notes.insert(rank, note);
+                }
             }
         }
         roll.last_arrival = roll.records.last().map(|record| record.rank);
@@ -134,7 +141,12 @@ impl Roll {
     /// The ranks that have said nothing since *go*, and those still connecting.
     pub fn unconnected(&self) -> (Vec<Rank>, Vec<Rank>) {
         let behind = self.ranks_where(|record| !self.has_connected(record.rank));
-        let is_silent = |rank: &Rank| !matches!(self.notes.get(rank), Some(Note::Connecting(_)));
+        let is_silent = |rank: &Rank| {
+            !matches!(
+                self.notes.get(rank),
+                Some(Note::Connecting(_) | Note::Failed(_))
+            )
+        };
         behind.into_iter().partition(is_silent)
     }
 

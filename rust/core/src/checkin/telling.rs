@@ -92,8 +92,8 @@ impl Member {
         }
     }
 
-    /// Whether this member is to print a failure in full. The leader does, and where it may not
-    /// be there to, so do the few that watch it.
+    /// Whether this member is to print a failure in full. The leader does, and any member with an
+    /// error of its own. Where the leader may not be there to, so do the few that watch it.
     pub fn speaks(&self, outcome: &Outcome) -> bool {
         let Err(failure) = outcome else {
             return false;
@@ -104,7 +104,11 @@ impl Member {
             FailureKind::Timeout(_) => failure.missing_ranks().contains(&leader),
             _ => self.watch.has_suspected,
         };
-        self.leads() || self.was_suspended() || (leader_is_in_doubt && self.watches_leader())
+        let has_failed = self.io.mailbox().own_error.is_some();
+        self.leads()
+            || has_failed
+            || self.was_suspended()
+            || (leader_is_in_doubt && self.watches_leader())
     }
 
     pub async fn log(&self, message: String) {

@@ -11,7 +11,7 @@ use crate::Rank;
 use crate::exchange::Shelf;
 
 /// Changes with the protocol, so that different releases refuse each other.
-const MAGIC: &[u8; 4] = b"RGv4";
+const MAGIC: &[u8; 4] = b"RGv5";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Head {
@@ -90,6 +90,15 @@ pub(super) enum Note {
     AwaitingGo,
     Connecting(Option<Position>),
     Connected,
+    Failed(ConnectError),
+}
+
+/// Why a member could not connect.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct ConnectError {
+    pub reason: String,
+    /// The title of the step that it was in.
+    pub step: Option<String>,
 }
 
 /// The step that a member is in. Steps go by a digest of their names.

@@ -15,7 +15,7 @@ const STEPS: u64 = 24;
 const NEVER: Duration = Duration::from_secs(1800);
 
 /// A rank of a call that makes the world, or of a later one. Its process number is its rank.
-fn connecting(rank: Rank, recurring: bool, timeout: Duration) -> Config {
+pub fn connecting(rank: Rank, recurring: bool, timeout: Duration) -> Config {
     let peers = (0..SIZE).filter(|&peer| peer != rank);
     Config {
         keys: if recurring {
@@ -31,7 +31,7 @@ fn connecting(rank: Rank, recurring: bool, timeout: Duration) -> Config {
 }
 
 /// Each rank's trace. `plan` gives a rank's settings, its delay and its fault.
-fn run(
+pub fn run(
     mut simulation: Simulation<impl FnMut() -> Duration>,
     plan: impl Fn(Rank) -> (Config, Duration, Option<(u64, Fault)>),
 ) -> Vec<Trace> {

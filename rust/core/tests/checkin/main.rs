@@ -1,5 +1,6 @@
 //! The check-in protocol under simulated crashes, pauses, delays, duplicates, retries and stale stores.
 
+mod causes;
 mod culprits;
 mod histories;
 mod scale;

@@ -26,7 +26,11 @@ impl Member {
         let roll = self.roll(head).await?;
         let mut culprits = roll.absent(&self.config.members);
         let behind = head.size.saturating_sub(tickets.drawn() + 1) as usize;
-        let mut lines = vec![self.headline(culprits.len().max(behind), "checked in")];
+        let mut lines = vec![self.headline(
+            culprits.len().max(behind),
+            "checked in",
+            self.config.timeout,
+        )];
         let hosts = self.hosts(&roll).await;
         if self.config.recurring {
             self.publish_hosts(head.epoch, &hosts).await;
@@ -69,7 +73,7 @@ impl Member {
     /// The deadline passed, or this member failed, with no live epoch to join.
     pub async fn leaderless(&mut self, found: Option<Epoch>) -> Failure {
         if let Some(reason) = self.abort_reason() {
-            return self.local_failure(&reason, &[]);
+            return self.local_failure(&reason);
         }
         let (members, rank) = (self.config.members.clone(), self.config.rank);
         let leader = members.lowest();
@@ -96,7 +100,7 @@ impl Member {
         let mut lines = vec![format!(
             "rank {leader}, which leads {}, opened no attempt for rank {rank} within {} s.",
             self.config.subject,
-            self.seconds()
+            super::seconds(self.config.timeout)
         )];
         if let Some(epoch) = found {
             lines.push(format!(

@@ -14,7 +14,7 @@ impl Member {
     pub async fn objection(&self, head: &Head, roll: &Roll) -> Option<Failure> {
         let mut records = roll.records.iter();
         if let Some((record, reason)) = records.find_map(|r| Some((r, r.failure.as_ref()?))) {
-            return Some(self.failure_of(record.rank, &record.identity, reason, &[]));
+            return Some(self.failure_of(record.rank, &record.identity, reason));
         }
         let lines = self.disagreements(head, roll).await;
         if !lines.is_empty() {

@@ -1,8 +1,11 @@
 //! Says who is at fault when a call cannot commit, and what to do next.
 
 mod absence;
+mod cause;
 mod mismatch;
 mod stall;
+
+use std::time::Duration;
 
 use super::counters::TicketChange;
 use super::hosts::Hosts;
@@ -93,9 +96,7 @@ impl Member {
         };
         let tickets = self.tickets(head.epoch, TicketChange::Seal).await;
         if let Some(reason) = self.abort_reason() {
-            return self
-                .conclude(head, slot, self.local_failure(&reason, &[]))
-                .await;
+            return self.conclude(head, slot, self.local_failure(&reason)).await;
         }
         // The first to seal reads the roll, on behalf of all. If the last member has only just
         // come, the leader is about to decide.
@@ -138,24 +139,16 @@ impl Member {
         decision
     }
 
-    fn local_failure(&self, reason: &str, notes: &[String]) -> Failure {
-        self.failure_of(self.config.rank, &self.config.identity, reason, notes)
+    fn local_failure(&self, reason: &str) -> Failure {
+        self.failure_of(self.config.rank, &self.config.identity, reason)
     }
 
-    fn failure_of(
-        &self,
-        rank: Rank,
-        identity: &Identity,
-        reason: &str,
-        notes: &[String],
-    ) -> Failure {
+    fn failure_of(&self, rank: Rank, identity: &Identity, reason: &str) -> Failure {
         let subject = &self.config.subject;
-        let mut lines = vec![format!(
-            "{} failed in {subject}: {reason}",
-            locate(rank, identity)
-        )];
-        lines.extend_from_slice(notes);
-        lines.push("Mend the cause there, then start every member again.".into());
+        let lines = vec![
+            format!("{} failed in {subject}: {reason}", locate(rank, identity)),
+            "Mend the cause there, then start every member again.".into(),
+        ];
         failure(FailureKind::PeerFailed, lines)
     }
 
@@ -172,16 +165,16 @@ impl Member {
         failure(FailureKind::Replaced, lines)
     }
 
-    fn headline(&self, behind: usize, did: &str) -> String {
+    fn headline(&self, behind: usize, did: &str, limit: Duration) -> String {
         let size = self.config.members.size() as usize;
-        let (done, seconds) = (size.saturating_sub(behind), self.seconds());
+        let (done, seconds) = (size.saturating_sub(behind), seconds(limit));
         format!(
             "{done} of {size} ranks of {} {did} within {seconds} s.",
             self.config.subject
         )
     }
+}
 
-    fn seconds(&self) -> f64 {
-        (self.config.timeout.as_secs_f64() * 1000.0).round() / 1000.0
-    }
+fn seconds(length: Duration) -> f64 {
+    (length.as_secs_f64() * 1000.0).round() / 1000.0
 }

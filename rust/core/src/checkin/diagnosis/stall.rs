@@ -10,13 +10,17 @@ use crate::checkin::{Failure, FailureKind};
 use crate::{Rank, ranks};
 
 impl Member {
-    /// The deadline passed between *go* and *commit*.
+    /// The deadline passed between *go* and *commit*, or this member has failed there.
     pub(super) async fn stall(&self, head: &Head, all_had_time: bool) -> Result<Failure, Failure> {
         let roll = self.roll(head).await?;
-        let hosts = self.hosts(&roll).await;
         let (mut silent, connecting) = roll.unconnected();
         silent.retain(|&rank| rank != self.config.rank);
-        let mut lines = vec![self.headline(silent.len() + connecting.len(), "connected")];
+        if let Some(failure) = self.first_cause(&roll, if all_had_time { &silent } else { &[] }) {
+            return Ok(failure);
+        }
+        let hosts = self.hosts(&roll).await;
+        let (behind, limit) = (silent.len() + connecting.len(), self.time_to_connect());
+        let mut lines = vec![self.headline(behind, "connected", limit)];
         if !all_had_time || (silent.is_empty() && connecting.is_empty()) {
             let last = Vec::from_iter(roll.last_arrival);
             lines.push(format!(
@@ -46,17 +50,6 @@ impl Member {
         };
         lines.push(advice.into());
         Ok(timeout(&culprits, &hosts, lines))
-    }
-
-    pub fn connect_failure(&self, reason: &str, roll: &Roll) -> Failure {
-        let silent = match roll.unconnected().0 {
-            none if none.is_empty() => None,
-            ranks => Some(format!(
-                "{}: checked in, then fell silent, which may be the cause.",
-                locate_all(roll, &ranks)
-            )),
-        };
-        self.local_failure(reason, silent.as_slice())
     }
 
     pub fn death(&self, roll: &Roll, dead: &[Rank]) -> Failure {

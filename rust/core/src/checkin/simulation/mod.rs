@@ -30,6 +30,8 @@ pub enum Fault {
     BadLink,
     /// Connecting takes this long, in the first step.
     SlowLink(Duration),
+    /// The first step fails after so long, for this reason.
+    FailsAfter(Duration, &'static str),
 }
 
 /// What one process did.
@@ -326,10 +328,13 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
         );
         process.trace.connected_to.append(&mut process.fetched);
         match process.fault {
-            Some((_, Fault::BadLink)) => return Reply::Failed("simulated bad link".into()),
-            Some((_, Fault::SlowLink(length))) if self.now < began + length => {
+            Some((_, Fault::BadLink)) => return failed(0, "simulated bad link"),
+            Some((_, Fault::SlowLink(length) | Fault::FailsAfter(length, _)))
+                if self.now < began + length =>
+            {
                 return Reply::Connecting(0);
             }
+            Some((_, Fault::FailsAfter(_, reason))) => return failed(0, reason),
             _ => self.dialled.insert(id),
         };
         let mut reply = Reply::Done;
@@ -338,10 +343,10 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
                 .first_chunk()
                 .map(|&bytes| u64::from_le_bytes(bytes) as usize);
             match peer.filter(|&peer| peer < self.processes.len()) {
-                None => return Reply::Failed("a damaged address".into()),
+                None => return failed(1, "a damaged address"),
                 Some(peer) if self.dialled.contains(&peer) => {}
                 Some(peer) if peer < id && self.processes[peer].is_none() => {
-                    return Reply::Failed("connection refused".into());
+                    return failed(1, "connection refused");
                 }
                 Some(_) => reply = Reply::Connecting(1),
             }
@@ -365,4 +370,9 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
         self.events
             .push(Reverse((time, process.event, process.trace.process)));
     }
+}
+
+fn failed(step: usize, reason: &str) -> Reply {
+    let reason = reason.into();
+    Reply::Failed { step, reason }
 }

@@ -1,0 +1,28 @@
+// How the ranks of a communicator wait for each other and exchange data: by files in $STANDIN_DIR.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+// Adds a line to this rank's log.
+void record(const std::string& call);
+
+// One rank's place in a communicator.
+struct Seat {
+  std::string name;
+  int size, rank;
+  // How many meetings it has had, which names the next.
+  int meetings = 0;
+  // A file that is locked from `sit` until `leave`, or until the process ends.
+  int presence = -1;
+
+  void sit();
+  void leave();
+  // Whether some process has already had a meeting in this seat.
+  bool was_taken() const;
+  // Every rank's contribution. Nothing if one has left, or where NCCL would hang, which is logged.
+  std::optional<std::vector<std::string>> meet(const std::string& own);
+  // Waits for all ranks that have not left to call it, and leaves. False where NCCL would hang.
+  bool part();
+};
