@@ -13,10 +13,15 @@ BOTH = "cpu:gloo,xpu:xccl"
 
 def record_calls(calls):
     """Pretends to have four XPUs, and passes torch's calls on as gloo ones."""
+
+    def set_device_index(device):
+        calls.append(("set_device", str(device)))
+        torch.xpu.is_initialized, torch.xpu.current_device = lambda: True, lambda: device.index
+
     accelerator = types.SimpleNamespace(
         current_accelerator=lambda check_available=False: torch.device("xpu"),
         device_count=lambda: 4,
-        set_device_index=lambda device: calls.append(("set_device", str(device))),
+        set_device_index=set_device_index,
     )
     real_accelerator, real_init, real_new = (
         torch.accelerator,
@@ -60,8 +65,8 @@ def test_every_rank_makes_one_mixed_group_per_tuple_in_one_order(job):
 
     for rank, calls in enumerate(job.run(4, main)):
         assert calls == [
-            # On the caller's thread, and on the one that builds.
-            *[("set_device", f"xpu:{rank}")] * 2,
+            # On the caller's thread, and on the one that builds, which starts on device 0.
+            *[("set_device", f"xpu:{rank}")] * (2 if rank else 1),
             ("init", BOTH, f"xpu:{rank}", 50),
             *[("new_group", ranks, BOTH, 50) for ranks in ([0, 1], [2, 3], [0, 2], [1, 3])],
         ]
