@@ -144,8 +144,8 @@ def test_two_ranks_on_one_gpu_are_named_before_those_that_lost_them(gpu_job, ncc
     def main(rank):
         os.environ["NCCL_HOSTID"] = "one-host"
         if rank in (1, 3):
-            # So that the others are first to report.
-            os.environ["STANDIN_STALL"] = "failed 1 3"
+            # nccl2 aborts after a failed init, and the others are then first to report.
+            os.environ["STANDIN_STALL"] = "abort 1 3"
         device = torch.device("cuda", [4, 6, 5, 6][rank])
         if door == "routed":
             rg.install()
@@ -154,14 +154,19 @@ def test_two_ranks_on_one_gpu_are_named_before_those_that_lost_them(gpu_job, ncc
             error = raised(rg.init_dist, SQUARE, device=device, engine=ENGINES[door])
         return error, str(error.__cause__)
 
+    # Otherwise the others are still in the init when the call ends.
+    peers_fail = nccl_class["TORCH_DIST_USE_NCCL2"] == "1" and not gpu.REAL_NCCL
     for rank, (error, own) in enumerate(gpu_job.run(4, main, sets_device=False, **nccl_class)):
-        all_are([error], rg.PeerFailed, "It was in the NCCL init of the world.", "lost a peer")
+        all_are([error], rg.PeerFailed, "It was in the NCCL init of the world.")
         first, _, second, *_ = str(error).splitlines()
         assert {first[:6], second.strip()[:6]} == {"rank 1", "rank 3"}
         assert "Duplicate GPU detected" in first
         assert "Duplicate GPU detected" in second
-        assert ("itself got" in str(error)) == (rank in (0, 2))
-        assert own != "None"
+        if rank in (1, 3):
+            assert ("Duplicate GPU" in own, "itself got" in str(error)) == (True, False)
+        elif peers_fail:
+            all_are([error], rg.PeerFailed, "Then ranks 0, 2 lost a peer", "itself got")
+            assert "Connection closed" in own
 
 
 def test_a_failed_init_of_a_later_group_names_that_group(gpu_job):

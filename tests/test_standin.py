@@ -5,6 +5,7 @@ holds NCCL's own library to it.
 import ctypes
 import os
 import threading
+import time
 
 import gpu
 import harness
@@ -57,14 +58,19 @@ def run(gpu_job, size, function):
     return gpu_job.launch(lambda: gpu.run_ranks(size, function))
 
 
-def test_two_ranks_on_one_gpu_are_refused_and_the_others_lose_a_peer(gpu_job):
+def test_two_ranks_on_one_gpu_are_refused_and_the_others_wait_for_them_to_go(gpu_job):
     def main(rank):
         # Ranks 1 and 3 know one GPU by different numbers.
         os.environ["CUDA_VISIBLE_DEVICES"] = "6,5" if rank == 3 else "4,6,7"
         nccl = Nccl(rank, [0, 1, 2, 0][rank])
-        return nccl.init(4, nccl.shared_id()), nccl.error()
+        outcome = nccl.init(4, nccl.shared_id()), nccl.error()
+        if rank in (1, 3):
+            time.sleep(1)
+            nccl.store.set("going", "")
+        return *outcome, nccl.store.check(["going"])
 
-    for rank, (status, error) in enumerate(run(gpu_job, 4, main)):
+    for rank, (status, error, has_waited) in enumerate(run(gpu_job, 4, main)):
+        assert has_waited
         if rank in (1, 3):
             assert status == INVALID_USAGE
             assert f"Duplicate GPU detected : rank {rank} and rank {4 - rank} both on" in error

@@ -3,8 +3,8 @@
 // under its $RANK.
 //
 // STANDIN_STALL="CALL NUMBER SECONDS" holds this process up in that call of ncclGetUniqueId ("id"),
-// or in that init: before it ("init"), after it has met its peers ("joined"), or after it has
-// failed and closed its connections ("failed"). Calls count from 1.
+// in that init before ("init") or after ("joined") it has met its peers, or in that abort after it
+// has closed its connections ("abort"). Calls count from 1.
 // STANDIN_NCCL_VERSION is the version code to report and to behave like.
 #include <nccl.h>
 #include <unistd.h>
@@ -44,7 +44,7 @@ int version() {
 }
 
 void stall(const std::string& call) {
-  static std::map<std::string, int> counts{{"id", 0}, {"init", 0}, {"joined", 0}, {"failed", 0}};
+  static std::map<std::string, int> counts{{"id", 0}, {"init", 0}, {"joined", 0}, {"abort", 0}};
   const char* asked = std::getenv("STANDIN_STALL");
   std::string name;
   int number = 0, seconds = 0;
@@ -66,8 +66,6 @@ ncclResult_t join(ncclComm& comm, const ncclUniqueId& id, Origin origin) {
   stall("init");
   comm.seat.sit();
   if (const auto result = connect(comm.link, comm.seat, id, origin); result != ncclSuccess) {
-    comm.seat.leave();
-    stall("failed");
     return result;
   }
   stall("joined");
@@ -214,11 +212,14 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   record("abort id=" + comm->seat.name);
-  if (!is_ready(*comm) || !comm->link) {
+  if (!is_ready(*comm) && comm->state == ncclInProgress) {
     return ncclSuccess;
   }
+  // Until now, the peers of an init that has failed here have been waiting.
   comm->seat.leave();
-  return std::exchange(comm->link, nullptr)->abort();
+  const auto result = comm->link ? std::exchange(comm->link, nullptr)->abort() : ncclSuccess;
+  stall("abort");
+  return result;
 }
 
 ncclResult_t ncclCommCount(ncclComm_t comm, int* size) {
