@@ -27,9 +27,9 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload", "harness", "checks"])
 
 
-def free_port():
+def free_port(for_nccl=False):
     """It is left in TIME_WAIT, so that for a minute only a server that asks for it can get it."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", 0), reuse_port=for_nccl) as listener:
         with socket.create_connection(listener.getsockname()):
             listener.accept()[0].close()
         return listener.getsockname()[1]

@@ -277,7 +277,8 @@ def test_under_nccl_comm_id_our_calls_split_or_refuse(gpu_job):
         all_are(refusals, rg.LayoutError, "NCCL_COMM_ID is '127.0.0.1:", "unset it")
         return gpu.sizes(), len(gpu.calls("split"))
 
-    assert gpu_job.run(4, main, NCCL_COMM_ID=f"127.0.0.1:{harness.free_port()}") == [([4], 8)] * 4
+    address = f"127.0.0.1:{harness.free_port(for_nccl=True)}"
+    assert gpu_job.run(4, main, NCCL_COMM_ID=address) == [([4], 8)] * 4
 
 
 @pytest.mark.parametrize("script", ["mesh.py", "device_mesh.py"])

@@ -69,7 +69,7 @@ def test_a_routed_job_gets_torchs_groups_with_no_more_nccl_calls(gpu_job, backen
 
 @pytest.mark.parametrize("cause", ["options", "NCCL_COMM_SPLIT_SHARE_RESOURCES", "NCCL_COMM_ID"])
 def test_what_only_a_split_can_give_is_left_to_torch(gpu_job, cause):
-    port = harness.free_port()
+    port = harness.free_port(for_nccl=True)
 
     def program():
         # With `dist` and `config` in one function, cloudpickle would take torch.distributed.config.
