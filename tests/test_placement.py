@@ -321,6 +321,21 @@ def test_our_nccl_groups_in_a_gloo_world_are_on_the_ranks_device(gpu_job, sets_d
     gpu_job.run(2, main, sets_device=sets_device)
 
 
+@pytest.mark.parametrize(("backend", "kind"), [("gloo", "cuda"), ("cpu:gloo,cuda:nccl", "cpu")])
+def test_our_mesh_in_a_world_of_another_kind_selects_what_torchs_does(gpu_job, backend, kind):
+    def run(make):
+        def main(rank):
+            os.environ["LOCAL_RANK"] = str(rank + 3)
+            dist.init_process_group(backend)
+            make(kind, (2, 1))
+            return snapshot([])["initialized"], snapshot([])["current"]
+
+        return gpu.run_ranks(2, main)
+
+    theirs, ours = gpu_job.launch(lambda: [run(init_device_mesh), run(rg.init_device_mesh)])
+    assert ours == theirs == ([(True, 3), (True, 4)] if kind == "cuda" else [(False, None)] * 2)
+
+
 def test_a_group_of_one_rank_leaves_the_current_device_alone(gpu_job):
     def main(rank):
         groups = rg.init_dist([(rank,) for rank in range(2)])

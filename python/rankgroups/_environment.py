@@ -46,7 +46,8 @@ def local_rank(own: int | None) -> int | None:
     for rank_variable, _, variable in _LAUNCHERS:
         given, text = os.environ.get(rank_variable, "").strip(), os.environ.get(variable)
         # A program that spawns its own ranks may set LOCAL_RANK alone.
-        if text and (own is None or given == str(own) if given else variable == "LOCAL_RANK"):
+        is_in_use = own in (None, int(given)) if given.isdecimal() else variable == "LOCAL_RANK"
+        if text and is_in_use:
             return parse_integer(text, variable)
     return None
 

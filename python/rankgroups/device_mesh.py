@@ -13,7 +13,7 @@ from rankgroups import _values
 from rankgroups._call import pipeline, request
 from rankgroups._engines import choice
 from rankgroups._engines.base import Override
-from rankgroups._torch import features, meshes
+from rankgroups._torch import devices, features, meshes
 from rankgroups.errors import LayoutError
 from rankgroups.layout import Layout, Mesh, core_of
 
@@ -41,6 +41,11 @@ def init_device_mesh(
     adopted = dist.is_initialized()
     asked = request.for_all_ranks("init_device_mesh", device=None if adopted else device_type)
     settings = asked.settings
+    if settings.device.type != device_type:
+        # The mesh's own kind of device is selected, whichever the adopted world is for.
+        asked.selects_device = devices.is_present(device_type)
+        if asked.selects_device:
+            settings.device = devices.choose(torch.device(device_type), settings.rank)
     settings.overrides = {
         label: Override(backend, features.timeout_in(options))
         for label, (backend, options) in overrides.items()

@@ -63,11 +63,14 @@ def has_gpu_driver() -> bool:
     return any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")))
 
 
-def _count(device: torch.device) -> int:
+def is_present(device_type: str) -> bool:
+    """Whether this is the accelerator's type, and there is one."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return (
-        torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
-    )
+    return accelerator is not None and accelerator.type == device_type
+
+
+def _count(device: torch.device) -> int:
+    return torch.accelerator.device_count() if is_present(device.type) else 0
 
 
 def require(device: torch.device) -> None:
