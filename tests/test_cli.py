@@ -105,13 +105,13 @@ def test_plan_says_where_torch_would_hang(capsys, tmp_path):
 @pytest.mark.parametrize("command", ["plan", "simulate"])
 def test_an_ignored_key_is_reported_beside_the_json(capsys, tmp_path, command):
     path = tmp_path / "deployment.yaml"
-    path.write_text("node_groups: [{node_names: [a], ranks: [0, 1], tp-size: 2}]")
+    path.write_text("node_groups: [{node_names: [a], ranks: [0, 1], threads: 2}]")
     assert main([command, str(path), "--json"]) == 0
     out, err = capsys.readouterr()
     assert json.loads(out)["world_size"] == 2
     assert err == (
-        f"rankgroups {command}: warning: {path}:1:57: the key 'tp-size' is ignored as unknown; "
-        "did you mean tp_size?\n"
+        f"rankgroups {command}: warning: {path}:1:57: the key 'threads' is ignored as unknown; "
+        "an entry's keys are node_names, ranks, tp_size, sp_size, graph_walks\n"
     )
 
 

@@ -52,7 +52,7 @@ def test_a_deployment_is_cut_into_row_major_instances(load):
         *(DEPLOYMENT.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
         DEPLOYMENT.replace("\n", "\r\n"),
         DEPLOYMENT.replace("\n", "\r"),
-        DEPLOYMENT.replace("demo", "démo").encode("cp1252"),
+        DEPLOYMENT.replace("demo", "démo"),
         DEPLOYMENT.replace("2", "'2'"),
         AS_JSON,
         MERGED,
@@ -66,27 +66,45 @@ def test_a_file_as_people_save_it_gives_the_same_layout(load, content):
 @pytest.mark.parametrize(
     ("key", "text"),
     [
-        ("cfg_size", "as an unknown axis.*init_worker"),
-        ("dp_size", "as an unknown axis"),
+        ("cfg_size", "an unknown axis.*init_worker"),
+        ("dp_size", "an unknown axis"),
+        ("tensor_parallel_size", "an unknown axis"),
         ("tp-size", r"did you mean tp_size\?"),
         ("SP size", r"did you mean sp_size\?"),
         ("tpSize", r"did you mean tp_size\?"),
         ("sp_szie", r"did you mean sp_size\?"),
         ("tp", r"did you mean tp_size\?"),
-        ("colour", "an entry's keys are node_names, ranks, tp_size, sp_size"),
     ],
 )
-def test_an_unknown_key_in_a_deployment_gets_one_warning(load, key, text):
+def test_an_axis_that_would_be_left_out_of_a_deployment_is_refused(load, key, text):
+    with pytest.raises(rg.LayoutError, match=rf"yaml:4:\d+: the key '{key}' .*{text}"):
+        load(f"node_groups:\n  - node_names: [a]\n    ranks: [0, 1]\n    {key}: 2\n")
+
+
+@pytest.mark.parametrize("key", ["colour", "batch_size", "max_batch_size"])
+def test_another_unknown_key_in_a_deployment_gets_one_warning(load, key):
     entry = f"  - node_names: [a]\n    ranks: [0, 1]\n    {key}: 2\n"
-    with pytest.warns(UserWarning, match=rf"yaml:4:\d+: the key '{key}' .*{text}") as caught:
+    text = rf"yaml:4:\d+: the key '{key}' .*an entry's keys are node_names, ranks, tp_size, sp_size"
+    with pytest.warns(UserWarning, match=text) as caught:
         assert load("node_groups:\n" + entry * 2) == rg.Layout()
     assert [warning.filename for warning in caught] == [__file__]
 
 
-@pytest.mark.parametrize("line", ["tp_size: 4", "tp-size: 4", "SP_SIZE: 2", "groups: [[0, 4]]"])
-def test_a_misplaced_key_in_a_deployment_gets_a_warning(load, line):
-    with pytest.warns(UserWarning, match=rf":10:\d+: the key '{line.split(':')[0]}' .*; move it"):
-        assert load(DEPLOYMENT + line) == SQUARE
+@pytest.mark.parametrize("key", ["tp_size", "tp-size", "SP_SIZE"])
+def test_a_misplaced_axis_in_a_deployment_is_refused(load, key):
+    with pytest.raises(rg.LayoutError, match=rf":10:\d+: the key '{key}' .*; move it"):
+        load(f"{DEPLOYMENT}{key}: 4")
+
+
+def test_groups_beside_a_deployment_get_a_warning(load):
+    with pytest.warns(UserWarning, match=r":10:\d+: the key 'groups' .*; move it"):
+        assert load(DEPLOYMENT + "groups: [[0, 4]]") == SQUARE
+
+
+@pytest.mark.parametrize(("label", "code_page"), [("сеть", "cp1251"), ("réseau", "cp1252")])
+def test_a_file_in_a_code_page_is_refused(load, label, code_page):
+    with pytest.raises(rg.LayoutError, match=r"layout\.yaml: .*code page.*save it as UTF-8"):
+        load(f"groups: [{{label: {label}, ranks: [0, 1]}}]".encode(code_page))
 
 
 def test_warnings_are_few_and_keep_keys_as_text(load):

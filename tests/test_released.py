@@ -60,7 +60,20 @@ def test_every_flag_keeps_its_meaning():
     assert not [flag for flag in flags.keys() - SURFACE["flags"] if flags[flag]["required"]]
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+IN_A_CODE_PAGE = ["cp1252.yaml", "dos.yaml"]
+
+
+@pytest.mark.parametrize("name", IN_A_CODE_PAGE)
+def test_a_stored_file_in_a_code_page_opens_once_it_is_saved_as_utf_8(name, tmp_path, capsys):
+    stored, saved = RELEASED / "layouts" / name, tmp_path / "saved.yaml"
+    assert main(["plan", str(stored)]) == 2
+    assert "save it as UTF-8" in capsys.readouterr().err
+    saved.write_bytes(stored.read_text("cp1252").encode())
+    assert main(["plan", str(saved), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["groups"] == LAYOUTS[stored.name]["groups"]
+
+
+@pytest.mark.parametrize("name", sorted(LAYOUTS.keys() - set(IN_A_CODE_PAGE)))
 def test_a_stored_layout_file_gives_the_same_groups_and_names(name, capsys):
     assert main(["plan", str(RELEASED / "layouts" / name), "--json"]) == 0
     planned = json.loads(capsys.readouterr().out)

@@ -47,7 +47,7 @@ def read(path: str | os.PathLike[str]) -> Node:
     if len(data) > MAX_BYTES:
         raise LayoutError(f"{name}: the file exceeds {MAX_BYTES >> 20} MiB; use meshes, not lists")
     try:
-        text = _tidy(_decode(data))
+        text = _tidy(data.decode(json.detect_encoding(data)))
         return _Composer(name, text).document()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
@@ -55,17 +55,14 @@ def read(path: str | os.PathLike[str]) -> Node:
         at_tab = mark is not None and text[mark.index : mark.index + 1] == "\t"
         cure = "indent with spaces, not tabs" if at_tab else "mend the YAML or JSON there"
         raise LayoutError(f"{_place(name, mark)}: {cause}; {cure}") from None
-    except (UnicodeError, yaml.YAMLError) as error:
+    except UnicodeDecodeError as error:
+        raise LayoutError(
+            f"{name}: this is not text in UTF-8, UTF-16 or UTF-32 (byte {error.start}: "
+            f"{error.reason}), and its code page cannot be told; save it as UTF-8"
+        ) from None
+    except yaml.YAMLError as error:
         cause = str(error).partition("\n")[0]
         raise LayoutError(f"{name}: this is not text ({cause}); save it as UTF-8") from None
-
-
-def _decode(data: bytes) -> str:
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        # Version 1 of the format includes Windows-1252, which has no mark to be told by.
-        return data.decode("cp1252")
 
 
 def _tidy(text: str) -> str:

@@ -1,4 +1,6 @@
-"""Finds the keys of an M* deployment file that look meant to shape groups, and do not."""
+"""Finds the keys of an M* deployment file that are not read. One that looks meant to shape groups
+is an error, since the plan would lack those groups.
+"""
 
 import difflib
 import itertools
@@ -14,24 +16,29 @@ _MOST_WARNINGS = 10
 
 
 def warnings_for(root: dict[str, Node], entries: list[Node]) -> list[str]:
-    """One for each key, at its first place."""
-    return list(itertools.islice(_warnings(root, entries), _MOST_WARNINGS))
-
-
-def _warnings(root: dict[str, Node], entries: list[Node]) -> Iterator[str]:
+    """One for each harmless key, at its first place."""
     # The other top-level keys are the model's settings.
     for key, value in root.items():
         if (axis := _plain(key)) in _AXES:
             spelling = "" if axis == key else f" as {axis}"
-            yield _ignored(key, value, f"here; move it into an entry of node_groups{spelling}")
-        elif key in ("meshes", "groups"):
-            yield _ignored(key, value, "beside node_groups; move it to a file of its own")
-    seen = set(_ENTRY_KEYS)
+            raise value.error(
+                f"the key {key[:40]!r} is not read here; move it into an entry of "
+                f"node_groups{spelling}"
+            )
+    unknown: dict[str, Node] = {}
     for entry in entries:
         for key, value in entry.value.items() if isinstance(entry.value, dict) else ():
-            if key not in seen:
-                seen.add(key)
-                yield _ignored(key, value, _advice(key))
+            if key not in _ENTRY_KEYS and unknown.setdefault(key, value) is value:
+                _refuse_axis(key, value)
+    return list(itertools.islice(_warnings(root, unknown), _MOST_WARNINGS))
+
+
+def _warnings(root: dict[str, Node], unknown: dict[str, Node]) -> Iterator[str]:
+    for key in ("meshes", "groups"):
+        if key in root:
+            yield _ignored(key, root[key], "beside node_groups; move it to a file of its own")
+    for key, value in unknown.items():
+        yield _ignored(key, value, f"as unknown; an entry's keys are {', '.join(_ENTRY_KEYS)}")
 
 
 def _ignored(key: str, value: Node, advice: str) -> str:
@@ -42,16 +49,15 @@ def _plain(key: str) -> str:
     return re.sub(r"[\W_]+", "_", key[:40].lower()).strip("_")
 
 
-def _advice(key: str) -> str:
+def _refuse_axis(key: str, value: Node) -> None:
     plain = _plain(key)
     # dp_size is one letter from tp_size, and no slip.
-    if plain.endswith("_size") and plain not in _AXES:
-        return (
-            "as an unknown axis, so the groups may not be M*'s; only tp_size and sp_size are "
-            "read, and init_worker builds groups along any axis"
+    if re.fullmatch(r"[a-z]{1,3}_size|.*parallel.*", plain) and plain not in _AXES:
+        raise value.error(
+            f"the key {key[:40]!r} is an unknown axis, and only tp_size and sp_size are read; "
+            "remove it, or call init_worker, which builds groups along any axis"
         )
     if f"{plain}_size" in _AXES:
         plain += "_size"
-    if close := difflib.get_close_matches(plain, _ENTRY_KEYS, 1, 0.7):
-        return f"as unknown; did you mean {close[0]}?"
-    return f"as unknown; an entry's keys are {', '.join(_ENTRY_KEYS)}"
+    if close := difflib.get_close_matches(plain, _AXES, 1, 0.75):
+        raise value.error(f"the key {key[:40]!r} is unknown; did you mean {close[0]}?")
