@@ -88,6 +88,22 @@ def test_an_unwritable_home_falls_back_to_a_private_folder(job, env, tmp_path):
     assert path.parent.stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.parametrize("mode", [0o777, 0o770])
+def test_a_default_folder_that_others_can_write_to_is_never_loaded(job, env, tmp_path, mode):
+    def main(rank):
+        import tempfile
+
+        tempfile.tempdir = str(tmp_path)
+        first = obtain(rank)
+        first.parent.chmod(mode)
+        return first, obtain(rank)
+
+    env.update(RANKGROUPS_CACHE_DIR="", XDG_CACHE_HOME=str(tmp_path / "home"))
+    ((first, second),) = job.run(1, main, **env)
+    assert first.parent == tmp_path / "home/rankgroups"
+    assert second.parent == tmp_path / f"rankgroups-{os.getuid()}"
+
+
 @pytest.mark.parametrize(
     ("change", "cure"),
     [({"CXX": "no-such-c++"}, "install g++"), ({"RANKGROUPS_NO_COMPILE": "1"}, "rankgroups build")],

@@ -29,11 +29,12 @@ def _scratch() -> Path:
 
 
 def _is_trusted(folder: Path) -> bool:
-    """Anyone can create the scratch folder, and what it holds gets executed."""
-    if folder != _scratch():
+    """What a folder holds gets executed, so no other user may be able to write to a default one."""
+    if folder == INSTALLED / "prebuilt" or os.environ.get("RANKGROUPS_CACHE_DIR"):
         return True
-    status = folder.lstat()
-    return status.st_uid == os.getuid() and not status.st_mode & 0o022
+    # Anyone can put a link where the scratch folder would be.
+    status = folder.lstat() if folder == _scratch() else folder.stat()
+    return status.st_uid in (0, os.getuid()) and not status.st_mode & 0o022
 
 
 def find(recipe: Recipe) -> Path | None:
