@@ -68,7 +68,7 @@ def baseline():
 def all_are(errors, kind, *texts):
     assert errors
     for error in errors:
-        assert type(error) is kind, error
+        assert (isinstance(error, kind), type(error).__name__) == (True, kind.__name__), error
         for text in texts:
             assert text in str(error)
 

@@ -233,15 +233,21 @@ def test_ranks_of_two_jobs_refuse_each_other(job, other):
 
 
 @pytest.mark.parametrize("variable", ["SLURM_JOB_ID", "TORCHELASTIC_RUN_ID"])
-def test_ranks_of_two_launches_are_warned_of_once(job, variable):
+@pytest.mark.parametrize("leaders", ["", "700"])
+def test_ranks_of_two_launches_must_say_that_they_are_one_job(job, variable, leaders):
     def main(rank):
-        os.environ[variable], lines = f"70{rank}", logged()
+        os.environ[variable], lines = [leaders, "700", "701"][rank], logged()
+        rg.install()
+        errors = [raised(rg.init_dist, []), raised(dist.init_process_group, "gloo")]
+        os.environ["RANKGROUPS_JOB_ID"] = "both"
         check_groups(rg.init_dist([]))
         rg.new_group()
-        return lines
+        assert not [line for line in lines if "has waited" not in line]
+        return errors
 
-    for (line,) in job.run(2, main):
-        assert f'rank 1 has {variable}="701" but rank 0 has "700"' in line
+    for errors in job.run(3, main):
+        texts = f'has {variable}="700"', f'has {variable}="701"', "set one RANKGROUPS_JOB_ID"
+        all_are(errors, rg.PlanMismatch, "two jobs", *texts)
 
 
 def test_a_new_job_id_on_a_used_store_is_no_mismatch(job):

@@ -1,6 +1,9 @@
 """The errors that rankgroups raises."""
 
 from collections.abc import Iterable
+from typing import TypeVar
+
+_Error = TypeVar("_Error", bound="Error")
 
 
 class Error(RuntimeError):
@@ -12,6 +15,12 @@ class Error(RuntimeError):
     retryable: bool = True
     #: What is printed in its place if it is not caught, where another rank prints it in full.
     brief: str | None = None
+    #: The class in ``torch.distributed`` that it also has, if the call was routed.
+    torch_class: str = "DistStoreError"
+
+    def like(self: _Error, torch_class: str) -> _Error:
+        self.torch_class = torch_class
+        return self
 
 
 class LayoutError(Error, ValueError):

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankgroups._torch import patches
+from rankgroups.errors import Error
 
 _KEPT_CALLS = 10_000
 _SWITCH = "RANKGROUPS_INSTALL"
@@ -115,6 +116,9 @@ class _Router:
                 return stock()
             try:
                 return _route(function)(arguments, stock, record)
+            except Error as error:
+                _route("add_torchs_class")(error)
+                raise
             finally:
                 if not self._knows_if_it_reports:
                     self._report_at_exit()

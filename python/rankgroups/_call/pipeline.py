@@ -4,7 +4,6 @@ import atexit
 import functools
 import os
 import weakref
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -12,6 +11,7 @@ from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _environment
 from rankgroups._call import exit, journal, request, terms
+from rankgroups._call.order import Place
 from rankgroups._call.request import Request
 from rankgroups._call.result import Made, Result
 from rankgroups._call.world import World
@@ -158,13 +158,8 @@ def _engine(name: str, asked: Request, planned: Planned) -> Engine:
         return StockEngine(settings, everyones.groups(), makes_world, asked.patience)
     shared = [spec for _, specs in planned for spec in specs if len(spec.ranks) > 1]
     world = [settings.world()] if makes_world else []
-    return _native_engine(settings, world + shared, asked.patience, first_use)
-
-
-def _native_engine(
-    settings: Settings, specs: Sequence[Communicator], patience: timedelta, first_use: timedelta
-) -> Engine:
-    return _native()(settings, specs, patience, functools.partial(_call_the_roll, first_use))
+    roll_call = functools.partial(_call_the_roll, first_use, asked.place)
+    return _native()(settings, world + shared, asked.patience, roll_call, asked.all_or_nothing)
 
 
 @functools.cache
@@ -206,7 +201,8 @@ def _build_one_rank(
     """Such a group has nobody to check in with."""
     if (world := made_in()) is None or not world.exists:
         raise Error("this group's world has been destroyed; call init_dist again")
-    engine = _native_engine(settings, specs, timedelta(), timedelta())
+    roll_call = functools.partial(_call_the_roll, timedelta(), None)
+    engine = _native()(settings, specs, timedelta(), roll_call, True)
     _connect_alone(engine, world, attempt.new_epoch())
     return [made.group for made in world.register(engine).values()]
 
@@ -232,12 +228,15 @@ def _meets_at_first_use(asked: Request, planned: Planned) -> bool:
     )
 
 
-def _call_the_roll(patience: timedelta, spec: Communicator, members: tuple[int, ...]) -> Store:
+def _call_the_roll(
+    patience: timedelta, place: Place | None, spec: Communicator, members: tuple[int, ...]
+) -> Store:
     """Before a lazy communicator's init. Its members may come as late as to any collective."""
     subject = "the world" if spec.name == WORLD_NAME else f"group {spec.title}"
     series = f"first-use-{spec.name}-{_core.group_name(members, 0)}"
     asked = request.for_roll_call(f"the first use of {subject}", members, spec.backend, series)
     asked.startup_timeout = max(spec.timeout, patience)
+    asked.place, asked.settings.description = place, spec.description
     if list(members) != sorted(members):
         asked.terms = [("the order of ranks", str(members))]
     return run(asked).store

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rankgroups import _core, _environment, _values
+from rankgroups._call.order import Place
 from rankgroups._call.world import World, current
 from rankgroups._engines.base import WORLD_NAME, Settings
 from rankgroups._store import endpoint
@@ -40,8 +41,8 @@ class Request:
     selects_device: bool = True
     #: Names and values that members must agree on, besides the settings.
     terms: Sequence[tuple[str, str]] = ()
-    #: Names and values that members compare, and log if they differ.
-    hints: Sequence[tuple[str, str]] = ()
+    #: For a routed group, where its call comes among those over the same ranks.
+    place: Place | None = None
     #: For a routed call: followed by a group rank, what a member writes if it is not routed.
     unrouted_key: str | None = None
     #: Whether the call commits on all members or on none, which torch's own calls do not.

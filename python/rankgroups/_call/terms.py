@@ -1,10 +1,12 @@
 """What a member tells the others of its call."""
 
+import functools
 from collections.abc import Sequence
 
 from rankgroups import _core, _environment
 from rankgroups._call.request import Request
 from rankgroups._engines.base import Engine, Settings
+from rankgroups._torch import features
 
 Terms = Sequence[tuple[str, str]]
 
@@ -12,7 +14,6 @@ Terms = Sequence[tuple[str, str]]
 def call(asked: Request, key: str, engine: Engine | None) -> _core.Call:
     """Without an engine, the call is only for telling them of a failure."""
     world, settings = asked.world, asked.settings
-    hints = [*asked.hints, *_environment.launch_ids()] if asked.meets_strangers else asked.hints
     return _core.Call(
         key=key,
         world_epoch=world.epoch,
@@ -26,7 +27,8 @@ def call(asked: Request, key: str, engine: Engine | None) -> _core.Call:
         recurring=asked.makes_world,
         commits=asked.all_or_nothing,
         job=world.job,
-        hints=hints,
+        launch_ids=_environment.launch_ids() if asked.meets_strangers else (),
+        routed=asked.place and (settings.description, *asked.place.told()),
         neighbours=asked.neighbours(),
         unrouted_key=None if world.is_routed else asked.unrouted_key,
         init_timeout=asked.init_timeout,
@@ -35,10 +37,10 @@ def call(asked: Request, key: str, engine: Engine | None) -> _core.Call:
 
 def _terms(settings: Settings, engine: Engine) -> Terms:
     """What members must agree on, besides the layout."""
-    backend, lazy = settings.backend, settings.lazy
+    backend, lazy = _spelt(settings.backend), settings.lazy
     if settings.overrides:
         named = sorted((str(key), o.backend) for key, o in settings.overrides.items() if o.backend)
-        backend += "".join(f", {name} for {key}" for key, name in named)
+        backend += "".join(f", {_spelt(name)} for {key}" for key, name in named)
     return (
         ("engine", engine.name),
         ("world_size", f"{settings.world_size}"),
@@ -50,3 +52,9 @@ def _terms(settings: Settings, engine: Engine) -> Terms:
         ("TORCH_DISTRIBUTED_DEBUG is DETAIL", f"{settings.checks_collectives}"),
         *engine.terms,
     )
+
+
+@functools.cache
+def _spelt(backend: str) -> str:
+    """ "gloo", "cpu:gloo" and no backend at all may be one and the same."""
+    return "+".join(sorted(features.libraries(backend)))

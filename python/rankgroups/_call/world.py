@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core, _environment
+from rankgroups._call.order import RankSet
 from rankgroups._checkin.attempt import Leases, new_epoch
 from rankgroups._engines import first_use
 from rankgroups._engines.base import WORLD_NAME, Built, Engine
@@ -58,6 +59,10 @@ class World:
     calls: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     #: How many routed calls torch would have counted, as a member or not.
     routed_calls: int = 0
+    #: By their members, ascending.
+    rank_sets: defaultdict[tuple[int, ...], RankSet] = field(
+        default_factory=lambda: defaultdict(RankSet)
+    )
     #: The members of the calls under way that use up their names only if they commit.
     undecided: set[Hashable] = field(default_factory=set)
     _group: Callable[[], ProcessGroup | None] = lambda: None
@@ -75,6 +80,10 @@ class World:
     @functools.cached_property
     def backend(self) -> str:
         return str(dist.get_backend(self.group()))
+
+    @functools.cached_property
+    def can_be_renumbered(self) -> bool:
+        return self.epoch is None and features.can_be_renumbered(self.group())
 
     @property
     def bound_device(self) -> torch.device | None:

@@ -151,10 +151,10 @@ class CheckIn:
         engine, clock, connection = self._engine, self._clock, self._connection
         here = connection.location(engine.chooses_address)
         addresses, serves = self._prepare(here), None
-        if self._ranks_per_store:
-            address = here.address or connection.local_address()
+        address = connection.listening_address()
+        if self._ranks_per_store and connection.can_be_matched:
             serves = self._further.offer(self._ranks_per_store, address, engine.open_store)
-        machine = self._machine(here, addresses, connection.local_address(), serves)
+        machine = self._machine(here, addresses, address, serves)
         # Each thread has a current device of its own.
         callers_device = devices.current() if engine.starts_threads else devices.CPU
         clock.lap("prepare")
@@ -238,13 +238,15 @@ class CheckIn:
             case Verdict.Timeout(message, missing_ranks, hosts):
                 if self._call.recurring:
                     message += self._connection.narrowness()
-                error = StartupTimeout(message + self._further.losses(), missing_ranks)
-                error.missing_hosts = _values.by_host(hosts)
-                raise error
+                timeout = StartupTimeout(message + self._further.losses(), missing_ranks)
+                timeout.missing_hosts = _values.by_host(hosts)
+                raise timeout
             case Verdict.Mismatch(message):
                 raise PlanMismatch(message)
             case Verdict.PeerFailed(message):
-                raise PeerFailed(message)
+                # Once it is connecting, a rank of torch's hears of it from its backend.
+                error = PeerFailed(message)
+                raise error.like("DistBackendError") if self._tainted else error
             case _:
                 raise TypeError(f"the check-in ended in the unknown verdict {verdict!r}")
 

@@ -78,12 +78,13 @@ class NativeEngine:
         communicators: Sequence[Communicator],
         patience: timedelta,
         call_the_roll: RollCall,
+        awaits_all: bool,
     ) -> None:
         """``communicators`` are in connection order. None gives up on a peer within
-        ``patience``.
+        ``patience``. If the call ``awaits_all``, every member has connected before any commits.
         """
         self._settings, self._communicators, self._patience = settings, communicators, patience
-        self._call_the_roll = call_the_roll
+        self._call_the_roll, self._awaits_all = call_the_roll, awaits_all
         self._interfaces = interfaces = network.gloo_interfaces()
         self._gloo = [spec for spec in communicators if "gloo" in spec.libraries]
         self.steps: Sequence[Step] = [_HANDSHAKES, *(spec.step for spec in communicators)]
@@ -167,7 +168,8 @@ class NativeEngine:
         assert batch is not None
         assert store is not None
         self._batch, self._built, self._store = None, {}, None
-        for key in batch.stray_keys():
+        # These hold the addresses of further interfaces, which a slower peer has yet to read.
+        for key in batch.stray_keys() if self._awaits_all else ():
             with contextlib.suppress(dist.DistError):
                 store.delete_key(key)
         return built

@@ -4,11 +4,12 @@ Each function takes the call's arguments, what makes the call as torch would, an
 """
 
 from rankgroups._engines import choice
+from rankgroups._routes.errors import add_torchs_class
 from rankgroups._routes.group import new_group
 from rankgroups._routes.split import split_group
 from rankgroups._routes.world import init_process_group
 
-__all__ = ["init_process_group", "load", "new_group", "split_group"]
+__all__ = ["add_torchs_class", "init_process_group", "load", "new_group", "split_group"]
 
 
 def load() -> None:

@@ -1,7 +1,6 @@
 """``new_group``."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from types import NoneType
@@ -39,7 +38,11 @@ def new_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reaso
         ranks = arguments["ranks"] = list(ranks)
         stock = functools.partial(cast(Any, patches.new_group.original()), **arguments)
     asked: request.Request | tuple[int, ...] | None = None
-    if not (reason := _reason(world, arguments, backend)):
+    try:
+        reason = _reason(world, arguments, backend)
+    except ValueError:
+        reason = reasons.UNUSUAL
+    if not reason:
         options = arguments["backend_options"] if features.uses_nccl(backend) else None
         timeout, device = arguments["timeout"], arguments["device_id"]
         sort = arguments.get("sort_ranks", True)
@@ -54,16 +57,19 @@ def new_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reaso
         record(None if ranks is None else tuple(ranks), backend, None, reason or reasons.UNUSUAL)
         return group
 
-    if isinstance(asked, tuple) and arguments["use_local_synchronization"]:
+    is_local = arguments["use_local_synchronization"]
+    if isinstance(asked, tuple) and is_local:
         record()
         return stock()
-    earlier, world.routed_calls = world.routed_calls, world.routed_calls + 1
+    earlier = world.routed_calls
+    world.routed_calls += not is_local or patches.counts_hashed_names()
     if isinstance(asked, tuple):
         record()
         return registry.non_member(asked)
     # The name that torch would have given it, if every rank made every call.
     number = dist.get_pg_count() + earlier
-    group = build(asked, arguments["timeout"], arguments["group_desc"], f"{number}//cpu//0/")
+    timeout, description = arguments["timeout"], arguments["group_desc"]
+    group = build(asked, timeout, description, f"{number}//cpu//0/", None if is_local else number)
     record(asked.members, backend, group.group_name)
     return group
 
@@ -73,11 +79,17 @@ def build(
     timeout: timedelta | None,
     description: str | None,
     unrouted_key: str | None,
+    number: int | None,
 ) -> dist.ProcessGroup:
-    """With torch's patience, and its indifference to descriptions."""
+    """With torch's patience, and its indifference to descriptions. ``number`` is what torch would
+    name the group by, unless it would go by its ranks.
+    """
+    settings = asked.settings
     if description is not None:
-        asked.settings.description = description
-    asked.hints, asked.all_or_nothing = [("group_desc", asked.settings.description)], False
+        settings.description = description
+    rank_set = asked.world.rank_sets[tuple(sorted(asked.members or ()))]
+    kind = settings.description, features.libraries(settings.backend), asked.members
+    asked.place, asked.all_or_nothing = rank_set.add(number, kind), False
     asked.startup_timeout = patience(asked.world, timeout, asked.settings.backend)
     asked.mark_routed(unrouted_key)
     return pipeline.run(asked).groups[0].first()
@@ -99,8 +111,8 @@ def _reason(world: worlds.World, arguments: dict[str, Any], backend: str) -> str
         return reasons.UNUSUAL
     if arguments["pg_tag"]:
         return "torch looks tagged groups up by their tag"
-    # torch reads it as an integer.
-    barrier = os.environ.get("TORCH_DIST_INIT_BARRIER", "").strip().lstrip("+0") == "1"
+    if (barrier := features.barrier_after_init()) is None:
+        return reasons.UNUSUAL
     if barrier and not arguments["use_local_synchronization"]:
         return "TORCH_DIST_INIT_BARRIER makes it a barrier for all ranks"
     options = arguments["backend_options"]

@@ -19,11 +19,15 @@ Record = Callable[..., None]
 
 #: Stands for whatever torch will refuse with an error of its own, or knows better than we do.
 UNUSUAL = "its arguments are for torch to judge"
+# Nothing can be added to a longer timeout.
+_FOR_EVER = timedelta(days=timedelta.max.days)
 
 
 def in_arguments(patch: Patch, arguments: dict[str, Any], known: Set[str]) -> str | None:
     timeout = arguments.get("timeout")
-    if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta()):
+    if timeout is not None and not (
+        isinstance(timeout, timedelta) and timedelta() < timeout < _FOR_EVER
+    ):
         return UNUSUAL
     for name in arguments.keys() - known:
         if name not in patch.defaults or arguments[name] != patch.defaults[name]:
@@ -53,6 +57,8 @@ def in_world(world: World) -> str | None:
         return "the default group makes its own subgroups"
     if world.backend in ("fake", "mpi"):
         return f"a {world.backend} world has no store to meet in"
+    if world.can_be_renumbered:
+        return "the default group can be reconfigured"
     if method := world.connection.missing_method():
         return f"the store has no {method}"
     return world.native_unavailable

@@ -98,9 +98,11 @@ def _build_afresh(
     backend: str,
     arguments: dict[str, Any],
 ) -> Any:
+    world.routed_calls += patches.counts_hashed_names()
     if not own:
         return dist.GroupMember.NON_GROUP_MEMBER
     device, timeout = parent.bound_device_id or world.bound_device, arguments["timeout"]
     options = arguments["pg_options"] or features.backend_of(parent, device).options
     asked = request.for_members(world, own, None, backend, timeout, device, options)
-    return groups.build(asked, timeout, arguments["group_desc"] or f"{parent.group_desc}:split", "")
+    description = arguments["group_desc"] or f"{parent.group_desc}:split"
+    return groups.build(asked, timeout, description, "", None)

@@ -59,6 +59,8 @@ def _request(arguments: dict[str, Any]) -> request.Request:
         default = device and dist.Backend.default_device_backend_map.get(device.type)
         if not (arguments["backend"] or arguments["backend"] is None):
             raise _LeftToTorch(reasons.UNUSUAL)
+        if features.barrier_after_init() is None:
+            raise _LeftToTorch(reasons.UNUSUAL)
         backend = dist.Backend(arguments["backend"] or default or "undefined")
         reason = reasons.in_arguments(patches.init_process_group, arguments, _KNOWN)
         if reason := reason or reasons.in_backend(backend, options):
@@ -109,7 +111,7 @@ def _place(
     url = "env://" if init_method is None else init_method
     if not isinstance(url, str):
         raise _LeftToTorch(reasons.UNUSUAL)
-    source = endpoint.parse(url)
+    source = endpoint.parse(url, folder_may_come=True)
     if isinstance(source, endpoint.HandlerEndpoint) or features.has_replaced_rendezvous(url):
         raise _LeftToTorch(
             "the program has its own rendezvous, which may choose the ranks and the store"

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import threading
+import time
 from datetime import timedelta
 
 import torch.distributed as dist
 from torch.distributed import Store
 
-from rankgroups import _environment, _threads
+from rankgroups import _environment, _log, _threads
 from rankgroups._core import Clock, Location
 from rankgroups._store import calls, dial, network
 from rankgroups._store.endpoint import (
@@ -18,7 +19,11 @@ from rankgroups._store.endpoint import (
     TcpEndpoint,
     same_host,
 )
+from rankgroups._torch import features
 from rankgroups.errors import Error, LayoutError, PeerFailed, StartupTimeout
+
+_FOLDER_POLL_SECONDS = 0.05
+_FOLDER_WARNING_SECONDS = 5.0
 
 
 class Connection:
@@ -65,6 +70,21 @@ class Connection:
         """Whether the store is one that rank 0 opened for this job."""
         return isinstance(self._endpoint, TcpEndpoint) and not self._endpoint.agent
 
+    @property
+    def can_be_matched(self) -> bool:
+        """Whether a store that this process serves is known to be as protected as this one. Both
+        take TLS from the environment if we opened this, and a given store's key cannot be read.
+        """
+        if isinstance(self._endpoint, TcpEndpoint):
+            return True
+        return isinstance(self._root_store, dist.TCPStore) and not features.store_has_tls()
+
+    def listening_address(self) -> str:
+        """Where our own ports are: on gloo's network. Empty if there is no such address."""
+        if interfaces := network.gloo_interfaces():
+            return network.ipv4_of(interfaces[0]) or ""
+        return self.gloo_address or self.local_address()
+
     def leads_to(self, other: Endpoint | Store) -> bool:
         """Whether ``other`` is this store, under any name."""
         ours, theirs = self._place, _place_of(other)
@@ -84,6 +104,7 @@ class Connection:
         store: Store
         try:
             if isinstance(endpoint, FileEndpoint):
+                self._await_folder(endpoint, clock)
                 store = dist.FileStore(endpoint.path, size)
             elif isinstance(endpoint, HandlerEndpoint):
                 store = dial.through_handler(endpoint, rank, size, clock)
@@ -92,10 +113,24 @@ class Connection:
         except dial.NoAnswer:
             raise self.silent(clock) from None
         except dial.Unreachable as cause:
-            raise self._unreachable(cause, clock) from None
+            raise self._unreachable(cause, clock).like("DistNetworkError") from None
         store.set_timeout(timeout)
         self._take(store)
         self._locations = {}
+
+    def _await_folder(self, endpoint: FileEndpoint, clock: Clock) -> None:
+        """Another rank may be about to make it, and a shared file system may show it late."""
+        has_warned = False
+        while not endpoint.has_folder():
+            if not clock.remaining():
+                raise StartupTimeout(
+                    f"rank {self._rank} found no folder for the store at {endpoint} within "
+                    f"{clock.timeout:g} s.\n  Make it, on a file system that every host sees."
+                )
+            if not has_warned and clock.now() > _FOLDER_WARNING_SECONDS:
+                has_warned = True
+                _log.warn(f"rank {self._rank} is waiting for the folder of the store at {endpoint}")
+            time.sleep(_FOLDER_POLL_SECONDS)
 
     def _take(self, store: Store) -> None:
         self._store = store if self._prefix is None else dist.PrefixStore(self._prefix, store)
@@ -177,11 +212,12 @@ class Connection:
 
     def lost(self, cause: str) -> PeerFailed:
         host = " on rank 0's host" if self.rank_0_serves else ""
-        return PeerFailed(
+        error = PeerFailed(
             f"rank {self._rank} lost the store at {self.where}{host}: {cause}\n"
             "  The process that serves it (rank 0, or torchrun's agent) has exited, is stopped or "
             "is cut off.\n  Keep it running for as long as any rank creates groups."
         )
+        return error.like("DistNetworkError")
 
     def silent(self, clock: Clock) -> PeerFailed:
         paused = f" This process was itself suspended for {clock.suspended:.0f} s more."

@@ -117,7 +117,7 @@ def _serve(endpoint: TcpEndpoint, opener: OpenStore, clock: Clock) -> Opened | N
         raise Error(
             f"rank 0 cannot serve the store at {endpoint}: {error.strerror}.\n"
             "  Give it a free port that it is allowed to listen on."
-        ) from None
+        ).like("DistNetworkError") from None
     port = listener.getsockname()[1]
     return opener(address, port, True, listener.detach(), limit, endpoint.use_libuv, False), address
 

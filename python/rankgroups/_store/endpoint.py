@@ -33,6 +33,9 @@ class FileEndpoint:
     def __str__(self) -> str:
         return self.path
 
+    def has_folder(self) -> bool:
+        return os.path.isdir(os.path.dirname(self.path) or ".")
+
 
 @dataclass(frozen=True)
 class HandlerEndpoint:
@@ -65,7 +68,7 @@ def position(init_method: str, rank: object, world_size: object) -> tuple[int, i
     return _core.check_rank(own, size), size
 
 
-def parse(init_method: str) -> Endpoint:
+def parse(init_method: str, folder_may_come: bool = False) -> Endpoint:
     use_libuv = _query(init_method).get("use_libuv", os.environ.get("USE_LIBUV", "1")) == "1"
     if init_method[:4].lower() == "env:":
         cure = 'pass init_method="tcp://host:port"'
@@ -81,7 +84,7 @@ def parse(init_method: str) -> Endpoint:
     if host and port is not None:
         return _tcp(host, port, f"the port in {init_method!r}", use_libuv)
     if url.scheme == "file" and url.path:
-        return _file(url, init_method)
+        return _file(url, init_method, folder_may_come)
     if url.scheme not in ("tcp", "file") and features.has_rendezvous_handler(url.scheme):
         return HandlerEndpoint(init_method)
     raise LayoutError(f"init_method {init_method!r} is malformed; {_FORMS}")
@@ -91,8 +94,8 @@ def _query(init_method: str) -> dict[str, str]:
     return dict(parse_qsl(init_method.partition("?")[2])) if "?" in init_method else {}
 
 
-def _file(url: SplitResult, init_method: str) -> FileEndpoint:
-    if os.path.isdir(url.path) or not os.path.isdir(os.path.dirname(url.path) or "."):
+def _file(url: SplitResult, init_method: str, folder_may_come: bool) -> FileEndpoint:
+    if os.path.isdir(url.path) or not (folder_may_come or FileEndpoint(url.path).has_folder()):
         raise LayoutError(f"init_method {init_method!r} must name a file in an existing folder")
     return FileEndpoint(url.path)
 

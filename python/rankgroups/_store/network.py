@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import select
 import socket
 import struct
@@ -11,11 +12,20 @@ from typing import Any
 
 from rankgroups._core import getenv
 
+_SIOCGIFADDR = 0x8915
+
 
 def gloo_interfaces() -> list[str]:
     """Read as torch reads it."""
     names = getenv("GLOO_SOCKET_IFNAME")
     return names.split(",") if len(names) > 1 else []
+
+
+def ipv4_of(interface: str) -> str | None:
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as handle:
+        answer = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("40s", interface.encode()))
+        return socket.inet_ntoa(answer[20:24])
+    return None
 
 
 def is_numeric(host: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, cast
 
 import torch
 import torch.distributed as dist
-from torch.distributed import ProcessGroup, Store, constants
+from torch.distributed import ProcessGroup, Store
 from torch.distributed.device_mesh import DeviceMesh
 
 from rankgroups._torch import private
@@ -24,8 +24,28 @@ Backend: TypeAlias = torch._C._distributed_c10d.Backend
 
 
 def default_timeout(backend: str) -> timedelta:
-    for_nccl = constants.default_pg_nccl_timeout if backend == "nccl" else None
-    return for_nccl or constants.default_pg_timeout
+    """A program may assign torch's defaults at any time."""
+    ask = getattr(c10d, "_get_default_timeout", lambda _: dist.default_pg_timeout)
+    return cast(timedelta, ask(backend))
+
+
+def barrier_after_init() -> bool | None:
+    """Whether torch ends each call with a barrier. ``None`` if it refuses the setting."""
+    try:
+        return bool(c10d._is_barrier_after_init() == 1)
+    except ValueError:
+        return None
+
+
+def can_be_renumbered(group: ProcessGroup) -> bool:
+    """Whether the program may change the group's ranks and size in place."""
+    options = [getattr(backend, "options", None) for backend in backends_of(group)]
+    return any(getattr(each, "enable_reconfigure", False) for each in options)
+
+
+@functools.cache
+def store_has_tls() -> bool:
+    return "tls_psk" in (dist.TCPStore.__init__.__doc__ or "")
 
 
 def backend_of(group: ProcessGroup, device: torch.device | None = None) -> Any:

@@ -175,6 +175,15 @@ def salt_is_table_size() -> bool:
 
 
 @functools.cache
+def counts_hashed_names() -> bool:
+    """Whether torch's count of groups includes those that it names by their ranks."""
+    world = types.SimpleNamespace(group_count=0)
+    scope = {**vars(_c10d()), "_world": world, "_hash_ranks_to_str": str}
+    _copy(_c10d()._process_group_name, scope)([0], True)
+    return bool(world.group_count)
+
+
+@functools.cache
 def salt_with(groups: Callable[[], list[Any]]) -> None:
     """Makes such a torch count only these groups. Ranks hold different numbers of the others."""
     original = _hash_ranks.original()

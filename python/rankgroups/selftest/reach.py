@@ -1,9 +1,6 @@
 """Whether every host can open a connection to every other, at the address that gloo will use."""
 
-import contextlib
-import fcntl
 import socket
-import struct
 from concurrent.futures import ThreadPoolExecutor
 
 from rankgroups._store import network
@@ -13,7 +10,6 @@ from rankgroups.selftest.facts import Facts
 from rankgroups.selftest.jobs import Job
 from rankgroups.selftest.results import Failed
 
-_SIOCGIFADDR = 0x8915
 _PROBE_SECONDS = 5.0
 _PROBES_AT_ONCE = 128
 
@@ -23,7 +19,7 @@ def check(job: Job, connection: Connection, ranks: list[Facts], timeout: float) 
     seen = job.gather("store", lambda _: connection.location(True).store_address, timeout)
     if remote := next(filter(None, seen), None):
         connection.rebind(remote)
-    address = _ipv4_of(network.gloo_interfaces()) or connection.local_address()
+    address = connection.listening_address() or connection.local_address()
     with network.listen(address or None, 0) as listener:
         ports = job.gather("ports", lambda _: [address, listener.getsockname()[1]], timeout)
         # One rank speaks for all that share a host and an address.
@@ -60,13 +56,6 @@ def interface_for_torch(connection: Connection) -> str | None:
     address = connection.local_address()
     if network.gloo_interfaces() or network.is_loopback(address) or network.torchs_address():
         return None
-    return next((name for _, name in socket.if_nameindex() if _ipv4_of([name]) == address), None)
-
-
-def _ipv4_of(interfaces: list[str]) -> str | None:
-    """The first one's address."""
-    for name in interfaces[:1]:
-        with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as handle:
-            answer = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("40s", name.encode()))
-            return socket.inet_ntoa(answer[20:24])
-    return None
+    return next(
+        (name for _, name in socket.if_nameindex() if network.ipv4_of(name) == address), None
+    )

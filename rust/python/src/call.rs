@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rankgroups_core::checkin::{Config, Epoch, Identity, Keys, Leases, Origin, Route, Step, Terms};
+use rankgroups_core::checkin::{
+    Config, Epoch, Identity, Keys, Leases, Origin, Route, RoutedCall, Step, Terms,
+};
 use rankgroups_core::{Rank, ranks};
 
 use crate::layout::Layout;
@@ -41,7 +43,8 @@ impl Call {
         recurring: bool,
         commits: bool,
         job: Option<String>,
-        hints: Pairs,
+        launch_ids: Pairs,
+        routed: Option<(String, i64, bool)>,
         neighbours: Vec<Rank>,
         unrouted_key: Option<String>,
         init_timeout: Option<Duration>,
@@ -56,7 +59,15 @@ impl Call {
             rank,
             subject,
             terms: Arc::new(Terms::new(&settings, &layout.0)),
-            origin: Origin { job, hints },
+            origin: Origin {
+                job,
+                launch_ids,
+                routed: routed.map(|(description, counts, repeats)| RoutedCall {
+                    description,
+                    counts,
+                    repeats,
+                }),
+            },
             layout: layout.0.clone().into(),
             identity: Identity {
                 neighbours: ranks::runs(&ranks::sorted(&neighbours)),

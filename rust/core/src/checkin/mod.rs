@@ -55,7 +55,7 @@ pub use quick::Signers;
 pub use request::{Reply, Request, WrongReply};
 pub use servers::{RANKS_PER_STORE, Relay, Server, serves, store_for};
 pub use survey::{Sighting, State, survey};
-pub use terms::{Origin, Terms};
+pub use terms::{Origin, RoutedCall, Terms};
 
 pub type Epoch = u64;
 

@@ -10,7 +10,7 @@ use super::counters::TicketChange;
 use super::keys::{Keys, Slot};
 use super::member::Member;
 use super::roll::Roll;
-use super::wire::{Decision, Head, Note, Parcel};
+use super::wire::{Decision, Head, Note, Parcel, Record};
 use super::{Failure, FailureKind, Identity, Origin, Quick};
 
 /// A call that outwaits this moves to the job's own store, which a large job has to spare.
@@ -82,12 +82,15 @@ impl Member {
     /// `None` unless the roll holds each member once, and nothing to warn of.
     fn quick_parcel(&self, head: &Head, roll: Roll) -> Option<Parcel> {
         let Self { config, .. } = self;
-        let origin = Some(&config.origin).filter(|own| **own != head.origin);
+        let agrees = |record: &Record| {
+            let theirs = record.origin.as_ref().unwrap_or(&head.origin);
+            record.failure.is_none() && theirs.agrees_with(&config.origin)
+        };
         let is_plain = roll.is_complete(&config.members)
             && roll.dissenters(head.digest).is_empty()
             && roll.mixed_families().is_none()
             && !roll.strands_loopback()
-            && (roll.records.iter()).all(|r| r.failure.is_none() && r.origin.as_ref() == origin);
+            && roll.records.iter().all(agrees);
         let leader = roll.record(config.members.lowest()).filter(|_| is_plain)?;
         Some(Parcel {
             lead: Some((leader.identity.clone(), head.pulse, head.commits)),

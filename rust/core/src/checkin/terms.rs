@@ -48,22 +48,45 @@ impl Terms {
     }
 }
 
-/// Which job a member belongs to.
+/// Which job a member belongs to, and which of that job's calls it is making.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
     /// `RANKGROUPS_JOB_ID`. A difference is refused.
     pub job: Option<String>,
-    /// Names and values that differ between jobs, but may within one too. A difference is logged.
-    pub hints: Vec<(String, String)>,
+    /// The launchers' variables that name the job. Without `job`, a difference is refused.
+    pub launch_ids: Vec<(String, String)>,
+    /// Only for a call that was routed from torch's.
+    pub routed: Option<RoutedCall>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RoutedCall {
+    /// Its `group_desc`. torch lets members differ in it, so a difference alone is only logged.
+    pub description: String,
+    /// Stands for the numbers that torch would have given the calls over these ranks so far.
+    pub counts: i64,
+    /// Whether another group has these ranks, this description and this backend.
+    pub repeats: bool,
+}
+
+impl RoutedCall {
+    /// Whether torch would not have paired the two, and nothing shows that they are one group.
+    pub(super) fn may_cross(&self, other: &Self) -> bool {
+        let is_ambiguous = self.repeats || other.repeats || self.description != other.description;
+        self.counts != other.counts && is_ambiguous
+    }
 }
 
 impl Origin {
-    /// The first hint that both have with different values: its name, ours and theirs.
-    pub(super) fn odd_hint<'a>(&'a self, other: &'a Self) -> Option<[&'a str; 3]> {
-        self.hints.iter().find_map(|(name, ours)| {
-            let (_, theirs) = other.hints.iter().find(|hint| hint.0 == *name)?;
-            (ours != theirs).then_some([name, ours, theirs].map(String::as_str))
-        })
+    /// Whether there is nothing to refuse or to log between the two.
+    pub(super) fn agrees_with(&self, other: &Self) -> bool {
+        let calls_agree = match (&self.routed, &other.routed) {
+            (Some(ours), Some(theirs)) => {
+                ours.description == theirs.description && !ours.may_cross(theirs)
+            }
+            (ours, theirs) => ours == theirs,
+        };
+        self.job == other.job && self.launch_ids == other.launch_ids && calls_agree
     }
 }
 

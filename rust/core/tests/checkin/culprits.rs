@@ -234,12 +234,14 @@ fn a_stalled_step_is_named_with_whoever_has_not_entered_the_next() {
 
 #[test]
 fn another_job_is_refused_and_another_launch_is_logged() {
-    let with = |odd: Origin| {
+    let launched = |job: Option<&str>, id: &str| Origin {
+        job: job.map(String::from),
+        launch_ids: vec![("SLURM_JOB_ID".into(), id.into())],
+        routed: None,
+    };
+    let with = |job: Option<&str>, odd: Origin| {
         run(steady(), |rank| {
-            let usual = Origin {
-                job: Some("a".into()),
-                hints: vec![("SLURM_JOB_ID".into(), "7".into())],
-            };
+            let usual = launched(job, "7");
             let origin = if rank == 2 { odd.clone() } else { usual };
             (
                 Config {
@@ -251,24 +253,24 @@ fn another_job_is_refused_and_another_launch_is_logged() {
             )
         })
     };
-    for trace in with(Origin {
-        job: Some("b".into()),
-        hints: Vec::new(),
-    }) {
-        let failure = failure(&trace);
-        assert_eq!(failure.kind, FailureKind::Mismatch);
-        assert!(failure.message.contains("=\"a\"") && failure.message.contains("=\"b\""));
+    let differing = [
+        (Some("a"), launched(Some("b"), "7"), ["=\"a\"", "=\"b\""]),
+        (None, launched(None, "8"), ["=\"7\"", "=\"8\""]),
+    ];
+    for (job, odd, texts) in differing {
+        for trace in with(job, odd) {
+            let failure = failure(&trace);
+            assert_eq!(failure.kind, FailureKind::Mismatch);
+            assert!(texts.iter().all(|text| failure.message.contains(text)));
+        }
     }
-    for trace in with(Origin {
-        job: Some("a".into()),
-        hints: vec![("SLURM_JOB_ID".into(), "8".into())],
-    }) {
-        assert_eq!(trace.outcome, Some(Ok(())));
-        let warned = trace
-            .logs
-            .iter()
-            .any(|line| line.contains("SLURM_JOB_ID=\"8\" but rank 0 has \"7\""));
-        assert_eq!(warned, [0, 2].contains(&trace.process));
+    for (job, odd) in [
+        (Some("a"), launched(Some("a"), "8")),
+        (None, Origin::default()),
+    ] {
+        for trace in with(job, odd) {
+            assert_eq!((trace.outcome, trace.logs), (Some(Ok(())), Vec::new()));
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use crate::checkin::member::Member;
 use crate::checkin::roll::Roll;
 use crate::checkin::terms::only_in;
 use crate::checkin::wire::{self, Head};
-use crate::checkin::{Failure, FailureKind, Origin};
+use crate::checkin::{Failure, FailureKind};
 use crate::{Rank, ranks};
 
 impl Member {
@@ -35,56 +35,9 @@ impl Member {
         None
     }
 
-    /// A warning, if something suggests that `rank` was not meant for the leader's call.
-    pub fn odd_origin(&self, head: &Head, rank: Rank, origin: &Origin) -> Option<String> {
-        let [name, theirs, leaders] = origin.odd_hint(&head.origin)?;
-        let (leader, subject) = (self.config.members.lowest(), &self.config.subject);
-        let advice = match name {
-            "group_desc" => {
-                "If these are different groups, the ranks create them in different orders."
-            }
-            _ => {
-                "If these are different jobs, give each its own store and its own RANKGROUPS_JOB_ID."
-            }
-        };
-        Some(format!(
-            "in {subject}, rank {rank} has {name}={theirs:?} but rank {leader} has {leaders:?}. {advice}"
-        ))
-    }
-
-    fn other_job(&self, head: &Head, roll: &Roll) -> Option<Vec<String>> {
-        let mut jobs = roll
-            .records
-            .iter()
-            .filter_map(|r| Some((r, &r.origin.as_ref()?.job)));
-        let (stranger, job) = jobs.find(|(_, job)| **job != head.origin.job)?;
-        let has = |job: &Option<String>| match job {
-            Some(job) => format!("has RANKGROUPS_JOB_ID={job:?}"),
-            None => "has no RANKGROUPS_JOB_ID".into(),
-        };
-        let leader = self.config.members.lowest();
-        Some(vec![
-            format!("ranks of two jobs have met in {}.", self.config.subject),
-            format!(
-                "{} {}.",
-                locate(leader, &head.leader),
-                has(&head.origin.job)
-            ),
-            format!(
-                "{} {}.",
-                locate(stranger.rank, &stranger.identity),
-                has(job)
-            ),
-            format!(
-                "Give each job a store of its own in place of {}, and all ranks of a job one id.",
-                self.config.store
-            ),
-        ])
-    }
-
     pub(super) async fn disagreements(&self, head: &Head, roll: &Roll) -> Vec<String> {
         let subject = &self.config.subject;
-        if let Some(lines) = self.other_job(head, roll) {
+        if let Some(lines) = self.strangers(head, roll) {
             return lines;
         }
         if let Some([a, b]) = roll.duplicate() {

@@ -4,6 +4,7 @@ mod absence;
 mod cause;
 mod mismatch;
 mod stall;
+mod strangers;
 
 use std::time::Duration;
 
