@@ -28,7 +28,7 @@ def call(asked: Request, key: str, engine: Engine | None) -> _core.Call:
         commits=asked.all_or_nothing,
         job=world.job,
         launch_ids=_environment.launch_ids() if asked.meets_strangers else (),
-        routed=asked.place and (settings.description, *asked.place.told()),
+        routed=(settings.description, *asked.place.told()) if asked.place else None,
         neighbours=asked.neighbours(),
         unrouted_key=None if world.is_routed else asked.unrouted_key,
         init_timeout=asked.init_timeout,

@@ -1,7 +1,7 @@
 """Gives a routed call's error the class that torch would raise, beside its own."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -12,7 +12,7 @@ def add_torchs_class(error: Error) -> None:
     torchs = getattr(dist, error.torch_class)
     # A routed call may run inside another, from a signal handler.
     if not isinstance(error, dist.DistError):
-        error.__class__ = _both(type(error), torchs)
+        error.__class__ = _both(cast(Any, type(error)), torchs)
 
 
 @functools.cache

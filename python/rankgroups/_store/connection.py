@@ -53,6 +53,7 @@ class Connection:
         self._in_use, self._usual_timeout = threading.Lock(), timedelta()
         self._missing: str | None = None
         self._locations: dict[bool, Location] = {}
+        self._by_interface: dict[str, str] = {}
         #: Where gloo is to listen, in place of the address that routes to the store.
         self.gloo_address: str | None = None
         #: For the calls of the world whose store this is.
@@ -81,9 +82,11 @@ class Connection:
 
     def listening_address(self) -> str:
         """Where our own ports are: on gloo's network. Empty if there is no such address."""
-        if interfaces := network.gloo_interfaces():
-            return network.ipv4_of(interfaces[0]) or ""
-        return self.gloo_address or self.local_address()
+        if not (interfaces := network.gloo_interfaces()):
+            return self.gloo_address or self.local_address()
+        if (name := interfaces[0]) not in self._by_interface:
+            self._by_interface[name] = network.ipv4_of(name) or ""
+        return self._by_interface[name]
 
     def leads_to(self, other: Endpoint | Store) -> bool:
         """Whether ``other`` is this store, under any name."""
