@@ -109,19 +109,20 @@ def test_errors_count_the_groups_own_ranks(job, address):
         harness.gather_ranks()
         place = {"rank": 2 * rank, "startup_timeout": 3}
         absent = raised(rg.connect_group, "weights", address, world_size=4, **place)
-        return absent, raised(
-            rg.connect_group,
-            "odd",
-            address,
-            rank=rank,
-            world_size=2,
-            backend=["gloo", "cpu:gloo"][rank],
-        )
+        return absent, raised(rg.connect_group, "odd", address, rank=rank, world_size=2 + rank)
 
     absent, differing = zip(*job.run(2, main), strict=True)
     all_are(absent, rg.StartupTimeout, '2 of 4 ranks of connect_group "weights"')
     assert [error.missing_ranks for error in absent] == [[1, 3]] * 2
-    all_are(differing, rg.PlanMismatch, "backend=cpu:gloo")
+    all_are(differing, rg.PlanMismatch, "world_size=3")
+
+
+def test_members_must_agree_on_the_backend(gpu_job, address):
+    def main(rank):
+        backend = ["nccl", "cpu:gloo,cuda:nccl"][rank]
+        return raised(rg.connect_group, "odd", address, rank=rank, world_size=2, backend=backend)
+
+    all_are(gpu_job.run(2, main), rg.PlanMismatch, "backend=nccl", "backend=gloo+nccl")
 
 
 @pytest.mark.parametrize("victim", [0, 2])

@@ -323,7 +323,7 @@ def test_a_transport_that_cannot_connect_late_is_asked_for_an_eager_device(job):
         from rankgroups._engines.native import NativeEngine
 
         settings = Settings(0, 70, torch.device("cpu"), False, "gloo", True, None, "on_demand")
-        return NativeEngine(settings, [settings.world()], seconds(1), None).reads_store_later
+        return NativeEngine(settings, [settings.world()], seconds(1), None, True).reads_store_later
 
     for message, on_demand in job.run(2, main, GLOO_DEVICE_TRANSPORT="TCP_TLS"):
         assert "lazy" not in message.lower()
