@@ -20,7 +20,7 @@ SOURCES := pyproject.toml CMakeLists.txt Cargo.toml Cargo.lock \
 
 .PHONY: demo test test-rust test-python test-gpu test-nccl test-rocm test-placement nccl-tests \
 	rocm-build test-torches test-installs test-megatron test-sglang \
-	test-frameworks test-conformance test-asan offline-bundle test-bundle soak lint format
+	test-frameworks test-conformance test-asan test-tsan offline-bundle test-bundle soak lint format
 
 demo: $(VENV)/.installed
 	$(BIN)/rankgroups demo --engine native
@@ -108,10 +108,21 @@ test-conformance: $(VENV)/.installed
 	$(BIN)/python scripts/check_conformance.py --ranks 6
 
 # libstdc++ is preloaded too, so that the sanitizer can intercept C++ exceptions.
+sanitized = RANKGROUPS_CXXFLAGS='-fsanitize=$(1) -g -O1' \
+	LD_PRELOAD="$$($(CXX) -print-file-name=$(2)) $$($(CXX) -print-file-name=libstdc++.so)"
+ASAN = $(call sanitized,address,libasan.so) ASAN_OPTIONS=detect_leaks=0
+TSAN = $(call sanitized,thread,libtsan.so) \
+	TSAN_OPTIONS='halt_on_error=1 ignore_noninstrumented_modules=1 die_after_fork=0'
+SHORT_SOAK := scripts/soak.py --count 100 --faults 0.7
+
 test-asan: $(VENV)/.installed
-	RANKGROUPS_CXXFLAGS='-fsanitize=address -g -O1' ASAN_OPTIONS=detect_leaks=0 \
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	$(BIN)/pytest $(addprefix tests/test_,failures.py on_demand.py parity.py new_group.py ordinary.py pauses.py workers.py)
+	$(ASAN) $(BIN)/pytest --numprocesses $(JOBS) \
+		$(addprefix tests/test_,failures.py on_demand.py parity.py new_group.py ordinary.py pauses.py workers.py)
+	$(ASAN) $(BIN)/python $(SHORT_SOAK)
+
+test-tsan: $(VENV)/.installed
+	$(TSAN) $(BIN)/pytest --numprocesses $(JOBS) tests/test_on_demand.py
+	$(TSAN) $(BIN)/python $(SHORT_SOAK)
 
 # For a machine that has torch, pytest and a C++ compiler, but no network and no cargo.
 offline-bundle:

@@ -23,6 +23,9 @@
 #define RANKGROUPS_ALL_TO_ALL_SINGLE all_to_all_single
 #endif
 
+// Whether a backend can be given new members in place.
+#define RANKGROUPS_CAN_RECONFIGURE (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14)
+
 // The methods of c10d::Work that not every supported version has, passed on to another work.
 #if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 16
 #define RANKGROUPS_FORWARD_NEWER_WORK_METHODS(work)
@@ -53,8 +56,9 @@ namespace py = pybind11;
 using Bytes = std::vector<uint8_t>;
 using Millis = std::chrono::milliseconds;
 // The timeout to construct gloo backends with. A pair whose connect timeout fires stays in its
-// device's listener as a dangling pointer, which crashes the process when the peer does come.
-constexpr Millis kForever = std::chrono::hours{24 * 365};
+// device's listener as a dangling pointer, which crashes the process when the peer does come. The
+// odd seconds tell our sockets from others (own_sockets.h).
+constexpr Millis kForever = std::chrono::hours{24 * 365} + std::chrono::seconds{17};
 
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;

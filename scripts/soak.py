@@ -1,6 +1,7 @@
-"""Starts up over and over, on random layouts, with ranks that are late, paused and killed. Checks
-that no rank crashes or hangs, that all commit or none does, that sums are right, and that nothing
-grows.
+"""Starts up over and over, on random layouts, with ranks that are late, paused and killed. Then it
+makes first uses of an on-demand group, under the same faults and with work pending at its destroy.
+Checks that no rank crashes or hangs, that all commit or none does, that sums are right, that no
+message is lost, and that nothing grows.
 """
 
 import argparse
@@ -26,10 +27,32 @@ from rankgroups._tools.sums import check_sum
 CPU = torch.device("cpu")
 STARTUP_SECONDS = 3.0
 ROUND_SECONDS = 60
+#: The timeout of a group that a fault is to fail.
+SHORT_SECONDS = 0.15
 
 
 def held() -> dict[str, int]:
     return {kind: len(os.listdir(f"/proc/self/{kind}")) for kind in ("task", "fd")}
+
+
+#: An operation, its tensor, and what that must hold once it has succeeded.
+Pending = tuple[Any, torch.Tensor, list[float]]
+
+
+def post(group: dist.ProcessGroup, shared: random.Random, pending: list[Pending]) -> None:
+    """Starts this rank's part in some random exchanges, and perhaps in an all-to-all."""
+    rank, size = group.rank(), group.size()
+    for tag in range(shared.randint(1, 2 * size)):
+        (source, target), from_any = shared.sample(range(size), 2), shared.random() < 0.3
+        box = torch.full([1], float(tag if rank == source else -1))
+        if rank == source:
+            pending.append((dist.isend(box, target, group, tag), box, [tag]))
+        elif rank == target:
+            pending.append((dist.irecv(box, None if from_any else source, group, tag), box, [tag]))
+    if shared.random() < 0.5:
+        box, own = torch.zeros(size), torch.full([size], float(rank))
+        work = dist.all_to_all_single(box, own, group=group, async_op=True)
+        pending.append((work, box, [*range(size)]))
 
 
 class Rank:
@@ -38,6 +61,7 @@ class Rank:
     def __init__(self, rank: int, world_size: int, port: int) -> None:
         self.rank, self.size, self.groups = rank, world_size, None
         os.environ.update(launch.environment(rank, world_size, port))
+        self.fresh: dist.ProcessGroup | None = None
         # A forked rank inherits the pipes of those before it.
         self._at_birth = held()
 
@@ -70,6 +94,41 @@ class Rank:
             raise RuntimeError(f"the all-to-all gave {everyone}")
         check_sum(None, range(self.size), CPU)
         return "right"
+
+    def renew(self, timeout: float) -> None:
+        """Makes a group whose distant members have never talked."""
+        options = {"connect": "on_demand", "mixed": True, "startup_timeout": 30}
+        everyone = range(self.size)
+        self.fresh = rg.init_dist([everyone], timeout=timeout, **options)[everyone].cpu_group
+
+    def use_first(self, seed: int, absent: int | None) -> str:
+        shared, own = random.Random(seed), random.Random(f"{seed} {self.rank}")
+        group, self.fresh = self.fresh, None
+        assert group is not None
+        time.sleep(own.random() * 0.01)
+        pending: list[Pending] = []
+        outcome = "delivered"
+        try:
+            if self.rank == absent:
+                time.sleep(own.choice([0, 2 * SHORT_SECONDS]) * own.random())
+            else:
+                post(group, shared, pending)
+        except RuntimeError as error:
+            outcome = f"failed: {error}"
+        if own.random() < 0.5:
+            dist.destroy_process_group(group)
+            group = None
+        for work, box, expected in pending:
+            try:
+                work.wait()
+            except RuntimeError as error:
+                outcome = f"failed: {error}"
+            else:
+                if box.tolist() != expected:
+                    raise RuntimeError(f"it received {box.tolist()} in place of {expected}")
+        if group is not None:
+            dist.destroy_process_group(group)
+        return outcome
 
     def end(self) -> str:
         if self.groups is not None:
@@ -126,7 +185,28 @@ class Job:
         return self.outcomes()
 
 
-def play_round(job: Job, seed: int, share: float) -> str:
+def play_first_uses(job: Job, seed: int, share: float) -> str:
+    """Returns how they ended."""
+    rng = random.Random(f"first use {seed}")
+    faults = ["absence", "short pause", "long pause", "kill"]
+    fault, victim = rng.choice(faults) if rng.random() < share else None, rng.randrange(job.size)
+    may_fail = fault not in (None, "short pause")
+    job.ask("renew", SHORT_SECONDS if may_fail else 30)
+    job.tell("use_first", seed, victim if fault == "absence" else None)
+    time.sleep(rng.uniform(0, 0.015))
+    if fault == "kill":
+        job.end(victim)
+    elif fault in ("short pause", "long pause"):
+        job.signal(victim, signal.SIGSTOP)
+        time.sleep(rng.uniform(0.5, 2) * SHORT_SECONDS)
+        job.signal(victim, signal.SIGCONT)
+    failures = {rank: text for rank, text in job.outcomes().items() if text != "delivered"}
+    if failures and not may_fail:
+        raise RuntimeError(f"after {fault} of rank {victim}, first uses were lost: {failures}")
+    return f"first uses with {fault or 'no fault'}, {'cut short' if failures else 'delivered'}"
+
+
+def play_round(job: Job, seed: int, share: float) -> list[str]:
     """One start-up, in which that share of the time a rank is struck. Returns how it ended."""
     rng = random.Random(f"fault {seed}")
     fault = (
@@ -153,8 +233,10 @@ def play_round(job: Job, seed: int, share: float) -> str:
         named = victim in getattr(error, "missing_ranks", ()) or f"rank {victim}" in str(error)
         if not named or "lost the store" in str(error):
             raise RuntimeError(f"after {fault} of rank {victim}, a rank says: {error}")
+    endings = [f"start-up with {fault or 'no fault'}, {'failed' if errors else 'committed'}"]
     if not errors and fault != "kill":
         job.ask("use", seed)
+        endings.append(play_first_uses(job, seed, share))
     job.ask("end")
     # As the errors ask: a rank that may hold a stuck thread is started again.
     stuck = [rank for rank, outcome in outcomes.items() if not getattr(outcome, "retryable", True)]
@@ -162,7 +244,7 @@ def play_round(job: Job, seed: int, share: float) -> str:
         job.end(rank)
     for rank in {*range(job.size)} - {*job.ranks}:
         job.start(rank)
-    return f"{fault or 'no fault'}, {'failed' if errors else 'committed'}"
+    return endings
 
 
 def soak(job: Job, options: argparse.Namespace) -> None:
@@ -171,7 +253,7 @@ def soak(job: Job, options: argparse.Namespace) -> None:
     before, most_keys = job.ask("footprint")[0], 0
     for number in range(1, options.count + 1):
         try:
-            endings[play_round(job, options.seed + number, options.faults)] += 1
+            endings.update(play_round(job, options.seed + number, options.faults))
         except RuntimeError as error:
             sys.exit(f"seed {options.seed + number}: {error}")
         # Each call that a fault cuts short may strand an address of each rank.
@@ -192,13 +274,13 @@ def soak(job: Job, options: argparse.Namespace) -> None:
         if after != before:
             sys.exit(f"rank {rank} grew from {before} to {after}")
     print(*(f"{count:5} {ending}" for ending, count in sorted(endings.items())), sep="\n")
-    print("no crash, hang, split or wrong sum; no leaked thread or descriptor")
+    print("no crash, hang, split, loss or wrong sum; no leaked thread or descriptor")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=1000)
-    parser.add_argument("--ranks", type=int, default=6)
+    parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=float, default=0.4, help="the share of rounds with one")
     options = parser.parse_args()

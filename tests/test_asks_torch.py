@@ -3,13 +3,16 @@
 import os
 import pickle
 import socket
+import threading
 import time
 from datetime import timedelta
 
 import harness
 import pytest
+import torch
 import torch.distributed as dist
 from checks import all_are, check_sum, raised
+from observe import log_level, outcome
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -32,13 +35,6 @@ def beside_stock(size, program, **env):
     stock = run(False)
     assert run(True) == stock
     return stock
-
-
-def outcome(function, *arguments, **options):
-    try:
-        return function(*arguments, **options)
-    except Exception as error:
-        return type(error)
 
 
 def test_a_default_timeout_that_the_program_assigns_is_used():
@@ -157,3 +153,78 @@ def test_a_new_group_after_a_reconfigure_has_the_present_ranks(job, order):
         harness.gather_ranks()
 
     job.run(3, main)
+
+
+@pytest.mark.skipif(not hasattr(dist, "_reconfigure"), reason="this torch cannot reconfigure")
+@pytest.mark.parametrize("connect", ["eager", "on_demand"])
+def test_an_ordinary_group_and_world_can_be_reconfigured(connect):
+    def regroup(group, turn, processes):
+        store, process = harness.side_store(), int(os.environ["RANK"])
+        store.set(f"{turn}/{process}", dist._get_reconfigure_handle(group))
+        store.wait([f"{turn}/{p}" for p in range(6)])
+        if process not in processes:
+            return None
+        handles = [store.get(f"{turn}/{p}").decode() for p in processes]
+        dist._reconfigure(turn, handles, group).wait()
+        received = torch.zeros(group.size())
+        dist.all_to_all_single(received, received + process, group=group)
+        return group.rank(), received.tolist()
+
+    def program(process):
+        dist.init_process_group("gloo")
+        seen = [regroup(dist.new_group(), 1, (5, 0, 2, 3)), regroup(dist.group.WORLD, 2, (3, 0, 1))]
+        if process in (3, 0, 1):
+            pair, total = dist.new_group([0, 1]), torch.tensor([10**process])
+            dist.all_reduce(total, group=pair)
+            seen.append(total.item())
+            if rg.routing_report().installed:
+                for call in (rg.new_group, lambda: rg.init_dist([])):
+                    assert "has been reconfigured; use torch" in str(raised(call))
+        harness.gather_ranks()
+        return seen
+
+    seen = beside_stock(6, program, RANKGROUPS_CONNECT=connect)
+    assert seen[0] == [(1, [5, 0, 2, 3]), (1, [3, 0, 1]), 1001]
+
+
+def test_a_default_group_that_is_set_aside_keeps_its_groups():
+    def program(rank):
+        dist.init_process_group("gloo")
+        first, pair = dist.group.WORLD, dist.new_group([0, 1])
+        dist.group.WORLD = None
+        dist.init_process_group("gloo", store=harness.side_store(), rank=1 - rank, world_size=2)
+        groups = first, pair, dist.group.WORLD, dist.new_group([0, 1])
+        found = [c10d._resolve_process_group(group.group_name) is group for group in groups]
+        for group in groups:
+            dist.barrier(group)
+        return found, [group.rank() for group in groups]
+
+    assert beside_stock(2, program)[0] == ([True] * 4, [0, 0, 1, 1])
+
+
+def test_a_device_that_a_plug_in_adds_to_gloo_later_is_served():
+    def program(rank):
+        dist.init_process_group("gloo")
+        before = dist.new_group()
+        dist.Backend.backend_capability["gloo"].append("xpu")
+        return [dist.get_backend_config(group) for group in (before, dist.new_group())]
+
+    before, after = beside_stock(2, program)[0]
+    assert ("xpu" in before, "xpu" in after) == (False, True)
+
+
+def test_stores_that_threads_open_at_once_leave_torchs_warnings_on(job):
+    urls = [f"tcp://127.0.0.1:{harness.free_port()}" for _ in range(16)]
+
+    def main(rank):
+        def connect(url):
+            rg.connect_group(url, url, rank=rank, world_size=2, backend="gloo")
+
+        before = log_level()
+        threads = [threading.Thread(target=connect, args=[url]) for url in urls]
+        for step in (threading.Thread.start, threading.Thread.join):
+            list(map(step, threads))
+        harness.gather_ranks()
+        return len(c10d._world.pg_names), log_level() - before
+
+    assert job.run(2, main) == [(len(urls), 0)] * 2

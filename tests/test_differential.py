@@ -1,13 +1,15 @@
-"""Random programs of torch's own calls end the same on stock groups and on ours."""
+"""Random programs of torch's own calls end, and look, the same on stock groups and on ours."""
 
 import random
 import time
 from datetime import timedelta
 
 import harness
+import observe
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 import rankgroups as rg
 from rankgroups import _core
@@ -23,19 +25,26 @@ COLLECTIVES = (
     "all_to_all",
     "barrier",
 )
+#: Every rank takes part in these.
+UPHEAVALS = ("new_default", "swap_default", "reconfigure", "fork", "observe")
 
 
 def write_program(seed):
     """Steps of (operation, group's number, a member, another member)."""
     rng, groups, steps = random.Random(seed), {0: list(range(WORLD))}, []
-    for number in range(1, 45):
-        operation = rng.choice(
-            [*COLLECTIVES, *["new_group", "exchange", "any_source"] * 2, "timeout", "destroy"]
-        )
+    for number in range(1, 60):
+        often = ["new_group", "exchange", "any_source"] * 2
+        operation = rng.choice([*COLLECTIVES, *often, *UPHEAVALS, "timeout", "destroy"])
         group = rng.choice(list(groups))
         if operation == "new_group":
             groups[number] = sorted(rng.sample(range(WORLD), rng.choice([2, 3, 6, 6, 7, 7])))
             steps.append((operation, number, groups[number], None))
+        elif operation == "swap_default":
+            whole = [index for index, ranks in groups.items() if len(ranks) == WORLD]
+            steps.append((operation, whole[-1], sorted(rng.sample(range(WORLD), 3)), None))
+        elif operation == "reconfigure" and not group and number < 40:
+            # From then on, the world's groups are left to torch.
+            continue
         elif group or operation not in ("timeout", "destroy"):
             steps.append((operation, group, *rng.sample(groups[group], 2)))
             if operation in ("timeout", "destroy"):
@@ -61,14 +70,6 @@ def collective(operation, group, root, own):
     return [tensor.tolist() for tensor in (own, spread, *boxes)]
 
 
-def fails(function):
-    try:
-        function()
-    except RuntimeError:
-        return True
-    return False
-
-
 def point_to_point(operation, number, group, first, second, own):
     rank, box, side = dist.get_rank(), torch.zeros(3), harness.side_store()
     peer = first + second - rank
@@ -87,12 +88,34 @@ def point_to_point(operation, number, group, first, second, own):
         side.wait([f"gave up {number}"])
         # On stock gloo too, a send waits out its timeout if it overtakes the news of the close.
         time.sleep(0.5)
-        return fails(lambda: dist.send(own, peer, group))
+        return observe.outcome(dist.send, own, peer, group)
     outcomes = [
-        fails(lambda: dist.irecv(box, peer, group).wait(timedelta(seconds=0.1))) for _ in range(2)
+        observe.outcome(lambda: dist.irecv(box, peer, group).wait(timedelta(seconds=0.1)))
+        for _ in range(2)
     ]
     side.set(f"gave up {number}", "")
     return outcomes, box.tolist()
+
+
+def upheaval(operation, number, group, ranks, own):
+    if operation == "new_default":
+        c10d.default_pg_timeout = timedelta(seconds=1000 + number)
+    elif operation == "swap_default":
+        usual, dist.group.WORLD = dist.group.WORLD, group
+        made = dist.new_group(ranks)
+        dist.all_reduce(own)
+        dist.group.WORLD = usual
+        return collective("all_reduce", made, 0, own) if dist.get_rank() in ranks else own.tolist()
+    elif operation == "fork":
+        return observe.in_a_child(lambda: (dist.get_rank(), len(c10d._world.pg_names)))
+    elif operation == "observe":
+        return observe.everything()
+    elif hasattr(dist, "_reconfigure") and isinstance(group, dist.ProcessGroup):
+        handles = [None] * group.size()
+        dist.all_gather_object(handles, dist._get_reconfigure_handle(group), group)
+        dist._reconfigure(number, handles, group).wait()
+        return [handle.split(":")[:4] for handle in handles]
+    return None
 
 
 def run_program(steps, rank):
@@ -106,6 +129,8 @@ def run_program(steps, rank):
         elif operation == "destroy":
             dist.barrier()
             dist.destroy_process_group(groups.pop(index))
+        elif operation in UPHEAVALS:
+            outcomes.append(upheaval(operation, number, groups[index], first, own))
         elif operation in COLLECTIVES and isinstance(groups[index], dist.ProcessGroup):
             outcomes.append(collective(operation, groups[index], first, own))
         elif operation not in COLLECTIVES:
@@ -117,25 +142,28 @@ def run_program(steps, rank):
                     point_to_point(operation, number, groups[index], first, second, own)
                 )
     dist.barrier()
-    return outcomes
+    return [*outcomes, observe.everything()]
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_program_ends_as_on_stock_torch(seed):
-    steps = write_program(seed)
+    steps, interfaces = write_program(seed), "lo,lo" if seed % 4 > 1 else "lo"
 
     def routed(rank):
         _core.PREFETCH_LIMIT = 2 if seed % 2 else 64
         rg.install()
         outcomes = run_program(steps, rank)
         report = rg.routing_report()
-        assert all(call.routed for call in (report.world, *report.calls))
+        for call in (report.world, *report.calls):
+            assert call.routed or "reconfigured" in call.reason or "in place of" in call.reason
         return outcomes
 
     def run(function, **env):
         with harness.Job() as job:
-            return job.run(WORLD, function, **env)
+            return job.run(WORLD, function, GLOO_SOCKET_IFNAME=interfaces, **env)
 
     expected = run(lambda rank: run_program(steps, rank))
     for connect in ("eager", "on_demand"):
-        assert run(routed, RANKGROUPS_CONNECT=connect) == expected
+        for ours, stocks in zip(run(routed, RANKGROUPS_CONNECT=connect), expected, strict=True):
+            for own, stock in zip(ours, stocks, strict=True):
+                assert own == stock

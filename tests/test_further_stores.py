@@ -2,7 +2,6 @@
 
 import os
 import signal
-from datetime import timedelta
 
 import harness
 import pytest
@@ -12,7 +11,6 @@ from checks import all_are, baseline, check_groups, check_sum, footprint, logged
 import rankgroups as rg
 from rankgroups import _core
 from rankgroups._call import world
-from rankgroups._torch import features
 
 SMALL = {"RANKGROUPS_RANKS_PER_STORE": "2"}
 
@@ -112,29 +110,6 @@ def test_a_bad_size_is_refused_and_the_peers_are_told(job):
 
     for error in job.run(2, main):
         assert "RANKGROUPS_RANKS_PER_STORE is '-1'" in str(error)
-
-
-@pytest.mark.skipif(not features.store_has_tls(), reason="this torch's store has no TLS")
-@pytest.mark.parametrize("given_by", ["argument", "variable"])
-def test_no_store_of_a_protected_job_answers_without_its_key(job, given_by):
-    port, key = harness.free_port(), os.urandom(32).hex()
-
-    def main(rank):
-        if given_by == "argument":
-            store = dist.TCPStore("127.0.0.1", port, None, rank == 0, tls_psk=key)
-            rg.init_dist([], store=store)
-        else:
-            os.environ["TORCH_TCPSTORE_TLS_PSK"] = key
-            rg.init_dist([], f"tcp://127.0.0.1:{port}")
-        ring(rank, 4, rg.new_group)
-        assert servers() == ([] if given_by == "argument" else [1, 3])
-        os.environ.pop("TORCH_TCPSTORE_TLS_PSK", None)
-        for server in world.current().further.servers[: rank == 0]:
-            with pytest.raises(dist.DistError):
-                dist.TCPStore(server.address, server.port, timeout=timedelta(seconds=1))
-        dist.barrier()
-
-    job.run(4, main, **SMALL)
 
 
 def test_further_stores_are_on_gloos_interface(job):

@@ -168,10 +168,20 @@ def test_a_partition_is_named_on_both_sides(hosts):
         assert "store at 10.77.0.1:29500" in far
 
 
-def test_ipv4_and_ipv6_ranks_are_both_named(hosts):
-    ranks = [hosts.rank(0, 0, 2, NAMES[0]), hosts.rank(1, 1, 2, ADDRESSES[6][0])]
+def test_ranks_that_are_given_addresses_of_different_families_are_both_named(hosts):
+    ranks = [hosts.rank(0, 0, 2, ADDRESSES[4][0], ROUTED="1")]
+    ranks.append(hosts.rank(1, 1, 2, ADDRESSES[6][0], ROUTED="1"))
     for outcome in hosts.outcomes(ranks, 2):
-        assert "rank 0 on node-a (127.0.0.1) uses IPv4 and rank 1 on node-b (fd77::2)" in outcome
+        assert outcome.startswith("PlanMismatch")
+        assert "rank 0 on node-a (10.77.0.1) uses IPv4 and rank 1 on node-b (fd77::2)" in outcome
+
+
+@pytest.mark.parametrize("own", ["10.4.0.1", "127.0.1.1"])
+def test_a_name_whose_ipv4_address_leads_nowhere_is_reached_over_ipv6(hosts, own):
+    ip("-n", hosts.spaces[0], "address", "add", "10.4.0.1/32", "dev", "wire")
+    for name, address in zip(NAMES, (own, "10.4.0.1"), strict=True):
+        (hosts.folder / f"hosts-{name}").write_text(f"{address} left\n{ADDRESSES[6][0]} left\n")
+    assert hosts.outcomes([hosts.rank(rank // 2, rank, 4, "left") for rank in range(4)], 4) == SUMS
 
 
 def test_a_store_on_loopback_cannot_be_reached_from_another_host(hosts):

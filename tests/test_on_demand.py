@@ -1,13 +1,14 @@
 """Large gloo groups are as safe as eager ones. Among six ranks, 0 and 3 are not neighbours."""
 
+import contextlib
 import os
 import signal
 import threading
 import time
-import weakref
 from datetime import timedelta
 
 import harness
+import observe
 import pytest
 import torch
 import torch.distributed as dist
@@ -222,42 +223,43 @@ def test_any_source_comes_before_any_connection_and_overtakes_nothing(job, near,
     job.run(SIZE, main)
 
 
-def test_any_source_overtakes_nothing_on_a_connection_that_has_just_come(job):
-    """Among ten ranks, neither 3 nor 5 is a neighbour of 0."""
+@EITHER_SIDE
+def test_any_source_overtakes_nothing_on_a_connection_that_is_just_coming(job, near, far):
+    def main(rank):
+        start()
+        for turn in range(30):
+            group = rg.new_group()
+            if rank == near:
+                first, second = torch.zeros(1), torch.zeros(1)
+                named = dist.irecv(first, far, group)
+                time.sleep(turn * 20e-6)
+                for work in (dist.irecv(second, None, group), named):
+                    work.wait()
+                assert (first.item(), second.item()) == (1, 2)
+            if rank == far:
+                for work in [dist.isend(torch.tensor([n]), near, group) for n in (1.0, 2.0)]:
+                    work.wait()
+            dist.barrier()
+            dist.destroy_process_group(group)
 
+    job.run(SIZE, main)
+
+
+@EITHER_SIDE
+def test_a_first_send_whose_handle_is_dropped_reaches_a_waiting_peer(job, near, far):
     def main(rank):
         group = start()
-        if rank == 0:
-            # The thread that posts deferred operations frees this tensor, and is held up there.
-            held, released = threading.Event(), threading.Event()
-            weakref.finalize(bait := torch.zeros(1), lambda: (held.set(), released.wait(30)))
-            dist.isend(bait, 3, group)
-            del bait
-            signal_to("dial 3")
-            assert held.wait(30)
-
-            first, second = torch.zeros(1), torch.zeros(1)
-            named = dist.irecv(first, 5, group)
-            signal_to("dial 5")
-            wait_for("dialled 5")
-            time.sleep(0.5)
-            unnamed = dist.irecv(second, None, group)
-            signal_to("posted")
-            unnamed.wait()
-            released.set()
-            named.wait()
-            assert (first.item(), second.item()) == (1, 2)
-        if rank in (3, 5):
-            wait_for(f"dial {rank}")
-            _unanswered = dist.isend(torch.zeros(1), 0, group, tag=1)
-            signal_to(f"dialled {rank}")
-        if rank == 5:
-            wait_for("posted")
-            for work in [dist.isend(torch.tensor([n]), 0, group) for n in (1.0, 2.0)]:
-                work.wait()
+        if rank == far:
+            work = dist.irecv(box := torch.zeros(1), near, group)
+            signal_to("waiting")
+            work.wait()
+            assert box.item() == 7
+        if rank == near:
+            wait_for("waiting")
+            dist.isend(torch.tensor([7.0]), far, group)
         dist.barrier()
 
-    job.run(10, main)
+    job.run(SIZE, main)
 
 
 def test_a_first_exchange_shows_in_the_profiler_and_has_a_future_result(job):
@@ -295,22 +297,102 @@ def test_a_first_use_yields_to_ctrl_c(job, use):
     job.run(SIZE, main, deadline=30)
 
 
-def test_work_that_is_under_way_outlives_its_group(job):
+@EITHER_SIDE
+@pytest.mark.parametrize("source", ["named", "any"])
+def test_work_that_is_under_way_outlives_its_group_and_then_frees_it(job, near, far, source):
     def main(rank):
-        group = start()
-        time.sleep(0.5 * (rank == 3))
-        box = torch.full([1], float(rank))
-        work = (
-            (dist.isend if rank else dist.irecv)(box, 3 - rank, group) if rank in (0, 3) else None
-        )
+        rg.init_dist([], connect="on_demand", timeout=60)
+        before, group, box, work = footprint(), rg.new_group(), torch.full([1], float(rank)), None
+        if rank == near:
+            work = dist.irecv(box, far if source == "named" else None, group)
+        if rank == far:
+            wait_for("destroyed")
+            work = dist.isend(box, near, group)
         dist.destroy_process_group(group)
         del group
+        if rank == near:
+            signal_to("destroyed")
         if work is not None:
             work.wait()
-            assert box.item() == 3
+            assert box.item() == far
+        del work
+        assert footprint() == before
         dist.barrier()
 
     job.run(SIZE, main)
+
+
+def test_every_survivor_can_destroy_a_group_whose_first_all_to_all_failed(job):
+    def main(rank):
+        rg.init_dist([])
+        group = rg.new_group(timeout=5)
+        harness.gather_ranks()
+        if rank == 1:
+            os._exit(0)
+        time.sleep(0.3)
+        with pytest.raises(RuntimeError, match=r"closed|refused|reset|Timed out|pair closure"):
+            dist.all_to_all_single(torch.zeros(18), torch.ones(18), group=group)
+        # By now its peers have sent data that no buffer awaits.
+        time.sleep(0.3)
+        dist.destroy_process_group(group)
+        del group
+        return footprint()
+
+    ranks = [job.start(main, rank, 18) for rank in range(18)]
+    harness.results(ranks[:1] + ranks[2:])
+
+
+def test_a_late_peer_keeps_no_socket_of_those_that_probed_it(job):
+    def main(rank):
+        rg.init_dist([], connect="on_demand")
+        time.sleep(0.5 * (rank == 11))
+        dist.all_to_all_single(torch.zeros(12), torch.ones(12))
+        store, limit = int(os.environ["MASTER_PORT"]), time.monotonic() + 30
+        while (count := sum(peer not in (None, store) for _, peer in observe.tcp_sockets())) > 11:
+            assert time.monotonic() < limit, count
+            time.sleep(0.05)
+        harness.gather_ranks()
+        return count
+
+    assert job.run(12, main) == [11] * 12
+
+
+def test_a_peer_that_comes_as_a_timeout_fires_aborts_nobody(job):
+    """gloo fails its pairs one by one, and waits for each connected one. Rank 5 comes meanwhile."""
+
+    def main(rank):
+        start()
+        for turn in range(20):
+            group = rg.new_group()
+            dist.barrier()
+            with pytest.raises(RuntimeError) if rank in (0, 5) else contextlib.nullcontext():
+                if rank == 0:
+                    dist.irecv(torch.zeros(1), 5, group, tag=1).wait(seconds(0.02))
+                if rank == 5:
+                    time.sleep(turn * 0.004)
+                    dist.isend(torch.ones(1), 0, group).wait(seconds(0.2))
+            dist.barrier()
+            dist.destroy_process_group(group)
+
+    job.run(10, main)
+
+
+@pytest.mark.parametrize(
+    ("version", "asked", "connection"),
+    [
+        ("2.9.1+cu128", "auto", "on_demand"),
+        ("2.17.0", "auto", "eager"),
+        ("2.16.0a0+git1234567", "auto", "eager"),
+        ("2.17.0", "on_demand", "on_demand"),
+    ],
+)
+def test_auto_is_eager_on_a_torch_that_has_not_been_tested(job, version, asked, connection):
+    def main(rank):
+        rg.load_native()
+        torch.__version__ = version
+        return rg.init_dist([], connect=asked).report.groups[0].connection
+
+    assert job.run(17, main) == [connection] * 17
 
 
 def test_a_transport_that_cannot_connect_late_is_asked_for_an_eager_device(job):

@@ -1,6 +1,5 @@
 """Jobs that know nothing of rankgroups, however they come to be routed."""
 
-import pickle
 import time
 from datetime import timedelta
 
@@ -11,8 +10,6 @@ import torch.distributed as dist
 from checks import all_are, check_sum, logged, raised
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed import init_process_group as imported_earlier
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import rankgroups as rg
 from rankgroups._torch import features
@@ -272,38 +269,6 @@ def test_a_bad_setting_is_named(job, variable, value):
         return [raised(start, "gloo"), raised(rg.init_dist, [])]
 
     all_are(job.run(1, main, **{variable: value})[0], rg.LayoutError, variable, repr(value))
-
-
-@pytest.mark.parametrize("loads_first", [False, True])
-@pytest.mark.parametrize("make", ["routed", "init_device_mesh"])
-def test_shards_that_stock_torch_saved_can_be_gathered(make, loads_first, tmp_path):
-    whole = torch.arange(8.0)
-
-    def mesh(function):
-        dist.new_group([0, 3])
-        return function("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-
-    def save(rank):
-        dist.init_process_group("gloo")
-        torch.save(
-            distribute_tensor(whole, mesh(init_device_mesh), [Replicate(), Shard(0)]),
-            tmp_path / str(rank),
-        )
-        dist.barrier()
-
-    def resume(rank):
-        start("gloo")
-        early = torch.load(tmp_path / str(rank), weights_only=False) if loads_first else None
-        live = mesh(init_device_mesh if make == "routed" else rg.init_device_mesh)
-        loaded = early if loads_first else torch.load(tmp_path / str(rank), weights_only=False)
-        assert torch.equal(loaded.full_tensor(), whole)
-        assert loaded.device_mesh.get_all_groups() == live.get_all_groups()
-        assert pickle.loads(pickle.dumps(live)).get_all_groups() == live.get_all_groups()
-        dist.barrier()
-
-    for function in (save, resume):
-        with harness.Job() as job:
-            job.run(4, function)
 
 
 SPAWNING = """

@@ -16,7 +16,7 @@ class BookView : public c10d::Store {
       : book_(std::move(book)), spec_(std::move(spec)), reader_(std::move(reader)) {}
 
   void set(const std::string& key, const Bytes& value) override {
-    book_->write(*spec_, key, with_clean_padding(value));
+    book_->write(*spec_, key, claim(value));
   }
   Bytes get(const std::string& key) override {
     return reader_ ? reader_(key) : book_->read(*spec_, key);
@@ -44,6 +44,11 @@ class BookView : public c10d::Store {
 
 std::string entry_name(const GlooSpec& spec, const std::string& key) {
   return spec.name + "/" + key;
+}
+
+// gloo's key is an interface and a rank, and a group's name may hold slashes too.
+std::string group_in(const std::string& entry) {
+  return entry.substr(0, entry.rfind('/', entry.rfind('/') - 1));
 }
 
 constexpr const char* kAbsent = "absent";
@@ -152,7 +157,7 @@ void AddressBook::take_in(std::string_view bundle) {
               "use a store that nothing else writes rankgroups' keys to");
   // A peer's bundle also covers its groups that this rank is not in.
   for (const auto& [entry, value] : *entries) {
-    if (groups_.contains(entry.substr(0, entry.find('/')))) {
+    if (groups_.contains(group_in(entry))) {
       known_.try_emplace(entry, expand(value));
     }
   }

@@ -1,6 +1,7 @@
 #include "batch.h"
 
 #include "on_demand.h"
+#include "own_sockets.h"
 
 namespace rankgroups {
 
@@ -14,6 +15,8 @@ struct Batch::Results {
   std::vector<BackendPtr> backends;
   // Each constructor's thread, until its backend adopts it.
   std::vector<std::thread> threads;
+  // Those of the on-demand groups.
+  std::vector<std::shared_ptr<Links>> links;
   size_t pending = 0;
   std::exception_ptr error;
 
@@ -50,11 +53,14 @@ Batch::Batch(std::vector<GlooSpec> specs, const Listen& listen, bool share_devic
   results_->threads.resize(specs.size());
   results_->pending = specs.size();
   try {
+    size_t connections = 0;
     for (size_t slot = 0; slot < specs.size(); ++slot) {
-      start(slot, std::move(specs[slot]), listen, share_device);
+      connections += start(slot, std::move(specs[slot]), listen, share_device);
     }
     book_->await_constructors(specs.size());
     results_->rethrow();
+    // The check-in may yet open a port, and a second connection to the store.
+    require_free_descriptors(connections > 0 ? connections + 2 : 0);
   } catch (...) {
     cancel();
     throw;
@@ -63,7 +69,7 @@ Batch::Batch(std::vector<GlooSpec> specs, const Listen& listen, bool share_devic
 
 Batch::~Batch() { cancel(); }
 
-void Batch::start(size_t slot, GlooSpec owned, const Listen& listen, bool share_device) {
+size_t Batch::start(size_t slot, GlooSpec owned, const Listen& listen, bool share_device) {
   using c10d::ProcessGroupGloo;
   const auto spec = std::make_shared<const GlooSpec>(std::move(owned));
   auto options = ProcessGroupGloo::Options::create(kForever);
@@ -78,9 +84,10 @@ void Batch::start(size_t slot, GlooSpec owned, const Listen& listen, bool share_
   std::shared_ptr<Links> links;
   AddressBook::Reader reader;
   if (spec->on_demand) {
-    links = links_.emplace_back(std::make_shared<Links>(book_, spec));
-    reader = std::bind_front(&Links::on_first_use, links);
+    links = results_->links.emplace_back(std::make_shared<Links>(book_, spec));
+    reader = std::bind_front(&Links::on_first_use, links.get());
   }
+  const size_t peers = links ? links->neighbours().size() : spec->ranks.size() - 1;
 
   auto construct = [=, book = book_, results = results_, store = book_->view(spec, reader)] {
     const int size = static_cast<int>(spec->ranks.size());
@@ -108,7 +115,7 @@ void Batch::start(size_t slot, GlooSpec owned, const Listen& listen, bool share_
   };
   if (!blocks) {
     construct();
-    return;
+    return peers * eager.size();
   }
   std::lock_guard lock(results_->mutex);
   results_->threads[slot] = std::thread([job = std::optional(std::move(construct))]() mutable {
@@ -118,6 +125,7 @@ void Batch::start(size_t slot, GlooSpec owned, const Listen& listen, bool share_
       owner->work();
     }
   });
+  return peers * eager.size();
 }
 
 std::vector<BackendPtr> Batch::connect(const std::vector<std::string_view>& bundles,
@@ -127,11 +135,12 @@ std::vector<BackendPtr> Batch::connect(const std::vector<std::string_view>& bund
   TORCH_CHECK(results.stage == Results::Stage::kParked, "the call was cancelled");
   book_->open(bundles, std::move(remote));
   results.stage = Results::Stage::kConnecting;
+  const auto on_demand = results.links;
   lock.unlock();
-  for (const auto& links : links_) {
+  for (const auto& links : on_demand) {
     links->dial_neighbours();
   }
-  for (const auto& links : links_) {
+  for (const auto& links : on_demand) {
     links->await_neighbours();
   }
   lock.lock();
@@ -141,6 +150,7 @@ std::vector<BackendPtr> Batch::connect(const std::vector<std::string_view>& bund
   }
   TORCH_CHECK(results.stage == Results::Stage::kConnecting, "the call was cancelled");
   results.stage = Results::Stage::kOver;
+  results.links.clear();
   return std::move(results.backends);
 }
 
@@ -152,12 +162,13 @@ void Batch::cancel() {
   }
   // The backends die here: one that died on a constructor's thread might have to join itself.
   const auto backends = std::move(results_->backends);
+  const auto on_demand = std::move(results_->links);
   auto threads = std::move(results_->threads);
   lock.unlock();
 
   book_->cancel();
   const bool connecting = stage == Results::Stage::kConnecting;
-  for (const auto& links : links_) {
+  for (const auto& links : on_demand) {
     links->cancel();
   }
   for (auto& thread : threads) {

@@ -27,12 +27,11 @@ class Batch {
  private:
   struct Results;
 
-  void start(size_t slot, GlooSpec spec, const Listen& listen, bool share_device);
+  // Returns how many connections the group makes in this call.
+  size_t start(size_t slot, GlooSpec spec, const Listen& listen, bool share_device);
 
   const std::shared_ptr<AddressBook> book_ = std::make_shared<AddressBook>();
   const std::shared_ptr<Results> results_;
-  // Those of the on-demand groups.
-  std::vector<std::shared_ptr<Links>> links_;
 };
 
 }  // namespace rankgroups

@@ -31,7 +31,7 @@ class ForwardedWork : public c10d::Work {
   uint64_t getSequencenumber() const override { return work_->getSequencenumber(); }
   RANKGROUPS_FORWARD_NEWER_WORK_METHODS(work_)
 
- private:
+ protected:
   const WorkPtr work_;
 };
 

@@ -1,14 +1,18 @@
 #include "lean_gloo.h"
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
 #include "devices.h"
 #include "forwarded_work.h"
+#include "listener.h"
 
 namespace rankgroups {
 namespace {
 
 class TimedExchange : public ForwardedWork {
  public:
-  TimedExchange(WorkPtr work, Millis timeout) : ForwardedWork(std::move(work)), timeout_(timeout) {}
+  TimedExchange(WorkPtr work, Millis timeout, std::shared_ptr<void> connections)
+      : ForwardedWork(std::move(work)), timeout_(timeout), connections_(std::move(connections)) {}
 
   bool wait(Millis asked) override {
     return ForwardedWork::wait(asked == kNoTimeout ? timeout_ : asked);
@@ -16,6 +20,28 @@ class TimedExchange : public ForwardedWork {
 
  private:
   const Millis timeout_;
+  const std::shared_ptr<void> connections_;
+};
+
+// gloo is constructed with a timeout of a year, and would wait so long for a peer's address.
+class ImpatientStore : public c10d::PrefixStore {
+ public:
+  ImpatientStore(const StorePtr& store, Millis patience)
+      : PrefixStore("cpu/", store), patience_(patience) {}
+
+  using PrefixStore::set;
+  using PrefixStore::wait;
+
+  void set(const std::string& key, const Bytes& value) override {
+    PrefixStore::set(key, claim(value));
+  }
+
+  void wait(const std::vector<std::string>& keys, const Millis& timeout) override {
+    PrefixStore::wait(keys, std::min(timeout, patience_));
+  }
+
+ private:
+  const Millis patience_;
 };
 
 }  // namespace
@@ -35,10 +61,12 @@ LeanGloo::LeanGloo(const StorePtr& store, int rank, int size,
 BackendPtr gloo_without_exchange(const StorePtr& store, int rank, int size,
                                  const std::vector<std::string>& interfaces, bool lazy,
                                  Millis patience, Millis timeout) {
-  auto options = LeanGloo::Options::create(patience);
+  auto options = LeanGloo::Options::create(lazy ? patience : kForever);
   options->devices = new_devices({interfaces, ""}, lazy);
   options->threads = 2 * static_cast<int>(options->devices.size());
-  auto backend = c10::make_intrusive<LeanGloo>(store, rank, size, options);
+  const auto own = c10::make_intrusive<ImpatientStore>(store, patience);
+  auto backend = c10::make_intrusive<LeanGloo>(own, rank, size, options);
+  backend->set_store(store);
   backend->start_with_timeout(timeout);
   backend->add_worker();
   return backend;
@@ -49,20 +77,37 @@ void LeanGloo::start_with_timeout(Millis timeout) {
   setTimeout(timeout);
 }
 
+WorkPtr LeanGloo::timed(WorkPtr exchange, std::shared_ptr<void> connections) const {
+  return c10::make_intrusive<TimedExchange>(std::move(exchange), exchange_timeout_,
+                                            std::move(connections));
+}
+
 WorkPtr LeanGloo::send(Tensors& tensors, int peer, int tag) {
-  return c10::make_intrusive<TimedExchange>(ProcessGroupGloo::send(tensors, peer, tag),
-                                            exchange_timeout_);
+  return timed(ProcessGroupGloo::send(tensors, peer, tag));
 }
 
 WorkPtr LeanGloo::recv(Tensors& tensors, int peer, int tag) {
-  return c10::make_intrusive<TimedExchange>(ProcessGroupGloo::recv(tensors, peer, tag),
-                                            exchange_timeout_);
+  return timed(ProcessGroupGloo::recv(tensors, peer, tag));
 }
 
 WorkPtr LeanGloo::recvAnysource(Tensors& tensors, int tag) {
-  return c10::make_intrusive<TimedExchange>(ProcessGroupGloo::recvAnysource(tensors, tag),
-                                            exchange_timeout_);
+  return timed(ProcessGroupGloo::recvAnysource(tensors, tag));
 }
+
+#if RANKGROUPS_CAN_RECONFIGURE
+void LeanGloo::set_store(const StorePtr& store) {
+  c10dStore_ = c10::make_intrusive<c10d::PrefixStore>("cpu/", store);
+}
+
+WorkPtr LeanGloo::reconfigure(const c10d::ReconfigureOptions& options) {
+  auto work = ProcessGroupGloo::reconfigure(options);
+  // The new connections have a timeout of their own.
+  exchange_timeout_ = kNoTimeout;
+  return work;
+}
+#else
+void LeanGloo::set_store(const StorePtr&) {}
+#endif
 
 void LeanGloo::adopt(std::thread thread) {
   std::lock_guard lock(workMutex_);

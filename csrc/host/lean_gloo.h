@@ -28,6 +28,12 @@ class LeanGloo : public c10d::ProcessGroupGloo {
   WorkPtr recv(Tensors&, int peer, int tag) override;
   WorkPtr recvAnysource(Tensors&, int tag) override;
 
+  // The group's store, for torch to meet new members in. The constructor's serves it alone.
+  void set_store(const StorePtr& store);
+#if RANKGROUPS_CAN_RECONFIGURE
+  WorkPtr reconfigure(const c10d::ReconfigureOptions&) override;
+#endif
+
   // Starts a worker, if one is called for and there is room for it.
   void add_worker();
 
@@ -52,6 +58,10 @@ class LeanGloo : public c10d::ProcessGroupGloo {
   WorkPtr reduce(Tensors&, const c10d::ReduceOptions&) override;
   WorkPtr scatter(Tensors&, TensorLists&, const c10d::ScatterOptions&) override;
 
+ protected:
+  // Gives a send or a receive its timeout. It holds `connections` for as long as it lives.
+  WorkPtr timed(WorkPtr exchange, std::shared_ptr<void> connections = {}) const;
+
  private:
   LeanGloo(const StorePtr& store, int rank, int size, const c10::intrusive_ptr<Options>& options,
            int most_workers);
@@ -66,7 +76,8 @@ class LeanGloo : public c10d::ProcessGroupGloo {
   std::atomic<bool> has_all_workers_ = false;
 };
 
-// A backend that meets its peers in `store` as torch's own does, and waits `patience` for each.
+// A backend that meets its peers in the group's `store` as torch's own does, and waits `patience`
+// for each.
 BackendPtr gloo_without_exchange(const StorePtr& store, int rank, int size,
                                  const std::vector<std::string>& interfaces, bool lazy,
                                  Millis patience, Millis timeout);

@@ -1,251 +1,268 @@
 #include "links.h"
 
 #include <c10/util/ScopeExit.h>
+#include <sys/epoll.h>
 
 namespace rankgroups {
 namespace {
-
-namespace tcp = gloo::transport::tcp;
 
 // Whether this thread is in `Links::pair`, as opposed to a collective that reached a peer itself.
 thread_local bool first_use_is_ours = false;
 
 std::string gloo_key(Links::Key key) { return c10::str(key.first, "/", key.second); }
 
-// gloo exports no accessor, so the place is found in a socket made for the purpose. It holds -1
-// once the socket has been handed over.
-int descriptor_of(const tcp::Socket& socket) {
-  static const auto index = [] {
-    constexpr int kMarker = -20261;
-    alignas(std::max_align_t) static char storage[sizeof(tcp::Socket)];
-    const auto* words = reinterpret_cast<const int*>(new (storage) tcp::Socket(kMarker));
-    return std::find(words, words + sizeof storage / sizeof(int), kMarker) - words;
-  }();
-  return reinterpret_cast<const int*>(&socket)[index];
-}
-
 }  // namespace
+
+Links::Links(std::shared_ptr<AddressBook> book, std::shared_ptr<const GlooSpec> spec)
+    : book_(std::move(book)),
+      spec_(std::move(spec)),
+      fetcher_(std::make_shared<Fetcher>(book_, spec_)) {
+  require_known_transport();
+}
 
 void Links::attach(std::vector<ContextPtr> contexts) {
   contexts_ = std::move(contexts);
-  for (size_t index = 0; index < contexts_.size(); ++index) {
-    own_pairs_.push_back(&pair({index, spec_->index}));
+  for (size_t interface = 0; interface < contexts_.size(); ++interface) {
+    own_pairs_.push_back(&pair({interface, spec_->index}));
+  }
+  for (size_t interface = 0; interface < contexts_.size(); ++interface) {
+    expect_probe(interface);
   }
 }
 
-void Links::release() {
-  std::unique_lock lock(mutex_);
-  released_ = true;
+void Links::close() {
+  if (std::lock_guard lock(mutex_); std::exchange(phase_, Phase::kClosed) == Phase::kClosed) {
+    return;
+  }
   changed_.notify_all();
-  if (!watching_) {
-    lock.unlock();
-    drop_contexts();
+  fetcher_->stop();
+  if (watcher_.joinable()) {
+    watcher_.join();
+  }
+  // gloo would stop its I/O thread first, which never ends while a pair has unread data.
+  {
+    std::list<KeptAwake> awake;
+    for (const auto& context : contexts_) {
+      awake.emplace_back(device_of(*context));
+    }
+    fail_all("the group has been destroyed");
+  }
+  for (const auto& context : contexts_) {
+    device_of(*context).shutdown();
   }
 }
 
-void Links::drop_contexts() {
-  // They die outside the locks, since that joins the I/O thread.
-  std::vector<ContextPtr> contexts;
-  std::scoped_lock locks(arrival_mutex_, mutex_);
-  contexts.swap(contexts_);
-}
-
-void Links::dial_neighbours() {
-  const int size = static_cast<int>(spec_->ranks.size());
-  std::vector<int> peers;
-  for (int distance = 1; distance < size; distance *= 2) {
-    peers.push_back((spec_->index + distance) % size);
-    peers.push_back((spec_->index + size - distance) % size);
+std::vector<int> Links::neighbours() const {
+  std::set<int> peers;
+  for (int distance = 1; distance < size(); distance *= 2) {
+    peers.insert({(spec_->index + distance) % size(), (spec_->index + size() - distance) % size()});
   }
-  auto pending = start(peers);
-  std::lock_guard lock(mutex_);
-  neighbours_ = std::move(pending);
+  return {peers.begin(), peers.end()};
 }
 
 void Links::await_neighbours() {
-  const auto in = [&](State state) {
-    return [=, this](Key key) { return links_.at(key).state == state; };
+  const auto in = [](State state) {
+    return [state](const auto& entry) { return entry.second.state == state; };
   };
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] {
-    return cancelled_ || std::ranges::all_of(neighbours_, in(State::kConnected)) ||
-           std::ranges::any_of(neighbours_, in(State::kFailed));
+    return phase_ != Phase::kStarting || std::ranges::all_of(links_, in(State::kOpen)) ||
+           std::ranges::any_of(links_, in(State::kFailed));
   });
-  TORCH_CHECK(!cancelled_, "the call was cancelled");
-  const auto failed = std::ranges::find_if(neighbours_, in(State::kFailed));
-  lock.unlock();
-  try {
-    if (std::lock_guard arrival(arrival_mutex_);
-        failed != neighbours_.end() && !contexts_.empty()) {
-      pair(*failed).throwIfException();
-    }
-  } catch (const std::exception& error) {
-    TORCH_CHECK(false, "cannot connect to ", name(*failed), ": ", without_backtrace(error));
+  TORCH_CHECK(phase_ == Phase::kStarting, "the call was cancelled");
+  if (const auto failed = std::ranges::find_if(links_, in(State::kFailed));
+      failed != links_.end()) {
+    const auto key = failed->first;
+    lock.unlock();
+    TORCH_CHECK(false, "cannot connect to ", name(key), ": ",
+                failure_of(*contexts_[key.first], pair(key)).value_or(closed_by(key)));
   }
+  phase_ = Phase::kRunning;
 }
 
 void Links::cancel() {
   std::lock_guard lock(mutex_);
-  cancelled_ = true;
+  phase_ = std::max(phase_, Phase::kFailed);
   changed_.notify_all();
 }
 
 Bytes Links::on_first_use(const std::string& text) {
   const Key key{std::stoul(text), std::stoi(text.substr(text.find('/') + 1))};
   std::lock_guard lock(mutex_);
-  TORCH_CHECK(!contexts_.empty(), "the group has been destroyed");
-  own_pairs_[key.first]->throwIfException();
   auto& link = links_[key];
+  if (const auto reason = phase_ == Phase::kStarting ? std::nullopt : failure(key.first);
+      reason || phase_ >= Phase::kFailed) {
+    link.state = State::kFailed;
+    throw std::runtime_error(reason.value_or("the group has failed or been destroyed"));
+  }
   // The higher rank dials, so that a root at rank 0 reads no address.
-  link.must_dial = spec_->index > key.second;
-  if (!link.must_dial) {
-    device(key).connectAsListener(tcp::Address({}, key.second), kForever, on_arrival(key));
-  } else if (!look_up(key, link)) {
-    watch(key);
+  if (spec_->index < key.second) {
+    device_of(*contexts_[key.first])
+        .connectAsListener(tcp::Address({}, key.second), kForever, on_arrival(key));
+  } else {
+    link.state = State::kUnaddressed;
+    look_up(key, link);
   }
   if (!first_use_is_ours) {
     const auto timeout = contexts_[key.first]->getTimeout();
     requirements_.push_back({{key}, {}, timeout, Clock::now() + timeout});
     link.awaited = true;
+  }
+  if (link.awaited || link.state == State::kUnaddressed) {
     watch(key);
   }
   return never_dialled(book_->find(*spec_, gloo_key({key.first, spec_->index})).value());
 }
 
-bool Links::look_up(Key key, Link& link) {
+// Dials if that falls to this side. Without the address, it asks the store once.
+void Links::look_up(Key key, Link& link) {
   try {
     if (const auto published = link.address ? std::nullopt : book_->find(*spec_, gloo_key(key))) {
       link.address = listener_in(*published);
     }
-    if (link.address && std::exchange(link.must_dial, false)) {
-      device(key).connectAsInitiator(tcp::Address(*link.address, spec_->index), spec_->index,
-                                     static_cast<int>(spec_->ranks.size()), kForever,
-                                     on_arrival(key));
+    if (link.address && link.state == State::kUnaddressed) {
+      device_of(*contexts_[key.first])
+          .connectAsInitiator(tcp::Address(*link.address, spec_->index), spec_->index, size(),
+                              kForever, on_arrival(key));
+      link.state = State::kConnecting;
+    }
+    if (!link.address && !std::exchange(link.fetched, true)) {
+      fetcher_->fetch(key.second, [this, key](const std::string& failure) {
+        std::lock_guard lock(mutex_);
+        links_.at(key).error = failure;
+        watch(key);
+      });
     }
   } catch (const std::exception& error) {
     link.error = without_backtrace(error);
-    link.fetching = true;
-    return false;
   }
-  return link.address.has_value();
 }
 
 tcp::Device::Callback Links::on_arrival(Key key) {
-  return std::bind_front(&Links::arrive, shared_from_this(), key);
+  return [this, key](SocketPtr socket, const tcp::Error& error) {
+    arrive(key, std::move(socket), error);
+  };
 }
 
-// On gloo's I/O thread.
-void Links::arrive(Key key, std::shared_ptr<tcp::Socket> socket, const tcp::Error& error) {
-  // gloo keeps a socket that it is not given open, but the peer must learn that this side has
-  // failed.
-  const auto hang_up = c10::make_scope_exit([&] { shutdown(descriptor_of(*socket), SHUT_RDWR); });
-  std::lock_guard arrival(arrival_mutex_);
-  if (std::lock_guard lock(mutex_);
-      contexts_.empty() || failed_ || links_.at(key).state != State::kPending) {
-    return;
-  }
-  auto state = State::kConnected;
-  try {
-    auto& target = pair(key);
-    // What a peer asked for before it gave up is still there to be read, and must not be answered.
-    if (has_hung_up(descriptor_of(*socket))) {
-      target.signalExceptionExternal(closed_by(key));
+void Links::arrive(Key key, SocketPtr socket, const tcp::Error& error) {
+  auto& target = pair(key);
+  auto& device = device_of(*contexts_[key.first]);
+  const int descriptor = descriptor_of(*socket);
+  std::lock_guard lock(mutex_);
+  auto& link = links_.at(key);
+  const bool is_wanted = link.is_pending() && phase_ < Phase::kFailed;
+  // What a dialler asked for before it gave up is still there to be read, and must not be answered.
+  if (is_wanted && !(spec_->index < key.second && has_hung_up(descriptor))) {
+    try {
+      target.connectCallback(socket, error);
+    } catch (const std::exception& failure) {
+      link.error = failure.what();
     }
-    target.throwIfException();
-    target.connectCallback(socket, error);
-    target.throwIfException();
-  } catch (const std::exception&) {
-    state = State::kFailed;
   }
-  {
-    std::lock_guard lock(mutex_);
-    links_.at(key).state = state;
-    // While the neighbours come, only the last one is worth waking a thread for.
-    const auto is_pending = [&](Key other) { return links_.at(other).state == State::kPending; };
-    if (!watching_ && state == State::kConnected && std::ranges::any_of(neighbours_, is_pending)) {
-      return;
+  if (descriptor_of(*socket) >= 0) {
+    // The peer must learn that this side has failed.
+    shutdown(descriptor, SHUT_RDWR);
+    spares_.keep(device, std::move(socket));
+    if (is_wanted) {
+      link.error = link.error.empty() ? closed_by(key) : link.error;
+      watch(key);
     }
-    news_ = true;
+  } else if (phase_ == Phase::kStarting) {
+    link.state = State::kOpen;
+    // Only the last neighbour is worth waking a thread for.
+    if (std::ranges::none_of(links_, [](const auto& entry) { return entry.second.is_pending(); })) {
+      changed_.notify_all();
+    }
+  } else {
+    link.pair = &target;
+    link.state = State::kArrived;
+    device.registerDescriptor(descriptor, EPOLLIN, &link);
+    watch(key);
   }
-  if (posts_on_arrival_) {
-    // This thread has not yet read what the peer offers.
-    post_backlog(key);
-  }
-  changed_.notify_all();
+}
+
+void Links::Link::handleEvents(tcp::Loop& loop, int events) {
+  state == State::kOpen ? pair->handleEvents(loop, events) : std::this_thread::yield();
+}
+
+// A probe gives the group's size where a peer gives its rank.
+void Links::expect_probe(size_t interface) {
+  const auto on_probe = [this, interface](SocketPtr socket, const tcp::Error&) {
+    expect_probe(interface);
+    if (failure(interface)) {
+      shutdown(descriptor_of(*socket), SHUT_RDWR);
+    }
+    spares_.keep(device_of(*contexts_[interface]), std::move(socket));
+  };
+  device_of(*contexts_[interface]).connectAsListener(tcp::Address({}, size()), kForever, on_probe);
 }
 
 std::vector<Links::Key> Links::start(const std::vector<int>& peers) {
-  std::vector<Key> pending;
-  // A call can be cancelled, and its backends freed, while it is starting its connections.
-  std::lock_guard arrival(arrival_mutex_);
-  for (size_t index = 0; index < contexts_.size(); ++index) {
+  std::vector<Key> keys;
+  for (size_t interface = 0; interface < contexts_.size(); ++interface) {
     for (const int peer : peers) {
-      pair({index, peer});
-      std::lock_guard lock(mutex_);
-      const auto link = links_.find({index, peer});
-      if (link != links_.end() && link->second.state != State::kConnected) {
-        pending.push_back(link->first);
+      pair({interface, peer});
+      if (!has_opened({interface, peer})) {
+        keys.emplace_back(interface, peer);
       }
     }
   }
-  return pending;
+  return keys;
 }
 
-void Links::require(std::vector<Key> keys, WorkPtr collective, Millis timeout) {
+void Links::require(std::vector<Key> keys, c10d::Work& collective, Millis timeout) {
+  // The watcher holds no work: freeing a tensor takes the GIL, whose holder may be joining it.
+  const auto has_ended = std::make_shared<std::atomic<bool>>(false);
+  collective.getFuture()->addCallback([has_ended](c10::ivalue::Future&) { *has_ended = true; });
   std::lock_guard lock(mutex_);
   for (const auto& key : keys) {
     links_.at(key).awaited = true;
     watch(key);
   }
-  requirements_.push_back(
-      {std::move(keys), std::move(collective), timeout, Clock::now() + timeout});
+  requirements_.push_back({std::move(keys), has_ended, timeout, Clock::now() + timeout});
 }
 
 bool Links::is_behind(Key key) {
-  own_pairs_[key.first]->throwIfException();
-  pair(key).throwIfException();
-  std::lock_guard lock(mutex_);
-  const auto& link = links_.at(key);
-  return link.state == State::kPending || !link.backlog.empty();
+  pair(key);
+  if (std::lock_guard lock(mutex_); links_.at(key).is_settled()) {
+    return false;
+  }
+  if (const auto reason = failure(key.first)) {
+    throw std::runtime_error(*reason);
+  }
+  return true;
 }
 
 void Links::defer(Key key, Deferred operation) {
-  std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   auto& link = links_.at(key);
+  if (link.is_settled()) {
+    lock.unlock();
+    operation.post();
+    return;
+  }
   link.backlog.push_back(std::move(operation));
   link.awaited = true;
   watch(key);
 }
 
-void Links::keep_receives_in_order() {
-  posts_on_arrival_ = true;
-  // A connection that has already come may still be waiting for the watcher.
-  std::vector<Key> behind;
-  {
-    std::lock_guard lock(mutex_);
-    for (const auto& [key, link] : links_) {
-      if (link.state != State::kPending && !link.backlog.empty()) {
-        behind.push_back(key);
-      }
-    }
-  }
-  for (const auto& key : behind) {
-    post_backlog(key);
-  }
+void Links::adopt(WorkPtr work) {
+  std::lock_guard lock(mutex_);
+  adopted_.push_back(std::move(work));
 }
 
 bool Links::await(const std::vector<Key>& keys, Millis timeout) {
-  const auto is_pending = [&](Key key) { return links_.at(key).state == State::kPending; };
+  const auto is_settled = [&](Key key) { return links_.at(key).is_settled(); };
   std::unique_lock lock(mutex_);
-  return changed_.wait_for(lock, timeout, [&] { return std::ranges::none_of(keys, is_pending); });
+  return changed_.wait_for(lock, timeout, [&] { return std::ranges::all_of(keys, is_settled); });
 }
 
-bool Links::has_connected(Key key) {
+bool Links::has_opened(Key key) {
   std::lock_guard lock(mutex_);
-  return links_.at(key).state == State::kConnected;
+  return links_.at(key).state == State::kOpen;
 }
 
-// Never throws. The first call for a peer starts the connection, unless the context has failed.
+// Never throws. The first call for a peer starts the link, unless the group has failed.
 tcp::Pair& Links::pair(Key key) {
   const auto& context = contexts_[key.first];
   first_use_is_ours = true;
@@ -259,8 +276,8 @@ tcp::Pair& Links::pair(Key key) {
   }
 }
 
-tcp::Device& Links::device(Key key) {
-  return *reinterpret_cast<tcp::Device*>(contexts_[key.first]->getDevice().get());
+std::optional<std::string> Links::failure(size_t interface) {
+  return failure_of(*contexts_[interface], *own_pairs_[interface]);
 }
 
 std::string Links::closed_by(Key key) const {

@@ -1,132 +1,157 @@
-// The connections of one on-demand group.
+// The owner of one on-demand group's connections.
 #pragma once
 
-#include <gloo/transport/tcp.h>
-
-#include <deque>
-#include <list>
 #include <map>
 #include <set>
+#include <thread>
 
-#include "address_book.h"
+#include "fetcher.h"
 #include "listener.h"
+#include "transport.h"
 
 namespace rankgroups {
 
-using ContextPtr = std::shared_ptr<gloo::Context>;
-
 // gloo's own lazy connections block their caller, ignore its timeout, and abort the process if a
 // peer comes after the group has failed. So gloo is told only to wait, and this class makes each
-// connection through gloo's device and hands it over if the pair is still sound.
+// connection through gloo's device and hands it over.
 //
-// While anything waits for a connection, one thread watches over it (links_watch.cpp).
-class Links : public std::enable_shared_from_this<Links> {
+// The backend and each send or receive hold it, and the last to let go closes every connection. No
+// thread or callback holds it. While a link is not open, one thread watches it (links_watch.cpp).
+class Links {
  public:
   // An interface's index, and a peer's group rank.
   using Key = std::pair<size_t, int>;
 
   // A send or receive whose buffer has not been given to gloo yet.
   struct Deferred {
-    WorkPtr work;
-    gloo::transport::tcp::UnboundBuffer* buffer;
+    tcp::UnboundBuffer* buffer;
     std::function<void()> post;
   };
 
-  Links(std::shared_ptr<AddressBook> book, std::shared_ptr<const GlooSpec> spec)
-      : book_(std::move(book)), spec_(std::move(spec)) {}
+  Links(std::shared_ptr<AddressBook> book, std::shared_ptr<const GlooSpec> spec);
+  ~Links() { close(); }
 
   void attach(std::vector<ContextPtr> contexts);
-  // The backend is going. The contexts go once nothing waits for a connection.
-  void release();
+  // Fails what is pending, and ends the watcher and gloo's I/O threads.
+  void close();
 
   // The peers at each power-of-two distance: all that a ring, a barrier or a broadcast talks to.
-  void dial_neighbours();
+  std::vector<int> neighbours() const;
+  void dial_neighbours() { start(neighbours()); }
   void await_neighbours();
   void cancel();
 
   // Stands in for gloo's read of a peer's address. Starts the connection, and never blocks.
   Bytes on_first_use(const std::string& gloo_key);
 
-  // Starts the connections to these peers, and returns those that are not there yet.
+  // Starts the links to these peers, and returns those that are not open.
   std::vector<Key> start(const std::vector<int>& peers);
   // Fails the group unless these come within `timeout`, or the collective ends without them.
-  void require(std::vector<Key> keys, WorkPtr collective, Millis timeout);
+  void require(std::vector<Key> keys, c10d::Work& collective, Millis timeout);
 
-  // Whether a send or receive has to be deferred. Starts the connection if need be.
+  // Whether a send or receive has to be deferred. Starts the link if need be.
   bool is_behind(Key key);
+  // Posts it when the link opens, or fails it. Its buffer must live until then.
   void defer(Key key, Deferred operation);
-  // A receive from any source is about to be posted, which must not overtake deferred ones.
-  void keep_receives_in_order();
+  // Keeps a deferred operation that the program has dropped before its end.
+  void adopt(WorkPtr work);
 
-  // Whether none of these is pending within the time given.
+  // Whether each of these has opened or failed within the time given.
   bool await(const std::vector<Key>& keys, Millis timeout);
-  bool has_connected(Key key);
+  bool has_opened(Key key);
   std::string name(Key key) const;
 
  private:
   using Clock = std::chrono::steady_clock;
-  enum class State { kPending, kConnected, kFailed };
 
-  struct Link {
-    State state = State::kPending;
-    Clock::time_point started = Clock::now();
-    // Whether this side has yet to dial, for want of the peer's address.
-    bool must_dial = false;
-    bool awaited = false, fetching = false;
+  // The group's. Each state leads only to later ones.
+  enum class Phase {
+    // Nothing has run on it yet, so gloo cannot have failed it.
+    kStarting,
+    kRunning,
+    kFailed,
+    kClosed,
+  };
+
+  // A link's. Each leads only to later ones.
+  enum class State {
+    // This side has to dial, and lacks the peer's address.
+    kUnaddressed,
+    kConnecting,
+    // The pair has the socket, but gloo may not read it: the pair may have failed just before, and
+    // the peer's first message must not overtake deferred receives.
+    kArrived,
+    kOpen,
+    kFailed,
+  };
+
+  // From its arrival on, it stands between the I/O thread and the pair.
+  struct Link : tcp::Handler {
+    void handleEvents(tcp::Loop& loop, int events) override;
+    bool is_pending() const { return state < State::kArrived; }
+    bool is_settled() const { return state > State::kArrived; }
+
+    std::atomic<State> state = State::kConnecting;
+    tcp::Pair* pair = nullptr;
+    const Clock::time_point started = Clock::now();
+    bool awaited = false, fetched = false;
     // Why the peer's address could not be read or dialled.
     std::string error;
     std::optional<sockaddr_storage> address;
     std::optional<Probe> probe;
-    // The first may be being posted.
     std::deque<Deferred> backlog;
   };
 
   struct Requirement {
     std::vector<Key> keys;
-    WorkPtr collective;
+    std::shared_ptr<std::atomic<bool>> has_ended;
     Millis timeout;
     Clock::time_point deadline;
   };
 
-  gloo::transport::tcp::Pair& pair(Key key);
-  gloo::transport::tcp::Device& device(Key key);
-  gloo::transport::tcp::Device::Callback on_arrival(Key key);
-  void arrive(Key key, std::shared_ptr<gloo::transport::tcp::Socket> socket,
-              const gloo::transport::tcp::Error& error);
+  // Not under `mutex_`, which gloo takes inside its own lock on a context's pairs.
+  tcp::Pair& pair(Key key);
+  // Whether gloo or this class has failed the group.
+  std::optional<std::string> failure(size_t interface);
   std::string closed_by(Key key) const;
-  void drop_contexts();
+  int size() const { return static_cast<int>(spec_->ranks.size()); }
 
-  // These need `mutex_`.
-  bool look_up(Key key, Link& link);
+  // On gloo's I/O threads.
+  tcp::Device::Callback on_arrival(Key key);
+  void arrive(Key key, SocketPtr socket, const tcp::Error& error);
+  void expect_probe(size_t interface);
+
+  // Under `mutex_`.
+  void look_up(Key key, Link& link);
   void watch(Key key);
 
+  // On the watcher, which alone settles a link once the group runs.
   void run_watcher();
-  bool tend(Key key, size_t& probes);
+  bool tend(Key key, std::optional<std::string> failure, size_t& probes);
+  std::optional<std::string> hopeless(Key key, Link& link, size_t& probes);
+  void open(std::unique_lock<std::mutex>& lock, Link& link);
+  void fail(Link& link, const std::exception_ptr& error);
   void tend_requirements();
-  void fetch_addresses();
-  void post_backlog(Key key);
-  void fail(Key key, const std::string& reason);
   void fail_all(const std::string& reason);
 
   const std::shared_ptr<AddressBook> book_;
   const std::shared_ptr<const GlooSpec> spec_;
+  const std::shared_ptr<Fetcher> fetcher_;
   std::vector<ContextPtr> contexts_;
   // This rank's own pair in each. It never connects, but fails with its context.
-  std::vector<gloo::transport::tcp::Pair*> own_pairs_;
-  std::vector<Key> neighbours_;
-  std::atomic<bool> posts_on_arrival_ = false;
+  std::vector<tcp::Pair*> own_pairs_;
+  SpareSockets spares_;
 
-  // Lock in this order. gloo's lock on a context's pairs comes just before `mutex_`, and its I/O
-  // thread takes all of them.
-  std::mutex arrival_mutex_, posting_mutex_, mutex_;
+  // The I/O threads take it, so its holder may lock no pair that has a socket.
+  std::mutex mutex_;
   std::condition_variable changed_;
+  Phase phase_ = Phase::kStarting;
   std::map<Key, Link> links_;
   std::set<Key> watched_;
   std::list<Requirement> requirements_;
-  // Posted, and left for the watcher to free: freeing a tensor may take the GIL.
-  std::vector<WorkPtr> spent_;
-  std::deque<Key> to_fetch_;
-  bool watching_ = false, news_ = false, failed_ = false, cancelled_ = false, released_ = false;
+  std::vector<WorkPtr> adopted_;
+  std::thread watcher_;
+  bool watching_ = false, news_ = false;
 };
 
 }  // namespace rankgroups

@@ -1,7 +1,5 @@
-// The thread that runs while something waits for a connection. It posts deferred operations,
-// enforces collectives' timeouts, and notices peers that have gone.
-#include <thread>
-
+// The thread that runs while a link is not open. It opens and fails links, posts deferred
+// operations, enforces collectives' timeouts, and notices peers that have gone.
 #include "links.h"
 
 namespace rankgroups {
@@ -16,187 +14,165 @@ constexpr size_t kNamedPeers = 8;
 }  // namespace
 
 void Links::watch(Key key) {
+  if (phase_ == Phase::kClosed) {
+    return;
+  }
   watched_.insert(key);
   news_ = true;
   changed_.notify_all();
-  if (!std::exchange(watching_, true)) {
-    std::thread(&Links::run_watcher, shared_from_this()).detach();
+  if (!watching_) {
+    if (watcher_.joinable()) {
+      watcher_.join();
+    }
+    watcher_ = std::thread(&Links::run_watcher, this);
+    watching_ = true;
   }
 }
 
 void Links::run_watcher() {
+  const auto has_work = [&] {
+    return phase_ != Phase::kClosed && !(watched_.empty() && requirements_.empty());
+  };
   std::unique_lock lock(mutex_);
-  while (!watched_.empty() || !requirements_.empty()) {
+  while (has_work()) {
     news_ = false;
     const auto keys = std::exchange(watched_, {});
     lock.unlock();
+    std::vector<std::optional<std::string>> failures;
+    for (size_t interface = 0; interface < contexts_.size(); ++interface) {
+      failures.push_back(failure(interface));
+    }
     std::vector<Key> unsettled;
     size_t probes = 0;
-    std::ranges::copy_if(keys, std::back_inserter(unsettled),
-                         [&](Key key) { return tend(key, probes); });
+    for (const auto& key : keys) {
+      if (tend(key, failures[key.first], probes)) {
+        unsettled.push_back(key);
+      }
+    }
     tend_requirements();
 
     lock.lock();
     watched_.insert(unsettled.begin(), unsettled.end());
-    auto spent = std::exchange(spent_, {});
-    lock.unlock();
-    spent.clear();
-    lock.lock();
-    if (!watched_.empty() || !requirements_.empty()) {
-      changed_.wait_for(lock, kLook, [&] { return news_; });
-    }
+    changed_.wait_for(lock, kLook, [&] { return news_ || !has_work(); });
   }
   watching_ = false;
-  if (released_) {
-    lock.unlock();
-    drop_contexts();
-  }
 }
 
-// Returns whether the link still needs watching.
-bool Links::tend(Key key, size_t& probes) {
-  try {
-    pair(key).throwIfException();
-  } catch (const std::exception& error) {
-    fail(key, error.what());
-  }
+// Takes a link as far as it can go. Returns whether it still needs watching.
+bool Links::tend(Key key, std::optional<std::string> failure, size_t& probes) {
+  auto& target = pair(key);
   std::unique_lock lock(mutex_);
   auto& link = links_.at(key);
-  if (link.state != State::kPending) {
-    link.probe.reset();
-    lock.unlock();
-    post_backlog(key);
-    return false;
-  }
-  const auto is_held = [](const Deferred& operation) { return operation.work.use_count() > 1; };
-  const bool abandoned =
-      released_ && requirements_.empty() && std::ranges::none_of(link.backlog, is_held);
-  const bool probing = link.awaited && spec_->index < key.second &&
-                       Clock::now() > link.started + kProbeAfter && ++probes <= kMostProbes;
-  if ((link.must_dial || probing) && !look_up(key, link) && !std::exchange(link.fetching, true)) {
-    to_fetch_.push_back(key);
-    if (to_fetch_.size() == 1) {
-      std::thread(&Links::fetch_addresses, shared_from_this()).detach();
+  if (link.is_pending()) {
+    if (!failure && !(failure = hopeless(key, link, probes))) {
+      return link.awaited || link.state == State::kUnaddressed;
     }
-  }
-  if (probing && link.address && !link.probe) {
-    link.probe.emplace(*link.address);
-  }
-  const bool gone = link.probe && link.probe->finds_it_gone();
-  const bool awaited = link.awaited || link.must_dial || !link.error.empty();
-  auto reason = link.error;
-  lock.unlock();
-  if (gone || abandoned) {
-    reason = abandoned ? "the group has been destroyed" : closed_by(key);
-  }
-  if (!reason.empty()) {
-    fail(key, reason);
-  }
-  return awaited;
-}
-
-// On a thread of its own, since the store may not answer.
-void Links::fetch_addresses() {
-  std::unique_lock lock(mutex_);
-  while (!to_fetch_.empty()) {
-    const auto key = to_fetch_.front();
+    fail(link, target.signalExceptionExternal(*failure));
+  } else if (link.state == State::kArrived) {
     lock.unlock();
-    std::string failure;
-    try {
-      book_->fetch(*spec_, key.second);
-    } catch (const std::exception& error) {
-      failure = without_backtrace(error);
+    failure = failure_of(*contexts_[key.first], target);
+    if (failure) {
+      // gloo gives a socket even to a pair that has failed, and would abort on reading it.
+      target.close();
     }
     lock.lock();
-    links_.at(key).error = failure;
-    to_fetch_.pop_front();
-    news_ = true;
-    changed_.notify_all();
+    failure ? fail(link, std::make_exception_ptr(std::runtime_error(*failure))) : open(lock, link);
   }
+  return false;
+}
+
+// Why a pending link will never connect, if that is known.
+std::optional<std::string> Links::hopeless(Key key, Link& link, size_t& probes) {
+  const bool probing = link.awaited && spec_->index < key.second &&
+                       Clock::now() > link.started + kProbeAfter && ++probes <= kMostProbes;
+  if (link.error.empty() && (probing || link.state == State::kUnaddressed)) {
+    look_up(key, link);
+  }
+  if (probing && link.address && !link.probe) {
+    link.probe.emplace(*link.address, size());
+  }
+  if (link.probe && link.probe->finds_it_gone()) {
+    return closed_by(key);
+  }
+  return link.error.empty() ? std::nullopt : std::optional(link.error);
+}
+
+void Links::open(std::unique_lock<std::mutex>& lock, Link& link) {
+  while (!link.backlog.empty()) {
+    const auto backlog = std::exchange(link.backlog, {});
+    lock.unlock();
+    for (const auto& operation : backlog) {
+      try {
+        operation.post();
+      } catch (const std::exception&) {
+        operation.buffer->signalException(std::current_exception());
+      }
+    }
+    lock.lock();
+  }
+  link.state = State::kOpen;
+  link.probe.reset();
+  changed_.notify_all();
+}
+
+void Links::fail(Link& link, const std::exception_ptr& error) {
+  for (const auto& operation : std::exchange(link.backlog, {})) {
+    operation.buffer->signalException(error);
+  }
+  link.state = State::kFailed;
+  link.probe.reset();
+  changed_.notify_all();
 }
 
 void Links::tend_requirements() {
-  std::list<Requirement> ended;
   std::string overdue;
   std::unique_lock lock(mutex_);
-  for (auto next = requirements_.begin(); next != requirements_.end();) {
-    const auto current = next++;
-    auto& [keys, collective, timeout, deadline] = *current;
-    std::erase_if(keys, [&](Key key) { return links_.at(key).state != State::kPending; });
-    const bool waits = !keys.empty() && !(collective && collective->isCompleted());
-    if (waits && Clock::now() < deadline) {
-      continue;
+  requirements_.remove_if([&](Requirement& requirement) {
+    auto& [keys, has_ended, timeout, deadline] = requirement;
+    std::erase_if(keys, [&](Key key) { return !links_.at(key).is_pending(); });
+    const bool waits = !keys.empty() && !(has_ended && *has_ended);
+    if (!waits || Clock::now() < deadline) {
+      return !waits;
     }
-    if (waits) {
-      std::set<int> peers;
-      std::ranges::transform(keys, std::inserter(peers, peers.end()), &Key::second);
-      std::vector<std::string> names;
-      for (auto peer = peers.begin(); peer != peers.end() && names.size() < kNamedPeers; ++peer) {
-        names.push_back(name({0, *peer}));
-      }
-      const auto others = peers.size() - names.size();
-      overdue = c10::str("Timed out waiting ", timeout.count(), "ms for ", c10::Join(", ", names),
-                         others > 0 ? c10::str(" and ", others, " more") : "",
-                         " to connect for a collective",
-                         to_fetch_.empty() ? "" : ", or for the store to answer",
-                         "; check that every member is alive and makes this call");
+    std::set<int> peers;
+    std::ranges::transform(keys, std::inserter(peers, peers.end()), &Key::second);
+    std::vector<std::string> names;
+    for (auto peer = peers.begin(); peer != peers.end() && names.size() < kNamedPeers; ++peer) {
+      names.push_back(name({0, *peer}));
     }
-    ended.splice(ended.end(), requirements_, current);
-  }
+    const auto others = peers.size() - names.size();
+    overdue = c10::str("Timed out waiting ", timeout.count(), "ms for ", c10::Join(", ", names),
+                       others > 0 ? c10::str(" and ", others, " more") : "",
+                       " to connect for a collective",
+                       fetcher_->is_busy() ? ", or for the store to answer" : "",
+                       "; check that every member is alive and makes this call");
+    return true;
+  });
   lock.unlock();
   if (!overdue.empty()) {
     fail_all(overdue);
   }
 }
 
-// Whether the link has connected or failed, gloo does the right thing with what is posted now.
-void Links::post_backlog(Key key) {
-  std::lock_guard posting(posting_mutex_);
-  std::unique_lock lock(mutex_);
-  auto& backlog = links_.at(key).backlog;
-  while (!backlog.empty()) {
-    auto& operation = backlog.front();
-    lock.unlock();
-    try {
-      operation.post();
-    } catch (const std::exception&) {
-      operation.buffer->signalException(std::current_exception());
-    }
-    lock.lock();
-    spent_.push_back(std::move(operation.work));
-    backlog.pop_front();
-  }
-}
-
-void Links::fail(Key key, const std::string& reason) {
-  std::lock_guard arrival(arrival_mutex_);
-  if (std::lock_guard lock(mutex_); links_.at(key).state != State::kPending) {
-    return;
-  }
-  pair(key).signalExceptionExternal(reason);
-  std::lock_guard lock(mutex_);
-  links_.at(key).state = State::kFailed;
-  news_ = true;
-  changed_.notify_all();
-}
-
 // As gloo does on any other timeout. The pairs that a collective is blocked on go last.
 void Links::fail_all(const std::string& reason) {
   std::vector<Key> keys;
   {
-    std::scoped_lock locks(arrival_mutex_, mutex_);
-    failed_ = true;
+    std::lock_guard lock(mutex_);
+    phase_ = std::max(phase_, Phase::kFailed);
     for (const auto& [key, link] : links_) {
       keys.push_back(key);
     }
-    std::ranges::partition(keys,
-                           [&](Key key) { return links_.at(key).state == State::kConnected; });
+    std::ranges::partition(keys, [&](Key key) { return !links_.at(key).is_pending(); });
     for (auto* own : own_pairs_) {
       own->signalExceptionExternal(reason);
     }
   }
+  spares_.hang_up_all();
+  size_t probes = 0;
   for (const auto& key : keys) {
     pair(key).signalExceptionExternal(reason);
+    tend(key, reason, probes);
   }
 }
 

@@ -6,6 +6,8 @@
 
 #include <cstring>
 
+#include "own_sockets.h"
+
 namespace rankgroups {
 namespace {
 
@@ -34,7 +36,7 @@ sockaddr_storage listener_in(const Bytes& published) {
   return address;
 }
 
-Bytes with_clean_padding(Bytes own) {
+Bytes claim(Bytes own) {
   const auto offset = find_address(own);
   if (!offset) {
     return own;
@@ -47,6 +49,7 @@ Bytes with_clean_padding(Bytes own) {
       (family == AF_INET || family == AF_INET6)) {
     const auto used = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
     std::memset(own.data() + *offset + used, 0, sizeof(sockaddr_storage) - used);
+    mark_listener_at(listener_in(own));
   }
   return own;
 }
@@ -66,18 +69,31 @@ bool has_hung_up(int socket) {
   return poll(&events, 1, 0) > 0 && (events.revents & POLLRDHUP);
 }
 
-Probe::Probe(const sockaddr_storage& listener)
-    : socket_(socket(listener.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) {
+Probe::Probe(const sockaddr_storage& listener, ssize_t number)
+    : socket_(socket(listener.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)),
+      number_(number) {
+  mark_as_ours(socket_);
   const auto* address = reinterpret_cast<const sockaddr*>(&listener);
-  refused_ = connect(socket_, address, sizeof listener) != 0 && errno == ECONNREFUSED;
+  is_refused_ = connect(socket_, address, sizeof listener) != 0 && errno == ECONNREFUSED;
 }
 
-Probe::~Probe() { close(socket_); }
+Probe::~Probe() {
+  introduce();
+  close(socket_);
+}
 
-bool Probe::finds_it_gone() const {
+void Probe::introduce() {
+  if (!is_introduced_) {
+    is_introduced_ = send(socket_, &number_, sizeof number_, MSG_NOSIGNAL) > 0;
+    is_refused_ |= !is_introduced_ && (errno == ECONNREFUSED || errno == ECONNRESET);
+  }
+}
+
+bool Probe::finds_it_gone() {
+  introduce();
   char byte;
   const auto received = recv(socket_, &byte, 1, 0);
-  return refused_ || received == 0 ||
+  return is_refused_ || (received == 0 && is_introduced_) ||
          (received < 0 && (errno == ECONNREFUSED || errno == ECONNRESET));
 }
 

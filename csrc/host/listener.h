@@ -10,8 +10,9 @@ namespace rankgroups {
 // The socket address in the value that gloo publishes.
 sockaddr_storage listener_in(const Bytes& published);
 
-// gloo publishes whatever lay on its stack as the padding of an address. This has zeros there.
-Bytes with_clean_padding(Bytes own);
+// Marks this process's listener in `own` as ours, and returns the value fit to publish: gloo puts
+// whatever lay on its stack into the padding of an address.
+Bytes claim(Bytes own);
 
 // `own`, with the highest IP address that there is. Of two peers gloo lets the higher one dial, so
 // it will only ever wait for a peer that has this value.
@@ -23,16 +24,20 @@ bool has_hung_up(int socket);
 // An idle connection to a listener, which ends when the listener's process or group does.
 class Probe {
  public:
-  explicit Probe(const sockaddr_storage& listener);
+  // It gives `number` as its sequence number: gloo never closes a connection that gives none.
+  Probe(const sockaddr_storage& listener, ssize_t number);
   Probe(const Probe&) = delete;
   ~Probe();
 
   // Does not block. A host that cannot be reached proves nothing.
-  bool finds_it_gone() const;
+  bool finds_it_gone();
 
  private:
+  void introduce();
+
   const int socket_;
-  bool refused_ = false;
+  const ssize_t number_;
+  bool is_introduced_ = false, is_refused_ = false;
 };
 
 }  // namespace rankgroups

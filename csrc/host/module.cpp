@@ -4,6 +4,7 @@
 #include "id_store.h"
 #include "no_gil.h"
 #include "on_demand.h"
+#include "own_sockets.h"
 #include "process_group.h"
 #include "size_guard.h"
 #include "store.h"
@@ -15,11 +16,15 @@ PYBIND11_MODULE(_host, module) {
   require_same_sizes<c10d::Store, c10d::TCPStore, c10d::Backend, c10d::ProcessGroup, c10d::Work,
                      ProcessGroupGloo, ProcessGroupGloo::Options>();
   present_as<ProcessGroupGloo, LeanGloo, OnDemandGloo>();
+  close_ours_in_children();
 
   module.def("open_store", &open_store, NoGil());
   module.def("assemble", &assemble, NoGil());
   module.def("bind_unconnected", &bind_unconnected);
   module.def("gloo_without_exchange", &gloo_without_exchange, NoGil());
+  module.def("set_store", [](const BackendPtr& backend, const StorePtr& store) {
+    dynamic_cast<LeanGloo&>(*backend).set_store(store);
+  });
   module.def("id_store", [](const StorePtr& home, int index, Millis patience, StorePtr ids) {
     return id_store(home, index, patience, [ids](const std::string&) { return ids; });
   });

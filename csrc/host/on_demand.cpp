@@ -6,34 +6,42 @@ namespace rankgroups {
 
 OnDemandGloo::OnDemandGloo(const StorePtr& store, int rank, int size,
                            const c10::intrusive_ptr<Options>& options, std::shared_ptr<Links> links)
-    : LeanGloo(store, rank, size, options), links_(std::move(links)) {
+    : LinksHolder{std::move(links)}, LeanGloo(store, rank, size, options) {
   links_->attach(contexts_);
 }
 
-OnDemandGloo::~OnDemandGloo() { links_->release(); }
-
 WorkPtr OnDemandGloo::send(Tensors& tensors, int peer, int tag) {
   auto deferred = defer(c10d::OpType::SEND, tensors, peer, tag);
-  return deferred ? deferred : LeanGloo::send(tensors, peer, tag);
+  return deferred ? deferred : timed(ProcessGroupGloo::send(tensors, peer, tag), links_);
 }
 
 WorkPtr OnDemandGloo::recv(Tensors& tensors, int peer, int tag) {
   auto deferred = defer(c10d::OpType::RECV, tensors, peer, tag);
-  return deferred ? deferred : LeanGloo::recv(tensors, peer, tag);
+  return deferred ? deferred : timed(ProcessGroupGloo::recv(tensors, peer, tag), links_);
 }
 
 WorkPtr OnDemandGloo::recvAnysource(Tensors& tensors, int tag) {
-  links_->keep_receives_in_order();
-  links_->start(others());
-  return LeanGloo::recvAnysource(tensors, tag);
+  if (uses_links_) {
+    links_->start(others());
+  }
+  return timed(ProcessGroupGloo::recvAnysource(tensors, tag), links_);
 }
+
+#if RANKGROUPS_CAN_RECONFIGURE
+WorkPtr OnDemandGloo::reconfigure(const c10d::ReconfigureOptions& options) {
+  auto work = LeanGloo::reconfigure(options);
+  uses_links_ = false;
+  links_->close();
+  return work;
+}
+#endif
 
 WorkPtr OnDemandGloo::defer(c10d::OpType op, Tensors& tensors, int peer, int tag) {
   // torch refuses anything else before it touches the pair.
   const bool valid = tensors.size() == 1 && !tensors[0].is_sparse() && tensors[0].is_contiguous() &&
                      tag >= 0 && peer >= 0 && peer < size_ && peer != rank_;
   const Links::Key key{tag % contexts_.size(), peer};
-  if (!valid || !links_->is_behind(key)) {
+  if (!valid || !uses_links_ || !links_->is_behind(key)) {
     return {};
   }
   auto& tensor = tensors[0];
@@ -42,25 +50,24 @@ WorkPtr OnDemandGloo::defer(c10d::OpType op, Tensors& tensors, int peer, int tag
   void* data = sends ? const_cast<void*>(tensor.const_data_ptr()) : tensor.mutable_data_ptr();
   const auto& context = contexts_[key.first];
   auto owned = context->createUnboundBuffer(data, bytes);
-  auto* buffer = reinterpret_cast<gloo::transport::tcp::UnboundBuffer*>(owned.get());
+  auto* buffer = reinterpret_cast<tcp::UnboundBuffer*>(owned.get());
   WorkPtr work;
   if (sends) {
-    work = c10::make_intrusive<FirstExchange<SendWork>>(links_, key, exchange_timeout(), tensor,
-                                                        std::move(owned), ++seq_);
+    work = c10::make_intrusive<SendWork>(tensor, std::move(owned), ++seq_);
   } else {
-    work = c10::make_intrusive<FirstExchange<RecvWork>>(links_, key, exchange_timeout(), tensor,
-                                                        std::move(owned), op, ++seq_, "gloo:recv");
+    work = c10::make_intrusive<RecvWork>(tensor, std::move(owned), op, ++seq_, "gloo:recv");
   }
-  links_->defer(key, {work, buffer, [=] {
-                        sends ? buffer->send(peer, tag, 0, bytes)
-                              : buffer->recv(peer, tag, 0, bytes);
-                      }});
+  const auto post = [=] {
+    sends ? buffer->send(peer, tag, 0, bytes) : buffer->recv(peer, tag, 0, bytes);
+  };
+  work = first_exchange(links_, key, std::move(work), exchange_timeout());
+  links_->defer(key, {buffer, post});
   return work;
 }
 
 WorkPtr OnDemandGloo::around(int64_t root, Millis timeout,
                              c10::function_ref<WorkPtr()> collective) {
-  if (root < 0 || root >= size_) {
+  if (!uses_links_ || root < 0 || root >= size_) {
     return collective();
   }
   auto pending = links_->start(root == rank_ ? others() : std::vector{static_cast<int>(root)});
@@ -68,7 +75,7 @@ WorkPtr OnDemandGloo::around(int64_t root, Millis timeout,
   if (pending.empty()) {
     return work;
   }
-  links_->require(pending, work, timeout == c10d::kUnsetTimeout ? options_->timeout : timeout);
+  links_->require(pending, *work, timeout == c10d::kUnsetTimeout ? options_->timeout : timeout);
   return first_collective(links_, std::move(pending), std::move(work));
 }
 

@@ -6,11 +6,15 @@
 
 namespace rankgroups {
 
-class OnDemandGloo : public LeanGloo {
+// A base class, so that the links outlive torch's destructor, which waits for queued collectives.
+struct LinksHolder {
+  const std::shared_ptr<Links> links_;
+};
+
+class OnDemandGloo : private LinksHolder, public LeanGloo {
  public:
   OnDemandGloo(const StorePtr& store, int rank, int size,
                const c10::intrusive_ptr<Options>& options, std::shared_ptr<Links> links);
-  ~OnDemandGloo() override;
 
   // These return at once, as an eager group's do, even if the peer has yet to connect.
   WorkPtr send(Tensors& tensors, int peer, int tag) override;
@@ -26,6 +30,11 @@ class OnDemandGloo : public LeanGloo {
   WorkPtr reduce(Tensors&, const c10d::ReduceOptions&) override;
   WorkPtr scatter(Tensors&, TensorLists&, const c10d::ScatterOptions&) override;
 
+#if RANKGROUPS_CAN_RECONFIGURE
+  // torch connects the new members eagerly.
+  WorkPtr reconfigure(const c10d::ReconfigureOptions&) override;
+#endif
+
  private:
   // Nothing if the operation can go to gloo at once.
   WorkPtr defer(c10d::OpType op, Tensors& tensors, int peer, int tag);
@@ -34,7 +43,8 @@ class OnDemandGloo : public LeanGloo {
   WorkPtr around(int64_t root, Millis timeout, c10::function_ref<WorkPtr()> collective);
   std::vector<int> others() const;
 
-  const std::shared_ptr<Links> links_;
+  // Until the backend is reconfigured.
+  std::atomic<bool> uses_links_ = true;
 };
 
 }  // namespace rankgroups

@@ -2,6 +2,8 @@
 
 #include <resolv.h>
 
+#include "own_sockets.h"
+
 namespace rankgroups {
 namespace {
 
@@ -10,20 +12,30 @@ namespace {
 // gives up such look-ups for the whole process.
 class ResolverOff {
  public:
-  ResolverOff() : log_level_(FLAGS_caffe2_log_level) {
+  ResolverOff() {
     res_init();
     _res.retry = 0;
-    FLAGS_caffe2_log_level = std::max(log_level_, kErrorsOnly);
+    std::lock_guard lock(mutex_);
+    if (count_++ == 0) {
+      log_level_ = FLAGS_caffe2_log_level;
+      FLAGS_caffe2_log_level = std::max(log_level_, kErrorsOnly);
+    }
   }
 
   ~ResolverOff() {
-    FLAGS_caffe2_log_level = log_level_;
     res_init();
+    std::lock_guard lock(mutex_);
+    if (--count_ == 0) {
+      FLAGS_caffe2_log_level = log_level_;
+    }
   }
 
  private:
   static constexpr int kErrorsOnly = 2;
-  const int log_level_;
+  // The log level is the process's, so the first of several threads lowers it and the last
+  // restores.
+  static inline std::mutex mutex_;
+  static inline int count_ = 0, log_level_ = 0;
 };
 
 }  // namespace
@@ -41,6 +53,9 @@ StorePtr open_store(const std::string& host, uint16_t port, bool serve,
     options.numWorkers = 1;
   }
   options.timeout = timeout;
+  if (listen_fd) {
+    mark_as_ours(*listen_fd);
+  }
   ResolverOff resolver_off;
   return c10::make_intrusive<c10d::TCPStore>(host, options);
 }

@@ -40,6 +40,7 @@ def new_group(
             "Default process group has not been initialized; call init_dist or "
             "init_process_group before new_group"
         )
+    world.require_unchanged()
     name = dist.Backend(backend) if backend else world.backend
     asked = request_for(
         world, ranks, timeout, name, pg_options, group_desc or None, device_id, sort_ranks

@@ -37,10 +37,10 @@ Planned = list[tuple[_core.PlannedGroup, list[Communicator]]]
 
 def run(asked: Request) -> Result:
     """Builds a request's groups on every member, or on none."""
+    features.notice_new_backends()
     request.check(asked)
     world = asked.world
-    if not world.is_apart:
-        asked.settings.connect = request.connect_mode(asked.settings.connect)
+    asked.settings.connect = request.connect_mode(asked.settings.connect, world)
     if not asked.makes_world:
         return _run_in_turn(asked)
     try:

@@ -92,6 +92,7 @@ def for_all_ranks(
     init_method = _checked(init_method, store)
     asked = devices.parse(device)
     if world := current():
+        world.require_unchanged()
         _require_same_store(world, init_method, store)
         settings = _adopted(world, asked, rank, world_size, timeout)
         return Request(
@@ -309,7 +310,12 @@ def lazy_labels(lazy: object, layout: _core.Layout) -> bool | frozenset[str]:
     return frozenset(map(str, labels))
 
 
-def connect_mode(asked: str) -> str:
-    """What ``"auto"`` comes to in this process's environment."""
-    mode = _environment.connect() if asked == "auto" else asked
-    return "on_demand" if mode == "auto" and _environment.is_on("TORCH_GLOO_LAZY_INIT") else mode
+def connect_mode(asked: str, world: World) -> str:
+    """What ``"auto"`` comes to. Members of different jobs need not share variables or a torch."""
+    if asked != "auto" or world.is_apart:
+        return "eager" if asked == "auto" else asked
+    if (mode := _environment.connect()) != "auto":
+        return mode
+    if not features.is_tested_release():
+        return "eager" if world.size > _core.EAGER_LIMIT else mode
+    return "on_demand" if _environment.is_on("TORCH_GLOO_LAZY_INIT") else mode

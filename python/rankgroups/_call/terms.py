@@ -1,6 +1,5 @@
 """What a member tells the others of its call."""
 
-import functools
 from collections.abc import Sequence
 
 from rankgroups import _core, _environment
@@ -54,7 +53,7 @@ def _terms(settings: Settings, engine: Engine) -> Terms:
     )
 
 
-@functools.cache
+@features.cached_by_backend
 def _spelt(backend: str) -> str:
-    """ "gloo", "cpu:gloo" and no backend at all may be one and the same."""
+    """One text for "gloo", "cpu:gloo" and no backend at all, which may be the same."""
     return "+".join(sorted(features.libraries(backend)))

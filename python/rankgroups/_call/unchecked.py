@@ -86,7 +86,7 @@ def _construct(asked: Request, spec: Communicator, store: Store) -> ProcessGroup
     backends: dict[str, features.Backend] = {}
     if "gloo" in spec.libraries:
         backends["gloo"] = _host.gloo_without_exchange(
-            dist.PrefixStore("cpu/", store),
+            store,
             settings.rank,
             settings.world_size,
             network.gloo_interfaces(),

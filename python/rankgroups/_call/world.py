@@ -24,6 +24,7 @@ from rankgroups._store.calls import peek
 from rankgroups._store.connection import Connection
 from rankgroups._store.further import FurtherStores
 from rankgroups._torch import features, meshes, patches, registry
+from rankgroups.errors import LayoutError
 
 _LINGER_SECONDS = 3.0
 
@@ -66,6 +67,8 @@ class World:
     #: The members of the calls under way that use up their names only if they commit.
     undecided: set[Hashable] = field(default_factory=set)
     _group: Callable[[], ProcessGroup | None] = lambda: None
+    _membership: str | None = None
+    _is_substitute: bool = False
     _parting: "weakref.finalize[..., ProcessGroup] | None" = None
     _holder: int = field(default_factory=new_epoch)
     _turns: dict[Hashable, "threading.RLock"] = field(default_factory=dict)
@@ -84,6 +87,23 @@ class World:
     @functools.cached_property
     def can_be_renumbered(self) -> bool:
         return self.epoch is None and features.can_be_renumbered(self.group())
+
+    def change(self) -> str | None:
+        """Why a rank's number may no longer mean the process that it did in our groups' names."""
+        if self._is_substitute:
+            return "the program has put another group in place of the default one"
+        if self._membership is not None and features.membership(self.group()) != self._membership:
+            return "the default group has been reconfigured"
+        return None
+
+    def uncounted_calls(self) -> int:
+        """How far torch's count is behind what it would be without routing."""
+        first = registry.first_default() if self._is_substitute else None
+        return (_worlds.get(first, self) if first else self).routed_calls
+
+    def require_unchanged(self) -> None:
+        if change := self.change():
+            raise LayoutError(f"{change}; use torch.distributed.new_group for further groups")
 
     @property
     def bound_device(self) -> torch.device | None:
@@ -138,12 +158,14 @@ class World:
                 registry.register_apart(group, store, spec.backend)
             elif store is not None:
                 registry.register(group, store, spec.backend, spec.ranks)
-        patches.after_unpickling_a_mesh(meshes.relink)
+        meshes.watch_pickling()
         meshes.relink_waiting()
         return built
 
     def attach(self, group: ProcessGroup) -> None:
         self._group, _worlds[group] = weakref.ref(group), self
+        self._membership = features.membership(group)
+        self._is_substitute = registry.first_default() not in (group, None)
 
     def skip_parting(self) -> None:
         """A stranded thread may hold the store's connection, and the exit must not wait for it."""

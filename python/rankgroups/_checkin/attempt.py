@@ -57,7 +57,7 @@ class CheckIn:
         self.committed: _core.CheckIn | None = None
         #: The store of the latest attempt.
         self.met_in = connection
-        self._speaks = True
+        self._speaks, self._has_rebound = True, False
         self._own_error: Exception | None = None
 
     def run(self, store_timeout: timedelta) -> None:
@@ -233,7 +233,10 @@ class CheckIn:
             case Verdict.NotQuick():
                 return
             case Verdict.Rebind(message, address):
-                if was_on_loopback and not self._connection.rebind(address):
+                if self._has_rebound:
+                    raise PlanMismatch(message)
+                self._has_rebound = True
+                if not self._connection.rebind(address) and was_on_loopback:
                     raise PeerFailed(message)
             case Verdict.Timeout(message, missing_ranks, hosts):
                 if self._call.recurring:

@@ -1,6 +1,5 @@
 """Which engine builds a call's groups, and loading what it needs."""
 
-import functools
 import warnings
 from collections.abc import Sequence
 
@@ -26,7 +25,7 @@ def unsupported(backend: str) -> str | None:
     return None
 
 
-@functools.cache
+@features.cached_by_backend
 def _is_ours(backend: str) -> bool:
     served = features.backend_map(backend).items()
     return all(name == "gloo" or (kind, name) == ("cuda", "nccl") for kind, name in served)
@@ -84,8 +83,8 @@ def _require_splits(reason: str, asked: str, settings: Settings, makes_world: bo
         can_split = False
     if asked == "native" or not can_split:
         raise LayoutError(
-            f"NCCL_COMM_ID is {_core.getenv('NCCL_COMM_ID')!r}. {reason}, where groups could reach "
-            "each other's members; unset it, since the ids pass through the store anyway"
+            f"{reason} ({_core.getenv('NCCL_COMM_ID')!r}), where groups could reach each other's "
+            "members; unset it, since the ids pass through the store anyway"
         )
 
 

@@ -1,7 +1,6 @@
 """Builds groups through c10d's C++ API. Import it only after ``load_host``."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -33,7 +32,7 @@ _HANDSHAKES: Step = ("gloo", "gloo's handshakes", None)
 _TYPES = {"gloo": ProcessGroup.BackendType.GLOO, "nccl": ProcessGroup.BackendType.NCCL}
 
 
-@functools.cache
+@features.cached_by_backend
 def _served(backend: str) -> _host.Served:
     """NCCL goes last, which makes it the default backend."""
     served = sorted(features.backend_map(backend).items(), key=lambda pair: pair[1])
@@ -140,6 +139,8 @@ class NativeEngine:
         settings, prefix = self._settings, f"{epoch_prefix(venue.epoch)}/{spec.name}/"
         store, device, first_use = dist.PrefixStore(prefix, venue.home), spec.device, None
         on_demand, by_extension = self._on_demand.get(spec.name, False), True
+        if "gloo" in backends:
+            _host.set_store(backends["gloo"], store)
         if "nccl" in spec.libraries:
             place = (
                 store,

@@ -82,7 +82,9 @@ class Recipe:
         abi = sysconfig.get_config_var("SOABI")
         settings = (self.torch.identity(), abi, self.defines, _extra_flags())
         digest = hashlib.sha256(repr(settings).encode())
-        sources = sorted(path for path in self.csrc.rglob("*") if path.suffix in (".h", ".cpp"))
+        folders = [self.csrc / self.folder, *(p for p in self.includes if self.csrc in p.parents)]
+        files = [*self.csrc.iterdir(), *(path for each in folders for path in each.rglob("*"))]
+        sources = sorted(path for path in files if path.suffix in (".h", ".cpp"))
         for path in (*sources, *self.layout_headers):
             digest.update(path.read_bytes())
         return digest.hexdigest()[:24]

@@ -12,6 +12,7 @@ from rankgroups import _environment, subgroup
 from rankgroups._call import pipeline, request
 from rankgroups._call import world as worlds
 from rankgroups._routes import reasons
+from rankgroups._routes.names import Counts
 from rankgroups._torch import features, patches, registry
 from rankgroups.errors import LayoutError
 
@@ -32,6 +33,7 @@ def new_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reaso
     world = worlds.current()
     if world is None:
         return stock()
+    features.notice_new_backends()
     given, ranks = arguments["backend"], arguments["ranks"]
     backend = str(dist.Backend(given)) if given else world.backend
     if type(ranks) not in (list, tuple) and isinstance(ranks, Iterator):
@@ -52,24 +54,27 @@ def new_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reaso
             )
         except LayoutError:
             reason = reasons.UNUSUAL
-    if not asked:
-        group = stock()
-        record(None if ranks is None else tuple(ranks), backend, None, reason or reasons.UNUSUAL)
-        return group
-
+        # torch alone says what a group of no ranks is.
+        asked = asked or None
     is_local = arguments["use_local_synchronization"]
     if isinstance(asked, tuple) and is_local:
         record()
         return stock()
-    earlier = world.routed_calls
-    world.routed_calls += not is_local or patches.counts_hashed_names()
+    is_counted = not is_local or patches.counts_hashed_names()
     if isinstance(asked, tuple):
+        world.routed_calls += is_counted
         record()
         return registry.non_member(asked)
-    # The name that torch would have given it, if every rank made every call.
-    number = dist.get_pg_count() + earlier
-    timeout, description = arguments["timeout"], arguments["group_desc"]
+
+    counts = Counts.before_call(world)
+    if asked is None:
+        counts.remember(group := stock(), is_local)
+        record(None if ranks is None else tuple(ranks), backend, None, reason or reasons.UNUSUAL)
+        return group
+    world.routed_calls += is_counted
+    timeout, description, number = arguments["timeout"], arguments["group_desc"], counts.made
     group = build(asked, timeout, description, f"{number}//cpu//0/", None if is_local else number)
+    counts.remember(group, is_local)
     record(asked.members, backend, group.group_name)
     return group
 

@@ -59,6 +59,8 @@ def in_world(world: World) -> str | None:
         return f"a {world.backend} world has no store to meet in"
     if world.can_be_renumbered:
         return "the default group can be reconfigured"
+    if change := world.change():
+        return change
     if method := world.connection.missing_method():
         return f"the store has no {method}"
     return world.native_unavailable

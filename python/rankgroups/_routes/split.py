@@ -2,6 +2,7 @@
 stays torch's, and a roll call before it names whoever would have made it hang.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from rankgroups._call import world as worlds
 from rankgroups._engines import choice, first_use
 from rankgroups._routes import group as groups
 from rankgroups._routes import reasons
+from rankgroups._routes.names import Counts
 from rankgroups._torch import features, patches, registry
 
 _KNOWN = {"parent_pg", "split_ranks", "timeout", "pg_options", "group_desc", "backend"}
@@ -30,19 +32,22 @@ def split_group(arguments: dict[str, Any], stock: Callable[[], Any], record: rea
         or reasons.in_world(world)
         or choice.unsupported(backend)
     )
+    counts, on_nccl = Counts.before_call(world), features.uses_nccl(backend)
+    childs = str(arguments.get("backend") or backend)
     if own is None or reason:
         record(own, backend, None, reason or reasons.UNUSUAL)
-        return stock()
-
-    on_nccl = features.uses_nccl(backend)
-    childs = str(arguments.get("backend") or backend)
-    if on_nccl and _is_better_built_afresh(world, parent, childs, arguments):
-        made = _build_afresh(world, parent, own, childs, arguments)
-    else:
-        # NCCL's split blocks for the whole parent, and gloo's for the child alone.
-        _call_the_roll(parent, tuple(everyone) if on_nccl else own, backend, arguments)
         made = stock()
-    record(own, backend, getattr(made, "group_name", "no group of this rank's"))
+    else:
+        if on_nccl and _is_better_built_afresh(world, parent, childs, arguments):
+            made = _build_afresh(world, parent, own, childs, arguments)
+        else:
+            # NCCL's split blocks for the whole parent, and gloo's for the child alone.
+            _call_the_roll(parent, tuple(everyone) if on_nccl else own, backend, arguments)
+            made = stock()
+        record(own, backend, getattr(made, "group_name", "no group of this rank's"))
+    if own:
+        places = dict(zip(everyone, itertools.count(), strict=False))
+        counts.remember(made, patches.hashes_splits(), [places[rank] for rank in own])
     return made
 
 
@@ -98,7 +103,7 @@ def _build_afresh(
     backend: str,
     arguments: dict[str, Any],
 ) -> Any:
-    world.routed_calls += patches.counts_hashed_names()
+    world.routed_calls += not patches.hashes_splits() or patches.counts_hashed_names()
     if not own:
         return dist.GroupMember.NON_GROUP_MEMBER
     device, timeout = parent.bound_device_id or world.bound_device, arguments["timeout"]

@@ -11,7 +11,7 @@ from rankgroups._call import pipeline, request
 from rankgroups._engines.base import WORLD_NAME, Settings
 from rankgroups._routes import reasons
 from rankgroups._store import calls, endpoint, network
-from rankgroups._torch import devices, features, patches
+from rankgroups._torch import devices, features, meshes, patches, registry
 
 _KNOWN = {
     "backend",
@@ -36,7 +36,11 @@ def init_process_group(
     if dist.is_initialized():
         stock()
         return
+    features.notice_new_backends()
     try:
+        if registry.first_default() is not None:
+            raise _LeftToTorch("an earlier default group has been set aside, and still lives")
+        meshes.forget_names()
         asked = _request(arguments)
     except _LeftToTorch as left:
         reason = str(left)

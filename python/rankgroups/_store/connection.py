@@ -173,14 +173,22 @@ class Connection:
             self._in_use.release()
 
     def rebind(self, address: str | None) -> bool:
-        """Takes ``address`` as the store's, if this process reached it over loopback. Without
-        one, it leaves gloo's address to torch.
+        """Takes ``address`` as the store's, if this process reached it over loopback, or by a name
+        that has that address too. Without one, it leaves gloo's address to torch.
         """
-        if self._source and network.is_loopback(self._source):
+        if self._source and (network.is_loopback(self._source) or self._is_also_at(address)):
             self._address, self._source, self._locations = address, "", {}
             with contextlib.suppress(OSError):
                 self._source = network.source_for(address) if address else ""
         return not (self._source and network.is_loopback(self._source))
+
+    def _is_also_at(self, address: str | None) -> bool:
+        if not isinstance(self._place, TcpEndpoint) or address in (None, self._address):
+            return False
+        try:
+            return address in network.resolve(self._place.host)
+        except OSError:
+            return False
 
     def location(self, chooses_address: bool) -> Location:
         if known := self._locations.get(chooses_address):

@@ -144,8 +144,13 @@ def _connect(
                     address, endpoint.port, False, None, limit, endpoint.use_libuv, counted
                 ), address
         except (OSError, dist.DistError) as error:
+            if is_tls_refusal(error):
+                raise Error(
+                    f"rank {rank} cannot use the store at {endpoint}: {first_line(error)}\n"
+                    "  Give it and the store's server the same TORCH_TCPSTORE_TLS_* settings."
+                ).like("DistStoreError") from None
             kind = Unresolved if isinstance(error, socket.gaierror) else Unreachable
-            failure = kind(str(error).partition("\n")[0])
+            failure = kind(first_line(error))
         waited = clock.now()
         if given_up() or not clock.remaining():
             raise failure
@@ -158,6 +163,15 @@ def _connect(
             )
         # A tenth of the time so far: never much later than the server, and never a flood.
         time.sleep(min(max(waited / 10, 0.002), 0.25, clock.remaining()))
+
+
+def is_tls_refusal(error: Exception) -> bool:
+    """No further try would mend it, unlike an error of the network's."""
+    return isinstance(error, dist.DistStoreError) and "TLS" in first_line(error)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
 
 
 def first_listening(addresses: list[str], port: int, clock: Clock) -> str:

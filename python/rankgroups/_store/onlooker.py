@@ -52,9 +52,11 @@ class Onlooker:
         try:
             return dial.by_deadline(function, Clock(self._timeout))
         except (OSError, dist.DistError, dial.NoAnswer) as error:
-            cause = str(error).partition("\n")[0] or f"no answer within {self._timeout:g} s"
-            raise Error(
-                f"cannot read a store at {self}: {cause.rstrip('.?')}.\n"
-                "  Pass the job's MASTER_ADDR and MASTER_PORT. If those are right, the job has "
+            cause = dial.first_line(error) or f"no answer within {self._timeout:g} s"
+            cure = (
+                "Set the job's TORCH_TCPSTORE_TLS_* variables, or those that match its store."
+                if dial.is_tls_refusal(error)
+                else "Pass the job's MASTER_ADDR and MASTER_PORT. If those are right, the job has "
                 "ended, or its rank 0 has not come."
-            ) from None
+            )
+            raise Error(f"cannot read a store at {self}: {cause.rstrip('.?')}.\n  {cure}") from None

@@ -1,13 +1,14 @@
-"""What this torch offers, and how it is set up. Features are detected, never versions."""
+"""What this torch offers, and how it is set up. Features are detected, not versions."""
 
 import copy
 import functools
 import importlib
 import inspect
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,32 @@ from rankgroups._torch.private import bindings, c10d
 _rendezvous = importlib.import_module("torch.distributed.rendezvous")
 
 Backend: TypeAlias = torch._C._distributed_c10d.Backend
+_Value = TypeVar("_Value")
+
+_TESTED_RELEASES = re.compile(r"2\.(9|1[0-6])\.\d+(\+.*)?")
+
+_backend_caches: list[Any] = []
+_backend_tables: list[Any] = []
+
+
+def is_tested_release() -> bool:
+    """For what rests on the insides of gloo, where no feature shows a change."""
+    return bool(_TESTED_RELEASES.fullmatch(torch.__version__))
+
+
+def cached_by_backend(function: Callable[..., _Value]) -> Callable[..., _Value]:
+    """For what follows from torch's tables of backends, which a program or a plug-in may change."""
+    _backend_caches.append(cached := functools.cache(function))
+    return cached
+
+
+def notice_new_backends() -> None:
+    """Each call starts with this."""
+    tables = [dist.Backend.default_device_backend_map, dist.Backend.backend_capability]
+    if tables != _backend_tables:
+        _backend_tables[:] = copy.deepcopy(tables)
+        for cached in _backend_caches:
+            cached.cache_clear()
 
 
 def default_timeout(backend: str) -> timedelta:
@@ -41,6 +68,14 @@ def can_be_renumbered(group: ProcessGroup) -> bool:
     """Whether the program may change the group's ranks and size in place."""
     options = [getattr(backend, "options", None) for backend in backends_of(group)]
     return any(getattr(each, "enable_reconfigure", False) for each in options)
+
+
+def membership(group: ProcessGroup) -> str | None:
+    """Changes whenever the group is given new members in place. ``None`` if it cannot be."""
+    try:
+        return cast(str, cast(Any, group).get_reconfigure_handle())
+    except (AttributeError, RuntimeError):
+        return None
 
 
 @functools.cache
@@ -69,23 +104,23 @@ def timeout_of(group: ProcessGroup) -> timedelta | None:
         return None
 
 
-@functools.cache
+@cached_by_backend
 def backend_config(backend: str) -> Any:
     return c10d.BackendConfig(backend)
 
 
-@functools.cache
+@cached_by_backend
 def backend_map(backend: str) -> dict[str, str]:
     """Which backend serves which kind of device, as in ``{"cpu": "gloo", "cuda": "gloo"}``."""
     return dict(backend_config(backend).get_device_backend_map())
 
 
-@functools.cache
+@cached_by_backend
 def libraries(backend: str) -> frozenset[str]:
     return frozenset(backend_map(backend).values())
 
 
-@functools.cache
+@cached_by_backend
 def uses_nccl(*backends: str) -> bool:
     return any("nccl" in libraries(backend) for backend in backends)
 

@@ -15,13 +15,14 @@ import itertools
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rankgroups.errors import Error, NativeUnavailable
 
 #: Takes a call's arguments by name, defaults included, and what makes the call as torch would.
 Handler = Callable[[dict[str, Any], Callable[[], Any]], Any]
+Renamer = Callable[[str], str]
 
 
 def _c10d() -> types.ModuleType:
@@ -174,13 +175,26 @@ def salt_is_table_size() -> bool:
     return original is not None and "pg_names" in original.__code__.co_names
 
 
+def name_for(ranks: Sequence[int], hashed: bool, count: int, held: int) -> tuple[str, int]:
+    """What torch would name a group, having counted and holding so many; and its count then."""
+    world = types.SimpleNamespace(group_count=count, pg_names=range(held))
+    scope = {**vars(_c10d()), "_world": world}
+    if (hash_ranks := _hash_ranks.original()) is not None:
+        scope[_hash_ranks.name] = _copy(hash_ranks, scope)
+    return str(_copy(_c10d()._process_group_name, scope)(ranks, hashed)), world.group_count
+
+
 @functools.cache
 def counts_hashed_names() -> bool:
     """Whether torch's count of groups includes those that it names by their ranks."""
-    world = types.SimpleNamespace(group_count=0)
-    scope = {**vars(_c10d()), "_world": world, "_hash_ranks_to_str": str}
-    _copy(_c10d()._process_group_name, scope)([0], True)
-    return bool(world.group_count)
+    return bool(name_for([0], True, 0, 0)[1])
+
+
+@functools.cache
+def hashes_splits() -> bool:
+    """Whether torch names a split group by its ranks, rather than by its count."""
+    original = split_group.original()
+    return original is not None and "use_hashed_name=True" in inspect.getsource(original)
 
 
 @functools.cache
@@ -216,16 +230,24 @@ def never_split(is_lazy: Callable[[Any], bool]) -> None:
     vars(meshes)["split_group"] = split_for_mesh
 
 
-@functools.cache
-def after_unpickling_a_mesh(callback: Callable[[Any], None]) -> None:
+def around_pickling_a_mesh(save: Renamer, load: Renamer, loaded: Callable[[Any], None]) -> None:
+    """``save`` and ``load`` each translate the names of a mesh's groups."""
     mesh_class = importlib.import_module("torch.distributed.device_mesh").DeviceMesh
+    state_of = getattr(mesh_class, "__getstate__", vars)
     restore = getattr(mesh_class, "__setstate__", lambda mesh, state: mesh.__dict__.update(state))
 
-    def __setstate__(mesh: Any, state: dict[str, Any]) -> None:
-        restore(mesh, state)
-        callback(mesh)
+    def renamed(state: dict[str, Any], rename: Renamer) -> dict[str, Any]:
+        names = state.get("_dim_group_names")
+        return state | {"_dim_group_names": list(map(rename, names))} if names else state
 
-    mesh_class.__setstate__ = __setstate__
+    def __getstate__(mesh: Any) -> dict[str, Any]:
+        return renamed(state_of(mesh), save)
+
+    def __setstate__(mesh: Any, state: dict[str, Any]) -> None:
+        restore(mesh, renamed(state, load))
+        loaded(mesh)
+
+    mesh_class.__getstate__, mesh_class.__setstate__ = __getstate__, __setstate__
 
 
 class _RankPrefix:

@@ -1,6 +1,5 @@
 """torch's tables of process groups."""
 
-import functools
 import itertools
 import os
 import sys
@@ -87,7 +86,7 @@ def register_world(
     patches.prefix_tracebacks(group.rank())
 
 
-@functools.cache
+@features.cached_by_backend
 def _described(backend: str) -> tuple[str, str]:
     return dist.Backend(backend), str(features.backend_config(backend))
 
@@ -142,6 +141,15 @@ def abort(group: ProcessGroup) -> None:
 def all_groups() -> list[ProcessGroup]:
     """In the order made."""
     return list(getattr(getattr(c10d, "_world", None), "pg_names", ()))
+
+
+def first_default() -> ProcessGroup | None:
+    """The oldest live group that was made as the default, which a program may set aside."""
+    return next((group for group in all_groups() if group.group_desc == "default_pg"), None)
+
+
+def group_count() -> int:
+    return len(c10d._world.pg_names)
 
 
 def our_groups() -> list[ProcessGroup]:

@@ -1,4 +1,5 @@
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -39,7 +40,7 @@ pub fn store_for(name: &str, count: usize) -> Option<usize> {
 #[pyclass(frozen, module = "rankgroups._core")]
 pub struct CheckIn {
     pub machine: Arc<Mutex<Machine>>,
-    beacon: Mutex<Option<TcpListener>>,
+    beacon: Mutex<Option<OwnedFd>>,
     #[pyo3(get)]
     takes_lease: bool,
 }
@@ -50,11 +51,16 @@ impl CheckIn {
     }
 }
 
+/// The receive timeout by which a forked child knows a socket of ours: the C++'s `kForever`.
+const MARK: Duration = Duration::from_secs(365 * 24 * 3600 + 17);
+
 /// A port at this numeric address, for connections that are never accepted.
-fn open_beacon(address: String) -> Option<(TcpListener, Beacon)> {
+fn open_beacon(address: String) -> Option<(OwnedFd, Beacon)> {
     let listener = TcpListener::bind((address.as_str(), 0)).ok()?;
     let port = listener.local_addr().ok()?.port();
-    Some((listener, Beacon { address, port }))
+    let socket = TcpStream::from(OwnedFd::from(listener));
+    socket.set_read_timeout(Some(MARK)).ok()?;
+    Some((socket.into(), Beacon { address, port }))
 }
 
 #[pymethods]

@@ -63,5 +63,7 @@ mod _core {
     #[pymodule_export]
     const TICK_SECONDS: f64 = rankgroups_driver::TICK.as_secs_f64();
     #[pymodule_export]
+    const EAGER_LIMIT: u32 = rankgroups_core::exchange::EAGER_LIMIT;
+    #[pymodule_export]
     const PREFETCH_LIMIT: u32 = rankgroups_core::exchange::PREFETCH_LIMIT;
 }

@@ -11,6 +11,14 @@
 namespace gloo::transport::tcp {
 
 class Error;
+class Loop;
+
+// What the I/O thread calls when a descriptor is ready.
+class Handler {
+ public:
+  virtual ~Handler() = default;
+  virtual void handleEvents(Loop& loop, int events) = 0;
+};
 
 class Socket {
  public:
@@ -36,17 +44,28 @@ class Device {
  public:
   using Callback = std::function<void(std::shared_ptr<Socket>, const Error&)>;
 
-  // Of the callbacks given for one sequence number, only the first is kept.
+  // The callback is for one connection. Of those given for one sequence number, the first is kept.
   void connectAsListener(const Address& local, std::chrono::milliseconds timeout, Callback);
   void connectAsInitiator(const Address& remote, int rank, int size,
                           std::chrono::milliseconds timeout, Callback);
+
+  // Replaces any handler that the descriptor has.
+  void registerDescriptor(int descriptor, int events, Handler* handler);
+  // On any other thread than the I/O thread, it waits for that to end its round.
+  void unregisterDescriptor(int descriptor, Handler* handler);
+  // Returns once the I/O thread has found nothing to do, and has ended.
+  void shutdown();
 };
 
+// Whoever closes a connected pair holds its lock while waiting for the I/O thread, which must
+// therefore never wait for that lock.
 class Pair {
  public:
   void connectCallback(std::shared_ptr<Socket> socket, const Error& error);
-  void throwIfException();
+  void handleEvents(Loop& loop, int events);
+  bool tryRecv(transport::UnboundBuffer* buffer, uint64_t slot, size_t offset, size_t bytes);
   std::exception_ptr signalExceptionExternal(const std::string& message);
+  void close();
 };
 
 class UnboundBuffer {

@@ -219,9 +219,9 @@ pub enum FailureKind {
     PeerFailed,
     /// A newer attempt took over the keys; what this one decided may no longer be known.
     Replaced,
-    /// Some members listen on loopback although others are remote. All should check in again,
-    /// the former listening at this address, which is how the latter reach their host. Without
-    /// one, torch is to choose.
+    /// Some members listen on loopback, or on IPv4, where others cannot reach them. All should
+    /// check in again, the former taking this address, at which the latter reach the store.
+    /// Without one, torch is to choose.
     Rebind(Option<String>),
     /// The quick check-in was slow or amiss. The full one comes next, on the job's own store.
     NotQuick,

@@ -5,8 +5,8 @@ use crate::checkin::keys::{Keys, Slot};
 use crate::checkin::member::Member;
 use crate::checkin::roll::Roll;
 use crate::checkin::terms::only_in;
-use crate::checkin::wire::{self, Head};
-use crate::checkin::{Failure, FailureKind};
+use crate::checkin::wire::{self, Head, Record};
+use crate::checkin::{Failure, FailureKind, Route};
 use crate::{Rank, ranks};
 
 impl Member {
@@ -22,6 +22,9 @@ impl Member {
         }
         if !roll.is_complete(&self.config.members) {
             return Some(wire::damaged(&Keys::slot(head.epoch, Slot::Roll)));
+        }
+        if let Some([v4, v6]) = roll.mixed_families() {
+            return Some(mixed_families(v4, v6));
         }
         if roll.strands_loopback() {
             return Some(stranded(roll.store_address()));
@@ -51,17 +54,6 @@ impl Member {
                 "Give each process its own rank, and end what an earlier job left running.".into(),
             ];
         }
-        if let Some([v4, v6]) = roll.mixed_families() {
-            return vec![
-                format!(
-                    "{} uses IPv4 and {} uses IPv6.",
-                    locate(v4.rank, &v4.identity),
-                    locate(v6.rank, &v6.identity)
-                ),
-                "Give every rank the store's address in one family, or set GLOO_SOCKET_IFNAME."
-                    .into(),
-            ];
-        }
         let dissenters = roll.dissenters(head.digest);
         if dissenters.is_empty() {
             return Vec::new();
@@ -88,6 +80,22 @@ impl Member {
         );
         lines
     }
+}
+
+/// Members try IPv4 first, so one that has reached the store over IPv6 may have no other way.
+fn mixed_families(v4: &Record, v6: &Record) -> Failure {
+    let kind = match &v6.identity.route {
+        Route::Network(address) if address.contains(':') => {
+            FailureKind::Rebind(Some(address.clone()))
+        }
+        _ => FailureKind::Mismatch,
+    };
+    let [v4, v6] = [v4, v6].map(|record| locate(record.rank, &record.identity));
+    let cure = "Give every rank the store's address in one family, or set GLOO_SOCKET_IFNAME.";
+    failure(
+        kind,
+        vec![format!("{v4} uses IPv4 and {v6} uses IPv6."), cure.into()],
+    )
 }
 
 fn stranded(store_address: Option<&str>) -> Failure {

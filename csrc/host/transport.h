@@ -1,0 +1,66 @@
+// What on-demand groups need of gloo's TCP transport, and gloo has no call for.
+#pragma once
+
+#include <gloo/transport/tcp.h>
+
+#include <list>
+
+#include "torch_compat.h"
+
+namespace rankgroups {
+
+namespace tcp = gloo::transport::tcp;
+
+using ContextPtr = std::shared_ptr<gloo::Context>;
+using SocketPtr = std::shared_ptr<tcp::Socket>;
+
+tcp::Device& device_of(gloo::Context& context);
+
+// Throws if this gloo's sockets are of an unknown form.
+void require_known_transport();
+// It is -1 once a pair has taken the socket.
+int descriptor_of(const tcp::Socket& socket);
+
+// Why a pair has failed, if it has. It takes the pair's lock, and would block on one that is
+// connecting.
+std::optional<std::string> failure_of(gloo::Context& context, tcp::Pair& pair);
+
+// While it lives, the I/O thread does not sleep. Closing a pair otherwise takes 10 ms.
+class KeptAwake : tcp::Handler {
+ public:
+  explicit KeptAwake(tcp::Device& device);
+  KeptAwake(const KeptAwake&) = delete;
+  ~KeptAwake() override;
+
+ private:
+  void handleEvents(tcp::Loop&, int) override;
+
+  tcp::Device& device_;
+  const int ready_;
+};
+
+// Connections that no pair takes, which gloo would keep open for good. Each is closed when its
+// other end is. The devices' I/O threads must end before this does.
+class SpareSockets {
+ public:
+  // On the device's I/O thread.
+  void keep(tcp::Device& device, SocketPtr socket);
+  void hang_up_all();
+
+ private:
+  struct Spare : tcp::Handler {
+    Spare(SpareSockets& owner, tcp::Device& device, SocketPtr socket)
+        : owner(owner), device(device), socket(std::move(socket)) {}
+    void handleEvents(tcp::Loop&, int) override;
+
+    SpareSockets& owner;
+    tcp::Device& device;
+    const SocketPtr socket;
+    std::list<Spare>::iterator place;
+  };
+
+  std::mutex mutex_;
+  std::list<Spare> spares_;
+};
+
+}  // namespace rankgroups

@@ -1,0 +1,97 @@
+"""Meshes and DTensors open in any job of the same shape, whether or not either is routed."""
+
+import copy
+import pickle
+
+import harness
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import rankgroups as rg
+from rankgroups._torch import meshes
+
+WHOLE = torch.arange(8.0)
+
+
+def start(how):
+    if how != "stock":
+        rg.install()
+    dist.init_process_group("gloo")
+
+
+def grid(function=init_device_mesh):
+    dist.new_group([0, 3])
+    return function("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+
+
+def in_turn(*functions):
+    for function in functions:
+        with harness.Job() as job:
+            job.run(4, function)
+
+
+@pytest.mark.parametrize("loads_first", [False, True])
+@pytest.mark.parametrize(
+    ("saver", "loader"),
+    [("stock", "routed"), ("stock", "ours"), ("routed", "routed"), ("own names", "routed")],
+)
+def test_shards_can_be_gathered_by_a_job_of_ours(saver, loader, loads_first, tmp_path):
+    def save(rank):
+        start(saver)
+        shards = distribute_tensor(WHOLE, grid(), [Replicate(), Shard(0)])
+        if saver == "own names":
+            # As the first release with routing saved them.
+            meshes.forget_names()
+        torch.save(shards, tmp_path / str(rank))
+        assert (b"rg_" in (tmp_path / str(rank)).read_bytes()) == (saver == "own names")
+        dist.barrier()
+
+    def resume(rank):
+        start(loader)
+        early = torch.load(tmp_path / str(rank), weights_only=False) if loads_first else None
+        live = grid(init_device_mesh if loader == "routed" else rg.init_device_mesh)
+        loaded = early if loads_first else torch.load(tmp_path / str(rank), weights_only=False)
+        assert torch.equal(loaded.full_tensor(), WHOLE)
+        for mesh in (loaded.device_mesh, pickle.loads(pickle.dumps(live)), copy.deepcopy(live)):
+            assert mesh.get_all_groups() == live.get_all_groups()
+        dist.barrier()
+
+    in_turn(save, resume)
+
+
+def meshes_of_every_origin(rank):
+    whole = grid()
+    pair = [rank % 2, rank % 2 + 2]
+    groups = [
+        dist.new_group(pair, use_local_synchronization=True),
+        # Routing leaves a group with a tag to torch.
+        dist.distributed_c10d._new_group_with_tag([0, 1, 2, 3], pg_tag="tagged"),
+    ]
+    if hasattr(dist, "_reconfigure"):
+        groups.append(dist.split_group(groups[-1], [[0, 1], [2, 3]]))
+        groups.append(dist.split_group(None, [[0, 3], [1, 2]]))
+    groups.append(dist.new_group())
+    flat = init_device_mesh("cpu", (2, 2, 1), mesh_dim_names=("a", "b", "c"))["b", "c"]._flatten()
+    return [whole["tp"], flat, *(DeviceMesh.from_group(group, "cpu") for group in groups)]
+
+
+def test_shards_that_a_routed_job_saved_can_be_gathered_on_stock_torch(tmp_path):
+    def save(rank):
+        start("routed")
+        shards = [distribute_tensor(WHOLE, m, [Shard(0)]) for m in meshes_of_every_origin(rank)]
+        dist.barrier()
+        dist.destroy_process_group()
+        torch.save(shards, tmp_path / str(rank))
+
+    def resume(rank):
+        start("stock")
+        live = meshes_of_every_origin(rank)
+        for mesh, shards in zip(live, torch.load(tmp_path / str(rank)), strict=True):
+            assert shards.device_mesh.get_group() is mesh.get_group()
+            assert torch.equal(shards.full_tensor(), WHOLE)
+        dist.barrier()
+
+    in_turn(save, resume)
