@@ -267,7 +267,8 @@ def test_a_routed_job_is_placed_as_on_stock_torch(gpu_job, nccl_class, entry):
             # Until their first use, lazy groups may have done less.
             for expected, seen in zip(theirs[:-1], ours[:-1], strict=True):
                 for topic in ("contexts", "inits") if case.lazy else ():
-                    assert seen.pop(topic) <= expected.pop(topic), case
+                    assert seen[topic] <= expected[topic], case
+                    seen[topic] = expected[topic]
             assert ours == theirs, case
 
 
