@@ -28,9 +28,14 @@ def attributes(owner, wanted):
 
 
 def backend(group):
-    own = group._get_backend(torch.device("cpu"))
+    own = group._get_backend(group._device_types[0])
     options = attributes(own.options, lambda name: not name.startswith("__"))
-    options["_devices"] = len(options["_devices"])
+    if "_devices" in options:
+        options["_devices"] = len(options["_devices"])
+    if "config" in options:
+        options["config"] = attributes(options["config"], lambda name: not name.startswith("_"))
+    # A split is a difference.
+    options.pop("split_from", None), options.pop("split_color", None)
     options["group_name"] = options["group_name"] == group.group_name
     options["global_ranks_in_group"] = options["global_ranks_in_group"] or [*range(own.size())]
     supports = attributes(own, lambda name: name.startswith("supports_"))

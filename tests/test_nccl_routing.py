@@ -1,10 +1,12 @@
 """Unmodified NCCL jobs, beside the same jobs on stock torch."""
 
 import os
+from datetime import timedelta
 from functools import partial
 
 import gpu
 import harness
+import observe
 import pytest
 import torch
 import torch.distributed as dist
@@ -121,3 +123,50 @@ def test_a_lazy_parent_is_not_connected_for_a_split(gpu_job):
         dist.destroy_process_group()
 
     gpu_job.run(4, main)
+
+
+def test_routed_groups_look_as_stock_ones_do(gpu_job, nccl_class):
+    def main(rank, routed):
+        if routed:
+            rg.install()
+        dist.init_process_group("nccl", device_id=gpu.device())
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options.config.min_ctas = 3
+        dist.new_group(group_desc="plain")
+        dist.new_group([0, 2], timedelta(seconds=77), pg_options=options)
+        seen = observe.everything()
+        seen["reconfigure"] = type(observe.outcome(lambda: dist._get_reconfigure_handle()))
+        dist.destroy_process_group()
+        return seen
+
+    stock, routed = (gpu_job.run(3, partial(main, routed=r), **nccl_class) for r in (False, True))
+    for theirs, ours in zip(stock, routed, strict=True):
+        assert ours == theirs
+
+
+def test_a_lazy_groups_first_use_works_while_another_group_is_the_default(gpu_job, nccl_class):
+    def main(rank):
+        rg.install()
+        dist.init_process_group("nccl", device_id=gpu.device())
+        pair, others = dist.new_group([1, 2], backend="gloo"), dist.new_group([1, 2])
+        if rank:
+            world, dist.group.WORLD = dist.group.WORLD, pair
+            others.allreduce([total := torch.ones(1).to(gpu.device())]).wait()
+            dist.group.WORLD = world
+            assert total.cpu().item() == 2
+
+    gpu_job.run(3, main, RANKGROUPS_LAZY="1", **nccl_class)
+
+
+@pytest.mark.skipif(not features.uses_nccl2(), reason="only nccl2 can be reconfigured")
+def test_a_routed_group_can_be_reconfigured(gpu_job):
+    def main(rank):
+        rg.install()
+        dist.init_process_group("nccl", device_id=gpu.device())
+        on_host, group, handles = dist.new_group(backend="gloo"), dist.new_group(), [None] * 3
+        dist.all_gather_object(handles, dist._get_reconfigure_handle(group), on_host)
+        dist._reconfigure(5, handles[::-1], group).wait()
+        check_sum(group, range(3), gpu.device())
+        return group.rank()
+
+    assert gpu_job.run(3, main) == [2, 1, 0]

@@ -158,7 +158,7 @@ def _engine(name: str, asked: Request, planned: Planned) -> Engine:
         return StockEngine(settings, everyones.groups(), makes_world, asked.patience)
     shared = [spec for _, specs in planned for spec in specs if len(spec.ranks) > 1]
     world = [settings.world()] if makes_world else []
-    roll_call = functools.partial(_call_the_roll, first_use, asked.place)
+    roll_call = functools.partial(_call_the_roll, weakref.ref(asked.world), first_use, asked.place)
     return _native()(settings, world + shared, asked.patience, roll_call, asked.all_or_nothing)
 
 
@@ -201,7 +201,7 @@ def _build_one_rank(
     """Such a group has nobody to check in with."""
     if (world := made_in()) is None or not world.exists:
         raise Error("this group's world has been destroyed; call init_dist again")
-    roll_call = functools.partial(_call_the_roll, timedelta(), None)
+    roll_call = functools.partial(_call_the_roll, made_in, timedelta(), None)
     engine = _native()(settings, specs, timedelta(), roll_call, True)
     _connect_alone(engine, world, attempt.new_epoch())
     return [made.group for made in world.register(engine).values()]
@@ -229,12 +229,20 @@ def _meets_at_first_use(asked: Request, planned: Planned) -> bool:
 
 
 def _call_the_roll(
-    patience: timedelta, place: Place | None, spec: Communicator, members: tuple[int, ...]
+    made_in: weakref.ref[World],
+    patience: timedelta,
+    place: Place | None,
+    spec: Communicator,
+    members: tuple[int, ...],
 ) -> Store:
     """Before a lazy communicator's init. Its members may come as late as to any collective."""
+    if (world := made_in()) is None:
+        raise Error("this group's world has been destroyed, so it cannot be used")
     subject = "the world" if spec.name == WORLD_NAME else f"group {spec.title}"
     series = f"first-use-{spec.name}-{_core.group_name(members, 0)}"
-    asked = request.for_roll_call(f"the first use of {subject}", members, spec.backend, series)
+    asked = request.for_roll_call(
+        world, f"the first use of {subject}", members, spec.backend, series
+    )
     asked.startup_timeout = max(spec.timeout, patience)
     asked.place, asked.settings.description = place, spec.description
     if list(members) != sorted(members):

@@ -197,10 +197,10 @@ def for_members(
     return Request(subject, layout, world, settings, limit, "native", members, None, False)
 
 
-def for_roll_call(subject: str, members: tuple[int, ...], backend: str, series: str) -> Request:
+def for_roll_call(
+    world: World, subject: str, members: tuple[int, ...], backend: str, series: str
+) -> Request:
     """A request for nothing, before something that would block for ever without one member."""
-    world = current()
-    assert world is not None
     asked = for_members(world, members, None, backend, None, None, None)
     asked.subject, asked.layout, asked.engine = subject, NO_GROUPS, "none"
     asked.series, asked.all_or_nothing = series, False

@@ -42,7 +42,7 @@ def split_group(arguments: dict[str, Any], stock: Callable[[], Any], record: rea
             made = _build_afresh(world, parent, own, childs, arguments)
         else:
             # NCCL's split blocks for the whole parent, and gloo's for the child alone.
-            _call_the_roll(parent, tuple(everyone) if on_nccl else own, backend, arguments)
+            _call_the_roll(world, parent, tuple(everyone) if on_nccl else own, backend, arguments)
             made = stock()
         record(own, backend, getattr(made, "group_name", "no group of this rank's"))
     if own:
@@ -66,15 +66,19 @@ def _own_part(parts: Any, everyone: list[int]) -> tuple[int, ...] | None:
 
 
 def _call_the_roll(
-    parent: dist.ProcessGroup, members: tuple[int, ...], backend: str, arguments: dict[str, Any]
+    world: worlds.World,
+    parent: dist.ProcessGroup,
+    members: tuple[int, ...],
+    backend: str,
+    arguments: dict[str, Any],
 ) -> None:
     if len(members) < 2:
         return
     subject = f"split_group of group {_core.group_title(None, members)}"
     series = f"split-{parent.group_name}-{_core.group_name(members, 0)}"
-    asked = request.for_roll_call(subject, members, backend, series)
+    asked = request.for_roll_call(world, subject, members, backend, series)
     asked.unrouted_key = ""
-    asked.startup_timeout = groups.patience(asked.world, arguments["timeout"], backend)
+    asked.startup_timeout = groups.patience(world, arguments["timeout"], backend)
     pipeline.run(asked)
 
 
