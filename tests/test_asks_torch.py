@@ -187,6 +187,21 @@ def test_an_ordinary_group_and_world_can_be_reconfigured(connect):
     assert seen[0] == [(1, [5, 0, 2, 3]), (1, [3, 0, 1]), 1001]
 
 
+@pytest.mark.skipif(not hasattr(dist, "_reconfigure"), reason="this torch cannot reconfigure")
+def test_a_split_of_a_reconfigured_group_waits_for_no_rank_that_has_left():
+    def program(rank):
+        dist.init_process_group("gloo")
+        group, handles, total = dist.new_group(), [None] * 3, torch.tensor([rank + 1])
+        dist.all_gather_object(handles, dist._get_reconfigure_handle(group))
+        if rank != 1:
+            dist._reconfigure(1, handles[::2], group).wait()
+            dist.all_reduce(total, group=dist.split_group(group, [[0, 1]]))
+        dist.barrier()
+        return total.item()
+
+    assert beside_stock(3, program) == [4, 2, 4]
+
+
 def test_a_default_group_that_is_set_aside_keeps_its_groups():
     def program(rank):
         dist.init_process_group("gloo")

@@ -304,3 +304,26 @@ def test_connecting_again_releases_peers_that_wait_in_the_old_group(job, address
         exercise(rg.connect_group("w", address, rank=rank, world_size=2))
 
     job.run(2, main)
+
+
+@pytest.mark.parametrize("name", ["default_pg", "a/b", "\N{GRINNING FACE}" * 1000], ids=range(3))
+def test_an_odd_name_connects_and_leaves_routing_alone(job, address, name):
+    def main(rank):
+        exercise(rg.connect_group(name, address, rank=rank, world_size=2, backend="gloo"))
+        rg.install()
+        dist.init_process_group("gloo")
+        check_sum(dist.new_group(), (0, 1))
+        report = rg.routing_report()
+        return report.world.routed and report.calls[0].routed
+
+    assert job.run(2, main) == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("x" * 1001, "1,001 characters"), (rg.group_name([0], 0), "names subgroups")],
+    ids=range(2),
+)
+def test_a_name_that_would_fail_later_is_refused(address, name, text):
+    with pytest.raises(rg.LayoutError, match=text):
+        rg.connect_group(name, address, rank=0, world_size=1)

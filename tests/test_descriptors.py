@@ -125,3 +125,30 @@ def test_a_member_with_too_few_descriptors_is_named_on_every_member(job, connect
         assert len(errors) == 5
         for error in errors:
             all_are([error], type(error), "Too many open files", "rank 1")
+
+
+@pytest.mark.parametrize(("short", "other"), [(0, 3), (3, 0)], ids=["it accepts", "it dials"])
+def test_a_first_use_without_a_free_descriptor_is_an_error(job, short, other):
+    def main(rank):
+        rg.init_dist([], connect="on_demand")
+        group, store = rg.new_group(timeout=60), harness.side_store()
+        if rank == short:
+            with only_free(0), pytest.raises(RuntimeError, match="Too many open files"):
+                (store.set("short", ""), dist.recv(torch.zeros(1), other, group))
+        if rank == other > short:
+            store.wait(["short"])
+            with pytest.raises(RuntimeError, match=r"closed|reset|refused|Broken pipe"):
+                dist.isend(torch.ones(1), short, group).wait(timedelta(seconds=30))
+        check_sum(None, range(6))
+
+    job.run(6, main)
+
+
+def test_a_forked_child_of_an_on_demand_world_holds_no_listener(job):
+    def main(rank):
+        rg.init_dist([], connect="on_demand")
+        peers = {peer for _, peer in observe.in_a_child(observe.tcp_sockets)}
+        dist.barrier()
+        return peers
+
+    assert job.run(2, main, GLOO_SOCKET_IFNAME="lo,lo") == [{job.store.port}] * 2

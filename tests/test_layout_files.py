@@ -74,6 +74,10 @@ def test_a_file_as_people_save_it_gives_the_same_layout(load, content):
         ("tpSize", r"did you mean tp_size\?"),
         ("sp_szie", r"did you mean sp_size\?"),
         ("tp", r"did you mean tp_size\?"),
+        ("pt_size", r"did you mean tp_size\?"),
+        ("tp_world_size", r"did you mean tp_size\?"),
+        ("num_sp", r"did you mean sp_size\?"),
+        *((key, "an unknown axis") for key in ("pp", "dpSize", "fsdp_size", "attn_tp_size")),
     ],
 )
 def test_an_axis_that_would_be_left_out_of_a_deployment_is_refused(load, key, text):
@@ -81,7 +85,7 @@ def test_an_axis_that_would_be_left_out_of_a_deployment_is_refused(load, key, te
         load(f"node_groups:\n  - node_names: [a]\n    ranks: [0, 1]\n    {key}: 2\n")
 
 
-@pytest.mark.parametrize("key", ["colour", "batch_size", "max_batch_size"])
+@pytest.mark.parametrize("key", ["colour", "batch_size", "max_batch_size", "max_size", "top_p"])
 def test_another_unknown_key_in_a_deployment_gets_one_warning(load, key):
     entry = f"  - node_names: [a]\n    ranks: [0, 1]\n    {key}: 2\n"
     text = rf"yaml:4:\d+: the key '{key}' .*an entry's keys are node_names, ranks, tp_size, sp_size"
@@ -90,10 +94,18 @@ def test_another_unknown_key_in_a_deployment_gets_one_warning(load, key):
     assert [warning.filename for warning in caught] == [__file__]
 
 
-@pytest.mark.parametrize("key", ["tp_size", "tp-size", "SP_SIZE"])
+@pytest.mark.parametrize(
+    "key",
+    ["tp_size", "tp-size", "SP_SIZE", "tp", "tpSize", "tp_szie", "dp_size", "tensor_parallel_size"],
+)
 def test_a_misplaced_axis_in_a_deployment_is_refused(load, key):
     with pytest.raises(rg.LayoutError, match=rf":10:\d+: the key '{key}' .*; move it"):
         load(f"{DEPLOYMENT}{key}: 4")
+
+
+def test_an_axis_under_another_key_of_an_entry_is_refused(load):
+    with pytest.raises(rg.LayoutError, match=r"the key 'tp_size' .*; move it up"):
+        load(DEPLOYMENT + "    config: {tp_size: 2}")
 
 
 def test_groups_beside_a_deployment_get_a_warning(load):

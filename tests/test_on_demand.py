@@ -3,6 +3,8 @@
 import contextlib
 import os
 import signal
+import socket
+import sys
 import threading
 import time
 from datetime import timedelta
@@ -73,7 +75,7 @@ def test_a_first_use_times_out_names_the_peer_and_fails_the_group(job, near, far
         if rank == far:
             # It comes late, which must neither abort the other nor pass for a success.
             wait_for("failed")
-            with pytest.raises(RuntimeError, match=r"closed|reset|Broken pipe"):
+            with pytest.raises(RuntimeError, match=r"closed|refused|reset|Broken pipe"):
                 dist.send(torch.ones(1), near, group)
         check_sum(None, range(SIZE))
 
@@ -155,6 +157,20 @@ def test_every_survivor_of_twenty_notices_a_death_before_the_first_collective(jo
 
     ranks = [job.start(main, rank, 20) for rank in range(20)]
     harness.results(ranks[:7] + ranks[8:])
+
+
+def test_a_first_collectives_timeout_does_not_run_while_it_is_queued(job):
+    def main(rank):
+        group, works = start(3), []
+        for _ in range(7):
+            time.sleep(0.6 * (rank == 3))
+            works.append(dist.all_reduce(torch.ones(1), group=group, async_op=True))
+        dist.all_to_all_single(box := torch.zeros(SIZE), torch.ones(SIZE), group=group)
+        assert all(work.wait() for work in works)
+        assert box.sum() == SIZE
+        dist.barrier()
+
+    job.run(SIZE, main)
 
 
 def test_barriers_keep_their_own_timeouts_and_name_the_absent(job):
@@ -355,6 +371,22 @@ def test_a_late_peer_keeps_no_socket_of_those_that_probed_it(job):
         return count
 
     assert job.run(12, main) == [11] * 12
+
+
+def test_a_dialler_of_another_group_is_not_taken_for_a_member(job):
+    """As one would be whose peer's port has since passed to this group."""
+
+    def main(rank):
+        group = start()
+        for port, peer in observe.tcp_sockets() if rank == 0 else ():
+            if peer is None:
+                with socket.create_connection(("127.0.0.1", port)) as stale:
+                    stale.sendall((3).to_bytes(8, sys.byteorder))
+        dist.barrier()
+        assert gather(group, 0) == SIZE * (rank == 0)
+        dist.barrier()
+
+    job.run(SIZE, main)
 
 
 def test_a_peer_that_comes_as_a_timeout_fires_aborts_nobody(job):

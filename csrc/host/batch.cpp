@@ -86,6 +86,10 @@ size_t Batch::start(size_t slot, GlooSpec owned, const Listen& listen, bool shar
   if (spec->on_demand) {
     links = results_->links.emplace_back(std::make_shared<Links>(book_, spec));
     reader = std::bind_front(&Links::on_first_use, links.get());
+    // No address of theirs is published, which is how an eager group's listener gets its mark.
+    for (const auto& device : eager) {
+      claim_listener(*reinterpret_cast<tcp::Device*>(device.get()));
+    }
   }
   const size_t peers = links ? links->neighbours().size() : spec->ranks.size() - 1;
 

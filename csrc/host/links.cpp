@@ -26,7 +26,7 @@ void Links::attach(std::vector<ContextPtr> contexts) {
     own_pairs_.push_back(&pair({interface, spec_->index}));
   }
   for (size_t interface = 0; interface < contexts_.size(); ++interface) {
-    expect_probe(interface);
+    acceptors_.emplace_back(device_of(*contexts_[interface]), answers(interface));
   }
 }
 
@@ -61,21 +61,28 @@ std::vector<int> Links::neighbours() const {
 }
 
 void Links::await_neighbours() {
-  const auto in = [](State state) {
-    return [state](const auto& entry) { return entry.second.state == state; };
+  std::vector<Key> keys;
+  for (size_t interface = 0; interface < contexts_.size(); ++interface) {
+    for (const int peer : neighbours()) {
+      keys.emplace_back(interface, peer);
+    }
+  }
+  const auto in = [&](State state) {
+    return [=, this](Key key) { return links_.at(key).state == state; };
   };
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] {
-    return phase_ != Phase::kStarting || std::ranges::all_of(links_, in(State::kOpen)) ||
-           std::ranges::any_of(links_, in(State::kFailed));
+    return phase_ != Phase::kStarting || std::ranges::all_of(keys, in(State::kOpen)) ||
+           std::ranges::any_of(keys, in(State::kFailed));
   });
-  TORCH_CHECK(phase_ == Phase::kStarting, "the call was cancelled");
-  if (const auto failed = std::ranges::find_if(links_, in(State::kFailed));
-      failed != links_.end()) {
-    const auto key = failed->first;
+  TORCH_CHECK(phase_ == Phase::kStarting, doom_.empty() ? "the call was cancelled" : doom_);
+  if (const auto failed = std::ranges::find_if(keys, in(State::kFailed)); failed != keys.end()) {
     lock.unlock();
-    TORCH_CHECK(false, "cannot connect to ", name(key), ": ",
-                failure_of(*contexts_[key.first], pair(key)).value_or(closed_by(key)));
+    TORCH_CHECK(false, "cannot connect to ", name(*failed), ": ",
+                failure_of(*contexts_[failed->first], pair(*failed)).value_or(closed_by(*failed)));
+  }
+  for (const auto& key : keys) {
+    links_.at(key).new_uses_left = 0;
   }
   phase_ = Phase::kRunning;
 }
@@ -96,16 +103,12 @@ Bytes Links::on_first_use(const std::string& text) {
     throw std::runtime_error(reason.value_or("the group has failed or been destroyed"));
   }
   // The higher rank dials, so that a root at rank 0 reads no address.
-  if (spec_->index < key.second) {
-    device_of(*contexts_[key.first])
-        .connectAsListener(tcp::Address({}, key.second), kForever, on_arrival(key));
-  } else {
+  if (spec_->index > key.second) {
     link.state = State::kUnaddressed;
     look_up(key, link);
   }
   if (!first_use_is_ours) {
-    const auto timeout = contexts_[key.first]->getTimeout();
-    requirements_.push_back({{key}, {}, timeout, Clock::now() + timeout});
+    requirements_.push_back({{key}, contexts_[key.first]->getTimeout()});
     link.awaited = true;
   }
   if (link.awaited || link.state == State::kUnaddressed) {
@@ -119,11 +122,15 @@ void Links::look_up(Key key, Link& link) {
   try {
     if (const auto published = link.address ? std::nullopt : book_->find(*spec_, gloo_key(key))) {
       link.address = listener_in(*published);
+      link.ticket = ticket_in(*published);
     }
     if (link.address && link.state == State::kUnaddressed) {
+      const auto on_arrival = [this, key](SocketPtr socket, const tcp::Error& error) {
+        arrive(key, std::move(socket), error);
+      };
       device_of(*contexts_[key.first])
-          .connectAsInitiator(tcp::Address(*link.address, spec_->index), spec_->index, size(),
-                              kForever, on_arrival(key));
+          .connectAsInitiator(tcp::Address(*link.address, link.ticket | spec_->index), spec_->index,
+                              size(), kForever, on_arrival);
       link.state = State::kConnecting;
     }
     if (!link.address && !std::exchange(link.fetched, true)) {
@@ -138,10 +145,23 @@ void Links::look_up(Key key, Link& link) {
   }
 }
 
-tcp::Device::Callback Links::on_arrival(Key key) {
-  return [this, key](SocketPtr socket, const tcp::Error& error) {
-    arrive(key, std::move(socket), error);
+Acceptor::Callbacks Links::answers(size_t interface) {
+  const auto is_open = [=, this] {
+    std::lock_guard lock(mutex_);
+    return phase_ == Phase::kStarting || !failure(interface);
   };
+  const auto ticket = ticket_in(book_->find(*spec_, gloo_key({interface, spec_->index})).value());
+  const auto on_call = [=, this](ssize_t number, SocketPtr socket) {
+    if (const auto rank = number ^ ticket; rank > spec_->index && rank < size()) {
+      arrive({interface, static_cast<int>(rank)}, std::move(socket), tcp::Error::kSuccess);
+    }
+  };
+  const auto on_error = [this](const std::string& error) {
+    std::lock_guard lock(mutex_);
+    doom_ = c10::str(name({0, spec_->index}), " cannot accept a connection: ", error);
+    wake_watcher();
+  };
+  return {is_open, on_call, on_error};
 }
 
 void Links::arrive(Key key, SocketPtr socket, const tcp::Error& error) {
@@ -162,7 +182,6 @@ void Links::arrive(Key key, SocketPtr socket, const tcp::Error& error) {
   if (descriptor_of(*socket) >= 0) {
     // The peer must learn that this side has failed.
     shutdown(descriptor, SHUT_RDWR);
-    spares_.keep(device, std::move(socket));
     if (is_wanted) {
       link.error = link.error.empty() ? closed_by(key) : link.error;
       watch(key);
@@ -185,18 +204,6 @@ void Links::Link::handleEvents(tcp::Loop& loop, int events) {
   state == State::kOpen ? pair->handleEvents(loop, events) : std::this_thread::yield();
 }
 
-// A probe gives the group's size where a peer gives its rank.
-void Links::expect_probe(size_t interface) {
-  const auto on_probe = [this, interface](SocketPtr socket, const tcp::Error&) {
-    expect_probe(interface);
-    if (failure(interface)) {
-      shutdown(descriptor_of(*socket), SHUT_RDWR);
-    }
-    spares_.keep(device_of(*contexts_[interface]), std::move(socket));
-  };
-  device_of(*contexts_[interface]).connectAsListener(tcp::Address({}, size()), kForever, on_probe);
-}
-
 std::vector<Links::Key> Links::start(const std::vector<int>& peers) {
   std::vector<Key> keys;
   for (size_t interface = 0; interface < contexts_.size(); ++interface) {
@@ -210,22 +217,27 @@ std::vector<Links::Key> Links::start(const std::vector<int>& peers) {
   return keys;
 }
 
-void Links::require(std::vector<Key> keys, c10d::Work& collective, Millis timeout) {
+void Links::require(std::vector<Key> keys, c10d::Work& collective, Millis timeout,
+                    IsQueued is_queued) {
   // The watcher holds no work: freeing a tensor takes the GIL, whose holder may be joining it.
-  const auto has_ended = std::make_shared<std::atomic<bool>>(false);
-  collective.getFuture()->addCallback([has_ended](c10::ivalue::Future&) { *has_ended = true; });
+  const auto has_ended = std::make_shared<bool>(false);
+  collective.getFuture()->addCallback([this, has_ended](c10::ivalue::Future&) {
+    std::lock_guard lock(mutex_);
+    *has_ended = true;
+  });
   std::lock_guard lock(mutex_);
   for (const auto& key : keys) {
     links_.at(key).awaited = true;
     watch(key);
   }
-  requirements_.push_back({std::move(keys), has_ended, timeout, Clock::now() + timeout});
+  requirements_.push_back({std::move(keys), timeout, has_ended, std::move(is_queued)});
 }
 
-bool Links::is_behind(Key key) {
+bool Links::is_new(Key key) {
   pair(key);
-  if (std::lock_guard lock(mutex_); links_.at(key).is_settled()) {
-    return false;
+  std::lock_guard lock(mutex_);
+  if (auto& link = links_.at(key); link.is_settled()) {
+    return link.new_uses_left > 0 && link.new_uses_left-- > 0;
   }
   if (const auto reason = failure(key.first)) {
     throw std::runtime_error(*reason);

@@ -5,9 +5,9 @@
 #include <set>
 #include <thread>
 
+#include "acceptor.h"
 #include "fetcher.h"
 #include "listener.h"
-#include "transport.h"
 
 namespace rankgroups {
 
@@ -21,6 +21,8 @@ class Links {
  public:
   // An interface's index, and a peer's group rank.
   using Key = std::pair<size_t, int>;
+
+  using IsQueued = std::function<std::optional<bool>()>;
 
   // A send or receive whose buffer has not been given to gloo yet.
   struct Deferred {
@@ -46,12 +48,14 @@ class Links {
 
   // Starts the links to these peers, and returns those that are not open.
   std::vector<Key> start(const std::vector<int>& peers);
-  // Fails the group unless these come within `timeout`, or the collective ends without them.
-  void require(std::vector<Key> keys, c10d::Work& collective, Millis timeout);
+  // Fails the group if the collective runs for `timeout` without any of these coming. `is_queued`
+  // must not block, gives nothing if it cannot tell, and is not called once the collective has
+  // ended.
+  void require(std::vector<Key> keys, c10d::Work& collective, Millis timeout, IsQueued is_queued);
 
-  // Whether a send or receive has to be deferred. Starts the link if need be.
-  bool is_behind(Key key);
-  // Posts it when the link opens, or fails it. Its buffer must live until then.
+  // Whether a send or receive has to go through `defer`. Starts the link if need be.
+  bool is_new(Key key);
+  // Posts it once the link is open, or fails it. Its buffer must live until then.
   void defer(Key key, Deferred operation);
   // Keeps a deferred operation that the program has dropped before its end.
   void adopt(WorkPtr work);
@@ -94,19 +98,23 @@ class Links {
     std::atomic<State> state = State::kConnecting;
     tcp::Pair* pair = nullptr;
     const Clock::time_point started = Clock::now();
+    // A link that has just opened may not have heard yet that its peer is waiting to receive.
+    int new_uses_left = 8;
     bool awaited = false, fetched = false;
     // Why the peer's address could not be read or dialled.
     std::string error;
     std::optional<sockaddr_storage> address;
+    ssize_t ticket = 0;
     std::optional<Probe> probe;
     std::deque<Deferred> backlog;
   };
 
   struct Requirement {
     std::vector<Key> keys;
-    std::shared_ptr<std::atomic<bool>> has_ended;
     Millis timeout;
-    Clock::time_point deadline;
+    std::shared_ptr<bool> has_ended = std::make_shared<bool>(false);
+    IsQueued is_queued = [] { return false; };
+    Clock::time_point since = Clock::now();
   };
 
   // Not under `mutex_`, which gloo takes inside its own lock on a context's pairs.
@@ -117,13 +125,13 @@ class Links {
   int size() const { return static_cast<int>(spec_->ranks.size()); }
 
   // On gloo's I/O threads.
-  tcp::Device::Callback on_arrival(Key key);
   void arrive(Key key, SocketPtr socket, const tcp::Error& error);
-  void expect_probe(size_t interface);
+  Acceptor::Callbacks answers(size_t interface);
 
   // Under `mutex_`.
   void look_up(Key key, Link& link);
   void watch(Key key);
+  void wake_watcher();
 
   // On the watcher, which alone settles a link once the group runs.
   void run_watcher();
@@ -140,7 +148,7 @@ class Links {
   std::vector<ContextPtr> contexts_;
   // This rank's own pair in each. It never connects, but fails with its context.
   std::vector<tcp::Pair*> own_pairs_;
-  SpareSockets spares_;
+  std::list<Acceptor> acceptors_;
 
   // The I/O threads take it, so its holder may lock no pair that has a socket.
   std::mutex mutex_;
@@ -149,6 +157,8 @@ class Links {
   std::map<Key, Link> links_;
   std::set<Key> watched_;
   std::list<Requirement> requirements_;
+  // Why the watcher is to fail the group.
+  std::string doom_;
   std::vector<WorkPtr> adopted_;
   std::thread watcher_;
   bool watching_ = false, news_ = false;

@@ -14,10 +14,14 @@ constexpr size_t kNamedPeers = 8;
 }  // namespace
 
 void Links::watch(Key key) {
+  watched_.insert(key);
+  wake_watcher();
+}
+
+void Links::wake_watcher() {
   if (phase_ == Phase::kClosed) {
     return;
   }
-  watched_.insert(key);
   news_ = true;
   changed_.notify_all();
   if (!watching_) {
@@ -31,7 +35,8 @@ void Links::watch(Key key) {
 
 void Links::run_watcher() {
   const auto has_work = [&] {
-    return phase_ != Phase::kClosed && !(watched_.empty() && requirements_.empty());
+    const bool is_doomed = !doom_.empty() && phase_ < Phase::kFailed;
+    return phase_ != Phase::kClosed && (is_doomed || !watched_.empty() || !requirements_.empty());
   };
   std::unique_lock lock(mutex_);
   while (has_work()) {
@@ -89,7 +94,7 @@ std::optional<std::string> Links::hopeless(Key key, Link& link, size_t& probes) 
     look_up(key, link);
   }
   if (probing && link.address && !link.probe) {
-    link.probe.emplace(*link.address, size());
+    link.probe.emplace(*link.address);
   }
   if (link.probe && link.probe->finds_it_gone()) {
     return closed_by(key);
@@ -125,14 +130,21 @@ void Links::fail(Link& link, const std::exception_ptr& error) {
 }
 
 void Links::tend_requirements() {
-  std::string overdue;
   std::unique_lock lock(mutex_);
+  auto overdue = phase_ < Phase::kFailed ? doom_ : "";
   requirements_.remove_if([&](Requirement& requirement) {
-    auto& [keys, has_ended, timeout, deadline] = requirement;
-    std::erase_if(keys, [&](Key key) { return !links_.at(key).is_pending(); });
-    const bool waits = !keys.empty() && !(has_ended && *has_ended);
-    if (!waits || Clock::now() < deadline) {
-      return !waits;
+    auto& [keys, timeout, has_ended, is_queued, since] = requirement;
+    const auto come = std::erase_if(keys, [&](Key key) { return !links_.at(key).is_pending(); });
+    if (keys.empty() || *has_ended) {
+      return true;
+    }
+    // As in gloo, the timeout is for each wait of a collective that is running.
+    const auto queued = is_queued();
+    if (come > 0 || queued == true) {
+      since = Clock::now();
+    }
+    if (!queued || Clock::now() < since + timeout) {
+      return false;
     }
     std::set<int> peers;
     std::ranges::transform(keys, std::inserter(peers, peers.end()), &Key::second);
@@ -151,6 +163,7 @@ void Links::tend_requirements() {
   lock.unlock();
   if (!overdue.empty()) {
     fail_all(overdue);
+    changed_.notify_all();
   }
 }
 
@@ -168,7 +181,9 @@ void Links::fail_all(const std::string& reason) {
       own->signalExceptionExternal(reason);
     }
   }
-  spares_.hang_up_all();
+  for (auto& acceptor : acceptors_) {
+    acceptor.stop();
+  }
   size_t probes = 0;
   for (const auto& key : keys) {
     pair(key).signalExceptionExternal(reason);

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <random>
 
 #include "own_sockets.h"
 
@@ -13,7 +14,7 @@ namespace {
 
 // The value is a host name and then an address, each after its length.
 std::optional<size_t> find_address(const Bytes& published) {
-  constexpr size_t kFixed = 2 * sizeof(size_t) + sizeof(sockaddr_storage);
+  constexpr size_t kFixed = 2 * sizeof(size_t) + sizeof(sockaddr_storage) + sizeof(ssize_t);
   size_t name_length = 0;
   std::memcpy(&name_length, published.data(), std::min(sizeof name_length, published.size()));
   if (published.size() < kFixed || name_length > published.size() - kFixed) {
@@ -26,6 +27,10 @@ size_t address_offset(const Bytes& published) {
   const auto offset = find_address(published);
   TORCH_CHECK(offset, "this gloo publishes addresses in an unknown form; pass connect=\"eager\"");
   return *offset;
+}
+
+size_t ticket_offset(const Bytes& published) {
+  return address_offset(published) + sizeof(sockaddr_storage);
 }
 
 }  // namespace
@@ -54,6 +59,19 @@ Bytes claim(Bytes own) {
   return own;
 }
 
+// It takes the place of the address's sequence number, which gloo does not read.
+Bytes with_ticket(Bytes own) {
+  const ssize_t ticket = static_cast<ssize_t>(std::random_device()() >> 1) << 32;
+  std::memcpy(own.data() + ticket_offset(own), &ticket, sizeof ticket);
+  return own;
+}
+
+ssize_t ticket_in(const Bytes& published) {
+  ssize_t ticket;
+  std::memcpy(&ticket, published.data() + ticket_offset(published), sizeof ticket);
+  return ticket;
+}
+
 Bytes never_dialled(Bytes own) {
   auto* address = own.data() + address_offset(own);
   if (listener_in(own).ss_family == AF_INET) {
@@ -69,32 +87,23 @@ bool has_hung_up(int socket) {
   return poll(&events, 1, 0) > 0 && (events.revents & POLLRDHUP);
 }
 
-Probe::Probe(const sockaddr_storage& listener, ssize_t number)
-    : socket_(socket(listener.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)),
-      number_(number) {
+Probe::Probe(const sockaddr_storage& listener)
+    : socket_(socket(listener.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) {
   mark_as_ours(socket_);
   const auto* address = reinterpret_cast<const sockaddr*>(&listener);
   is_refused_ = connect(socket_, address, sizeof listener) != 0 && errno == ECONNREFUSED;
 }
 
-Probe::~Probe() {
-  introduce();
-  close(socket_);
-}
-
-void Probe::introduce() {
-  if (!is_introduced_) {
-    is_introduced_ = send(socket_, &number_, sizeof number_, MSG_NOSIGNAL) > 0;
-    is_refused_ |= !is_introduced_ && (errno == ECONNREFUSED || errno == ECONNRESET);
-  }
-}
+Probe::~Probe() { close(socket_); }
 
 bool Probe::finds_it_gone() {
-  introduce();
   char byte;
   const auto received = recv(socket_, &byte, 1, 0);
-  return is_refused_ || (received == 0 && is_introduced_) ||
-         (received < 0 && (errno == ECONNREFUSED || errno == ECONNRESET));
+  const int error = received < 0 ? errno : 0;
+  // After any error the socket reads as closed.
+  is_unreachable_ |= error == EHOSTUNREACH || error == ENETUNREACH || error == ETIMEDOUT;
+  return is_refused_ || (received == 0 && !is_unreachable_) || error == ECONNREFUSED ||
+         error == ECONNRESET;
 }
 
 }  // namespace rankgroups

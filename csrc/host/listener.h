@@ -14,6 +14,11 @@ sockaddr_storage listener_in(const Bytes& published);
 // whatever lay on its stack into the padding of an address.
 Bytes claim(Bytes own);
 
+// A listener's port may have passed to another group by the time that a late peer dials it. So it
+// publishes a random ticket, which a dialler adds to its rank.
+Bytes with_ticket(Bytes own);
+ssize_t ticket_in(const Bytes& published);
+
 // `own`, with the highest IP address that there is. Of two peers gloo lets the higher one dial, so
 // it will only ever wait for a peer that has this value.
 Bytes never_dialled(Bytes own);
@@ -24,8 +29,7 @@ bool has_hung_up(int socket);
 // An idle connection to a listener, which ends when the listener's process or group does.
 class Probe {
  public:
-  // It gives `number` as its sequence number: gloo never closes a connection that gives none.
-  Probe(const sockaddr_storage& listener, ssize_t number);
+  explicit Probe(const sockaddr_storage& listener);
   Probe(const Probe&) = delete;
   ~Probe();
 
@@ -33,11 +37,8 @@ class Probe {
   bool finds_it_gone();
 
  private:
-  void introduce();
-
   const int socket_;
-  const ssize_t number_;
-  bool is_introduced_ = false, is_refused_ = false;
+  bool is_refused_ = false, is_unreachable_ = false;
 };
 
 }  // namespace rankgroups

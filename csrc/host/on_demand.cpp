@@ -41,7 +41,7 @@ WorkPtr OnDemandGloo::defer(c10d::OpType op, Tensors& tensors, int peer, int tag
   const bool valid = tensors.size() == 1 && !tensors[0].is_sparse() && tensors[0].is_contiguous() &&
                      tag >= 0 && peer >= 0 && peer < size_ && peer != rank_;
   const Links::Key key{tag % contexts_.size(), peer};
-  if (!valid || !uses_links_ || !links_->is_behind(key)) {
+  if (!valid || !uses_links_ || !links_->is_new(key)) {
     return {};
   }
   auto& tensor = tensors[0];
@@ -75,7 +75,13 @@ WorkPtr OnDemandGloo::around(int64_t root, Millis timeout,
   if (pending.empty()) {
     return work;
   }
-  links_->require(pending, *work, timeout == c10d::kUnsetTimeout ? options_->timeout : timeout);
+  const auto is_queued = [this, own = work.get()]() -> std::optional<bool> {
+    const std::unique_lock lock(workMutex_, std::try_to_lock);
+    const auto is_own = [&](const auto& queued) { return queued.get() == own; };
+    return lock ? std::optional(std::ranges::any_of(workQueue_, is_own)) : std::nullopt;
+  };
+  timeout = timeout == c10d::kUnsetTimeout ? options_->timeout : timeout;
+  links_->require(pending, *work, timeout, is_queued);
   return first_collective(links_, std::move(pending), std::move(work));
 }
 

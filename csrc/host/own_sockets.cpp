@@ -48,18 +48,19 @@ void replace_ours() {
 
 void mark_as_ours(int socket) { setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &kMark, sizeof kMark); }
 
-void mark_listener_at(const sockaddr_storage& address) {
+std::optional<int> mark_listener_at(const sockaddr_storage& address) {
   // Most groups share one listener.
   static std::atomic<int> latest = -1;
   int descriptor = latest;
   for (int next = 0, limit = getdtablesize(); !listens_at(descriptor, address); ++next) {
     if (next == limit) {
-      return;
+      return std::nullopt;
     }
     descriptor = next;
   }
   latest = descriptor;
   mark_as_ours(descriptor);
+  return descriptor;
 }
 
 void close_ours_in_children() { pthread_atfork(nullptr, nullptr, replace_ours); }

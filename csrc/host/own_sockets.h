@@ -10,8 +10,8 @@
 namespace rankgroups {
 
 void mark_as_ours(int socket);
-// For a socket of this process whose descriptor is not known.
-void mark_listener_at(const sockaddr_storage& address);
+// Returns its descriptor, if this process has such a listener.
+std::optional<int> mark_listener_at(const sockaddr_storage& address);
 
 // From now on, a forked child replaces each of ours with one that leads nowhere.
 void close_ours_in_children();

@@ -4,7 +4,10 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include <cstring>
 #include <thread>
+
+#include "own_sockets.h"
 
 namespace rankgroups {
 namespace {
@@ -27,6 +30,21 @@ size_t descriptor_index() {
 
 tcp::Device& device_of(gloo::Context& context) {
   return *reinterpret_cast<tcp::Device*>(context.getDevice().get());
+}
+
+int claim_listener(tcp::Device& device) {
+  std::vector<char> bytes;
+  try {
+    bytes = device.nextAddress().bytes();
+  } catch (const std::exception&) {
+    // Under GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER.
+    bytes = device.nextAddress(0).bytes();
+  }
+  sockaddr_storage address{};
+  std::memcpy(&address, bytes.data(), std::min(bytes.size(), sizeof address));
+  const auto listener = mark_listener_at(address);
+  TORCH_CHECK(listener, "this gloo's listener cannot be found; pass connect=\"eager\"");
+  return *listener;
 }
 
 void require_known_transport() { descriptor_index(); }
@@ -62,25 +80,5 @@ KeptAwake::~KeptAwake() {
 }
 
 void KeptAwake::handleEvents(tcp::Loop&, int) { std::this_thread::yield(); }
-
-void SpareSockets::keep(tcp::Device& device, SocketPtr socket) {
-  std::lock_guard lock(mutex_);
-  const auto spare = spares_.emplace(spares_.end(), *this, device, std::move(socket));
-  spare->place = spare;
-  device.registerDescriptor(descriptor_of(*spare->socket), EPOLLRDHUP, &*spare);
-}
-
-void SpareSockets::hang_up_all() {
-  std::lock_guard lock(mutex_);
-  for (const auto& spare : spares_) {
-    shutdown(descriptor_of(*spare.socket), SHUT_RDWR);
-  }
-}
-
-void SpareSockets::Spare::handleEvents(tcp::Loop&, int) {
-  device.unregisterDescriptor(descriptor_of(*socket), this);
-  std::lock_guard lock(owner.mutex_);
-  owner.spares_.erase(place);
-}
 
 }  // namespace rankgroups

@@ -3,8 +3,6 @@
 
 #include <gloo/transport/tcp.h>
 
-#include <list>
-
 #include "torch_compat.h"
 
 namespace rankgroups {
@@ -15,6 +13,8 @@ using ContextPtr = std::shared_ptr<gloo::Context>;
 using SocketPtr = std::shared_ptr<tcp::Socket>;
 
 tcp::Device& device_of(gloo::Context& context);
+// Marks the device's listener as ours, and returns its descriptor.
+int claim_listener(tcp::Device& device);
 
 // Throws if this gloo's sockets are of an unknown form.
 void require_known_transport();
@@ -37,30 +37,6 @@ class KeptAwake : tcp::Handler {
 
   tcp::Device& device_;
   const int ready_;
-};
-
-// Connections that no pair takes, which gloo would keep open for good. Each is closed when its
-// other end is. The devices' I/O threads must end before this does.
-class SpareSockets {
- public:
-  // On the device's I/O thread.
-  void keep(tcp::Device& device, SocketPtr socket);
-  void hang_up_all();
-
- private:
-  struct Spare : tcp::Handler {
-    Spare(SpareSockets& owner, tcp::Device& device, SocketPtr socket)
-        : owner(owner), device(device), socket(std::move(socket)) {}
-    void handleEvents(tcp::Loop&, int) override;
-
-    SpareSockets& owner;
-    tcp::Device& device;
-    const SocketPtr socket;
-    std::list<Spare>::iterator place;
-  };
-
-  std::mutex mutex_;
-  std::list<Spare> spares_;
 };
 
 }  // namespace rankgroups

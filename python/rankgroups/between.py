@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import re
 import weakref
 from datetime import timedelta
 from typing import Any, SupportsIndex, cast
@@ -16,6 +17,8 @@ from rankgroups._engines.base import Settings
 from rankgroups._torch import devices, features, registry
 from rankgroups.errors import LayoutError
 
+# A key of the store holds the name twice, and may have 8 KiB.
+_LONGEST_NAME = 1000
 _UNUSED_TAG = 2**31 - 1
 _MOMENT = timedelta(milliseconds=1)
 
@@ -96,6 +99,10 @@ def _require_free(name: object) -> None:
         raise LayoutError(
             f'name is {name!r}; pass a text such as "weights", and no number: torch uses those'
         )
+    if len(name) > _LONGEST_NAME:
+        raise LayoutError(f"name has {len(name):,} characters; use at most {_LONGEST_NAME:,}")
+    if re.fullmatch(r"rg_[0-9a-f]{32}_\d+", name):
+        raise LayoutError(f"name is {name!r}, as rankgroups names subgroups; choose another")
     if any(group.group_name == name for group in registry.all_groups()):
         raise LayoutError(
             f"this process already has a group named {name!r}; pass that to "

@@ -67,7 +67,6 @@ class World:
     #: The members of the calls under way that use up their names only if they commit.
     undecided: set[Hashable] = field(default_factory=set)
     _group: Callable[[], ProcessGroup | None] = lambda: None
-    _membership: str | None = None
     _is_substitute: bool = False
     _parting: "weakref.finalize[..., ProcessGroup] | None" = None
     _holder: int = field(default_factory=new_epoch)
@@ -92,7 +91,7 @@ class World:
         """Why a rank's number may no longer mean the process that it did in our groups' names."""
         if self._is_substitute:
             return "the program has put another group in place of the default one"
-        if self._membership is not None and features.membership(self.group()) != self._membership:
+        if features.has_been_reconfigured(self.group()):
             return "the default group has been reconfigured"
         return None
 
@@ -164,7 +163,6 @@ class World:
 
     def attach(self, group: ProcessGroup) -> None:
         self._group, _worlds[group] = weakref.ref(group), self
-        self._membership = features.membership(group)
         self._is_substitute = registry.first_default() not in (group, None)
 
     def skip_parting(self) -> None:

@@ -12,6 +12,9 @@ from rankgroups._files.document import Node
 _AXES = ("tp_size", "sp_size")
 #: graph_walks says when M* runs a node, and has no bearing on groups.
 _ENTRY_KEYS = ("node_names", "ranks", *_AXES, "graph_walks")
+_AXIS_WORD = re.compile(r"([tsdpec]|vp|dd|fsd|hsd|et)p|cfg|tensor|pipeline|experts?|.*parallel.*")
+#: These say only that a key is a count.
+_COUNT_WORDS = {"size", "degree", "world", "num", "n"}
 _MOST_WARNINGS = 10
 
 
@@ -19,11 +22,11 @@ def warnings_for(root: dict[str, Node], entries: list[Node]) -> list[str]:
     """One for each harmless key, at its first place."""
     # The other top-level keys are the model's settings.
     for key, value in root.items():
-        if (axis := _plain(key)) in _AXES:
-            spelling = "" if axis == key else f" as {axis}"
+        words = _words(key)
+        if _meant(words) or (words and all(map(_AXIS_WORD.fullmatch, words))):
             raise value.error(
-                f"the key {key[:40]!r} is not read here; move it into an entry of "
-                f"node_groups{spelling}"
+                f"the key {key[:40]!r} is not read here; move it into an entry of node_groups, "
+                "as tp_size or sp_size, or remove it"
             )
     unknown: dict[str, Node] = {}
     for entry in entries:
@@ -45,19 +48,32 @@ def _ignored(key: str, value: Node, advice: str) -> str:
     return f"{value.place}: the key {key[:40]!r} is ignored {advice}"
 
 
-def _plain(key: str) -> str:
-    return re.sub(r"[\W_]+", "_", key[:40].lower()).strip("_")
+def _words(key: str) -> list[str]:
+    """Without those that only count."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z]|size$)", " ", key[:40])
+    return [word for word in re.findall(r"[^\W_]+", spaced.lower()) if word not in _COUNT_WORDS]
+
+
+def _meant(words: list[str]) -> str | None:
+    """The axis that a key is another spelling of, or a slip for."""
+    if not words or (axis := f"{words[0]}_size") not in _AXES:
+        return None
+    is_slip = len(words) == 2 and difflib.get_close_matches(words[1], ["size"], 1, 0.7)
+    return axis if len(words) == 1 or is_slip else None
 
 
 def _refuse_axis(key: str, value: Node) -> None:
-    plain = _plain(key)
-    # dp_size is one letter from tp_size, and no slip.
-    if re.fullmatch(r"[a-z]{1,3}_size|.*parallel.*", plain) and plain not in _AXES:
+    words = _words(key)
+    axis = _meant(words)
+    if axis is None and any(map(_AXIS_WORD.fullmatch, words)):
         raise value.error(
             f"the key {key[:40]!r} is an unknown axis, and only tp_size and sp_size are read; "
             "remove it, or call init_worker, which builds groups along any axis"
         )
-    if f"{plain}_size" in _AXES:
-        plain += "_size"
-    if close := difflib.get_close_matches(plain, _AXES, 1, 0.75):
-        raise value.error(f"the key {key[:40]!r} is unknown; did you mean {close[0]}?")
+    if axis := axis or next(
+        iter(difflib.get_close_matches(key[:40].lower(), _AXES, 1, 0.75)), None
+    ):
+        raise value.error(f"the key {key[:40]!r} is unknown; did you mean {axis}?")
+    for inner, held in value.value.items() if isinstance(value.value, dict) else ():
+        if _meant(_words(inner)):
+            raise held.error(f"the key {inner[:40]!r} is not read here; move it up, beside ranks")

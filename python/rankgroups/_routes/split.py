@@ -31,6 +31,7 @@ def split_group(arguments: dict[str, Any], stock: Callable[[], Any], record: rea
         reasons.in_arguments(patches.split_group, arguments, _KNOWN)
         or reasons.in_world(world)
         or choice.unsupported(backend)
+        or "its parent has been reconfigured" * features.has_been_reconfigured(parent)
     )
     counts, on_nccl = Counts.before_call(world), features.uses_nccl(backend)
     childs = str(arguments.get("backend") or backend)

@@ -70,12 +70,13 @@ def can_be_renumbered(group: ProcessGroup) -> bool:
     return any(getattr(each, "enable_reconfigure", False) for each in options)
 
 
-def membership(group: ProcessGroup) -> str | None:
-    """Changes whenever the group is given new members in place. ``None`` if it cannot be."""
+def has_been_reconfigured(group: Any) -> bool:
+    """Whether it has been given new members in place, which leaves torch's rank tables stale."""
     try:
-        return cast(str, cast(Any, group).get_reconfigure_handle())
-    except (AttributeError, RuntimeError):
-        return None
+        # The third field is the latest change's number.
+        return group.supports_reconfigure and group.get_reconfigure_handle().split(":")[2] != "-1"
+    except (AttributeError, IndexError, RuntimeError):
+        return False
 
 
 @functools.cache

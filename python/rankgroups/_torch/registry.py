@@ -145,7 +145,8 @@ def all_groups() -> list[ProcessGroup]:
 
 def first_default() -> ProcessGroup | None:
     """The oldest live group that was made as the default, which a program may set aside."""
-    return next((group for group in all_groups() if group.group_desc == "default_pg"), None)
+    made_so = (group for group in all_groups() if group.group_desc == "default_pg")
+    return next(itertools.filterfalse(is_apart, made_so), None)
 
 
 def group_count() -> int:

@@ -10,7 +10,11 @@
 
 namespace gloo::transport::tcp {
 
-class Error;
+class Error {
+ public:
+  static const Error kSuccess;
+};
+
 class Loop;
 
 // What the I/O thread calls when a descriptor is ready.
@@ -23,6 +27,8 @@ class Handler {
 class Socket {
  public:
   explicit Socket(int descriptor);
+  Socket(const Socket&) = delete;
+  ~Socket();
 
  private:
   // More than the real class takes.
@@ -32,6 +38,8 @@ class Socket {
 class Address {
  public:
   Address(sockaddr_storage socket_address, ssize_t sequence_number);
+  // They begin with the socket address.
+  std::vector<char> bytes() const;
 
  private:
   // More than the real class takes. It owns nothing.
@@ -44,8 +52,9 @@ class Device {
  public:
   using Callback = std::function<void(std::shared_ptr<Socket>, const Error&)>;
 
-  // The callback is for one connection. Of those given for one sequence number, the first is kept.
-  void connectAsListener(const Address& local, std::chrono::milliseconds timeout, Callback);
+  // The listener's, with a sequence number.
+  Address nextAddress();
+  Address nextAddress(int sequence_number);
   void connectAsInitiator(const Address& remote, int rank, int size,
                           std::chrono::milliseconds timeout, Callback);
 
