@@ -63,7 +63,8 @@ def test_shards_can_be_gathered_by_a_job_of_ours(saver, loader, loads_first, tmp
 
 
 def meshes_of_every_origin(rank):
-    whole = grid()
+    # Older versions of torch name the pair by how many groups a rank holds.
+    dist.new_group()
     pair = [rank % 2, rank % 2 + 2]
     groups = [
         dist.new_group(pair, use_local_synchronization=True),
@@ -73,6 +74,7 @@ def meshes_of_every_origin(rank):
     if hasattr(dist, "_reconfigure"):
         groups.append(dist.split_group(groups[-1], [[0, 1], [2, 3]]))
         groups.append(dist.split_group(None, [[0, 3], [1, 2]]))
+    whole = grid()
     groups.append(dist.new_group())
     flat = init_device_mesh("cpu", (2, 2, 1), mesh_dim_names=("a", "b", "c"))["b", "c"]._flatten()
     return [whole["tp"], flat, *(DeviceMesh.from_group(group, "cpu") for group in groups)]
