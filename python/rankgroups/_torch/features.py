@@ -73,8 +73,9 @@ def can_be_renumbered(group: ProcessGroup) -> bool:
 def has_been_reconfigured(group: Any) -> bool:
     """Whether it has been given new members in place, which leaves torch's rank tables stale."""
     try:
+        handle: str = group.get_reconfigure_handle() if group.supports_reconfigure else ""
         # The third field is the latest change's number.
-        return group.supports_reconfigure and group.get_reconfigure_handle().split(":")[2] != "-1"
+        return bool(handle) and handle.split(":")[2] != "-1"
     except (AttributeError, IndexError, RuntimeError):
         return False
 

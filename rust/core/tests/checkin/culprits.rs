@@ -304,3 +304,18 @@ fn a_failure_reaches_a_peer_that_comes_just_after_it() {
         assert!(trace.elapsed < Duration::from_secs(2));
     }
 }
+
+#[test]
+fn a_leader_that_comes_as_the_others_give_up_says_of_none_that_it_never_came() {
+    let (mut simulation, terms) = (steady(), terms("native"));
+    for rank in 0..8 {
+        let fault = (rank == 0).then_some((0, Fault::Pause(DEADLINE * 2)));
+        simulation.spawn(member(8, rank, rank.into(), &terms), Duration::ZERO, fault);
+    }
+    let traces = drain(&mut simulation);
+    let leader = traces.iter().find(|trace| trace.process == 0).unwrap();
+    let message = &failure(leader).message;
+    assert!(message.contains("before rank 0 opened it"), "{message}");
+    assert!(message.contains("ranks 5-7: also missing."), "{message}");
+    assert!(!message.contains("never arrived"), "{message}");
+}

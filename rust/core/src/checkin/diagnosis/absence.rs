@@ -146,7 +146,11 @@ impl Member {
                 None => unseen.push(rank),
             }
         }
-        unseen.extend(others);
+        // The others are taken to be like those inspected only if some of these never came.
+        let others_are_unseen = !unseen.is_empty();
+        if others_are_unseen {
+            unseen.extend(others);
+        }
         if chain_ends.contains(&None) {
             lines.push("Create groups in one order on all their members, or pass them to init_dist as one layout.".into());
         } else if let Some(Some(end)) = chain_ends.first() {
@@ -154,8 +158,9 @@ impl Member {
         }
         if !gone.is_empty() {
             lines.push(format!(
-                "{}: made this call, but missed this attempt or gave up before it opened.",
-                ranks::phrase(&gone)
+                "{}: made this call, but missed this attempt or gave up before rank {} opened it.",
+                ranks::phrase(&gone),
+                self.config.members.lowest()
             ));
         }
         if !unrouted.is_empty() {
@@ -168,6 +173,10 @@ impl Member {
             &ranks::sorted(&[gone, unrouted].concat()),
             hosts,
         ));
+        if !others_are_unseen && !others.is_empty() {
+            lines.push(format!("{}: also missing.", ranks::phrase(others)));
+            lines.extend(hosts_of_absent(others, hosts));
+        }
         if let [first, rest @ ..] = &unseen[..] {
             let (needs, its) = match rest {
                 [] => (self.groups_needing(*first), "its process"),
