@@ -111,8 +111,9 @@ test-conformance: $(VENV)/.installed
 sanitized = RANKGROUPS_CXXFLAGS='-fsanitize=$(1) -g -O1' \
 	LD_PRELOAD="$$($(CXX) -print-file-name=$(2)) $$($(CXX) -print-file-name=libstdc++.so)"
 ASAN = $(call sanitized,address,libasan.so) ASAN_OPTIONS=detect_leaks=0
+# A group joins its finished watcher when it goes, and most tests exit before that.
 TSAN = $(call sanitized,thread,libtsan.so) \
-	TSAN_OPTIONS='halt_on_error=1 ignore_noninstrumented_modules=1 die_after_fork=0'
+	TSAN_OPTIONS='halt_on_error=1 ignore_noninstrumented_modules=1 die_after_fork=0 report_thread_leaks=0'
 SHORT_SOAK := scripts/soak.py --count 100 --faults 0.7
 
 test-asan: $(VENV)/.installed
