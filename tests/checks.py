@@ -5,6 +5,7 @@ import inspect
 import logging
 import os
 import random
+import sys
 import time
 
 import harness
@@ -14,6 +15,7 @@ import torch.distributed as dist
 import rankgroups as rg
 from rankgroups._call import pipeline
 from rankgroups._core import Clock
+from rankgroups._threads import _Seat
 
 KEEPS_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
 
@@ -55,6 +57,9 @@ def logged():
 def footprint():
     """Threads and descriptors. A thread is listed for a moment after it has been joined."""
     gc.collect()
+    # A call's worker stays a moment for the next call.
+    while any(frame.f_code is _Seat.wait.__code__ for frame in sys._current_frames().values()):
+        time.sleep(0.01)
     time.sleep(0.1)
     return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
 

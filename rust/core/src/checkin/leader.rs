@@ -71,7 +71,10 @@ impl Member {
             }
             let mut roll = self.roll(head).await?;
             self.publish_progress(head, &roll).await;
-            roll.fill_from(&self.config.signers.0);
+            // While this leader was suspended, those that signed earlier may just have given up.
+            if !self.was_suspended() {
+                roll.fill_from(&self.config.signers.0);
+            }
             let dead = self.find_dead(head.pulse, roll.identities()).await;
             if !dead.is_empty() {
                 return self.fail(head, Slot::Go, self.death(&roll, &dead)).await;
