@@ -184,6 +184,20 @@ def test_a_name_whose_ipv4_address_leads_nowhere_is_reached_over_ipv6(hosts, own
     assert hosts.outcomes([hosts.rank(rank // 2, rank, 4, "left") for rank in range(4)], 4) == SUMS
 
 
+def test_a_store_that_opens_between_two_probes_is_taken_at_its_first_address(monkeypatch):
+    from rankgroups._core import Clock
+    from rankgroups._store import dial, network
+
+    answers = [None, None, ConnectionRefusedError()]
+
+    def probe(*_):
+        if error := answers.pop():
+            raise error
+
+    monkeypatch.setattr(network, "probe", probe)
+    assert dial.first_listening(["127.0.0.1", "::1"], 29500, Clock(1)) == "127.0.0.1"
+
+
 def test_a_store_on_loopback_cannot_be_reached_from_another_host(hosts):
     ranks = [hosts.rank(0, 0, 2, "127.0.0.1", LIMIT="2"), hosts.rank(1, 1, 2, NAMES[0], LIMIT="2")]
     near, far = hosts.outcomes(ranks, 2)

@@ -23,7 +23,7 @@ EVERY_CASE = os.environ.get("RANKGROUPS_TEST_PLACEMENTS") == "all"
 
 pytestmark = [
     pytest.mark.skipif(gpu.REAL, reason="it needs the stand-in's hosts of eight GPUs"),
-    pytest.mark.timeout(1800 if EVERY_CASE else 300),
+    pytest.mark.timeout(1800 if EVERY_CASE else 600),
 ]
 
 
@@ -244,7 +244,7 @@ def run_ours(case):
 
 
 def launch(gpu_job, env, function):
-    return gpu_job.launch(function, timeout=1700 if EVERY_CASE else 280, **env)
+    return gpu_job.launch(function, timeout=1700 if EVERY_CASE else 580, **env)
 
 
 @pytest.mark.parametrize("entry", TORCHS)

@@ -52,7 +52,7 @@ def choose(asked: str, settings: Settings, makes_world: bool) -> tuple[str, list
         devices.require(torch.device("cuda"))
         ignored += ["the torch engine has no lazy communicators"] * bool(settings.lazy)
         if reason := forbids_fresh_inits():
-            _require_splits(reason, asked, settings, makes_world)
+            _require_splits(asked, settings, makes_world)
             return "torch", [f"{reason}, so torch splits the groups from the world", *ignored]
     if asked == "torch":
         return asked, ignored
@@ -74,7 +74,7 @@ def forbids_fresh_inits() -> str | None:
     return "NCCL_COMM_ID gives every new communicator one address"
 
 
-def _require_splits(reason: str, asked: str, settings: Settings, makes_world: bool) -> None:
+def _require_splits(asked: str, settings: Settings, makes_world: bool) -> None:
     """Only the torch engine splits, and only from a bound NCCL world that has connected."""
     world = None if makes_world else dist.group.WORLD
     backend = settings.backend if world is None else dist.get_backend(world)
@@ -83,8 +83,9 @@ def _require_splits(reason: str, asked: str, settings: Settings, makes_world: bo
         can_split = False
     if asked == "native" or not can_split:
         raise LayoutError(
-            f"{reason} ({_core.getenv('NCCL_COMM_ID')!r}), where groups could reach each other's "
-            "members; unset it, since the ids pass through the store anyway"
+            f"NCCL_COMM_ID is {_core.getenv('NCCL_COMM_ID')!r}, so every new communicator has one "
+            "address, where groups could reach each other's members; unset it, since the ids pass "
+            "through the store anyway"
         )
 
 

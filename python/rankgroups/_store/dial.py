@@ -175,15 +175,21 @@ def first_line(error: Exception) -> str:
 
 
 def first_listening(addresses: list[str], port: int, clock: Clock) -> str:
-    errors = []
-    for address in addresses:
+    def failure(address: str) -> OSError | None:
         try:
             network.probe(address, port, min(max(clock.remaining(), 0.1), 3))
         except OSError as error:
-            errors.append(error)
-        else:
-            return address
-    raise errors[0]
+            return error
+        return None
+
+    errors: dict[str, OSError] = {}
+    for address in addresses:
+        if (error := failure(address)) is None:
+            # The server may have come just now, and all ranks must settle on the same address.
+            refused = (a for a, e in errors.items() if isinstance(e, ConnectionRefusedError))
+            return next((earlier for earlier in refused if failure(earlier) is None), address)
+        errors[address] = error
+    raise errors[addresses[0]]
 
 
 def end_reverse_lookups(opener: OpenStore) -> None:
