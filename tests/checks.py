@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 import rankgroups as rg
+from rankgroups import _threads
 from rankgroups._call import pipeline
 from rankgroups._core import Clock
-from rankgroups._threads import _Seat
 
 KEEPS_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
 
@@ -57,8 +57,10 @@ def logged():
 def footprint():
     """Threads and descriptors. A thread is listed for a moment after it has been joined."""
     gc.collect()
-    # A call's worker stays a moment for the next call.
-    while any(frame.f_code is _Seat.wait.__code__ for frame in sys._current_frames().values()):
+    # A call's worker stays a moment for the next call, unless a test has it stay for good.
+    while _threads._IDLE_SECONDS < 1 and any(
+        frame.f_code is _threads._Seat.wait.__code__ for frame in sys._current_frames().values()
+    ):
         time.sleep(0.01)
     time.sleep(0.1)
     return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
