@@ -18,6 +18,7 @@ from rankgroups._call import pipeline
 from rankgroups._core import Clock
 
 KEEPS_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
+SPLITS_ON_CPU = "No device associated with" not in inspect.getsource(dist.split_group)
 
 
 def check_sum(group, ranks, device="cpu"):

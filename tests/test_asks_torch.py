@@ -11,7 +11,7 @@ import harness
 import pytest
 import torch
 import torch.distributed as dist
-from checks import all_are, check_sum, raised
+from checks import SPLITS_ON_CPU, all_are, check_sum, raised
 from observe import log_level, outcome
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import init_device_mesh
@@ -187,7 +187,7 @@ def test_an_ordinary_group_and_world_can_be_reconfigured(connect):
     assert seen[0] == [(1, [5, 0, 2, 3]), (1, [3, 0, 1]), 1001]
 
 
-@pytest.mark.skipif(not hasattr(dist, "_reconfigure"), reason="this torch cannot reconfigure")
+@pytest.mark.skipif(not SPLITS_ON_CPU, reason="this torch splits only on a GPU")
 def test_a_split_of_a_reconfigured_group_waits_for_no_rank_that_has_left():
     def program(rank):
         dist.init_process_group("gloo")

@@ -7,6 +7,7 @@ import harness
 import pytest
 import torch
 import torch.distributed as dist
+from checks import SPLITS_ON_CPU
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -71,7 +72,7 @@ def meshes_of_every_origin(rank):
         # Routing leaves a group with a tag to torch.
         dist.distributed_c10d._new_group_with_tag([0, 1, 2, 3], pg_tag="tagged"),
     ]
-    if hasattr(dist, "_reconfigure"):
+    if SPLITS_ON_CPU:
         groups.append(dist.split_group(groups[-1], [[0, 1], [2, 3]]))
         groups.append(dist.split_group(None, [[0, 3], [1, 2]]))
     whole = grid()
