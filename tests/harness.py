@@ -2,11 +2,13 @@
 
 import contextlib
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from pathlib import Path
@@ -25,6 +27,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload", "harness", "checks"])
+# Starting a process polls all the others, and of two threads that poll one, the loser reads 255.
+_polling = threading.Lock()
 
 
 def free_port(for_nccl=False):
@@ -81,8 +85,14 @@ class Rank:
         self.process = _context.Process(
             target=_main, args=(theirs, cloudpickle.dumps(function), rank, env), daemon=True
         )
-        self.process.start()
+        with _polling:
+            self.process.start()
         theirs.close()
+
+    def exit_status(self, seconds=20):
+        multiprocessing.connection.wait([self.process.sentinel], seconds)
+        with _polling:
+            return self.process.exitcode
 
     def signal(self, number):
         os.kill(self.process.pid, number)
@@ -94,8 +104,7 @@ class Rank:
             outcome = cloudpickle.loads(self._pipe.recv_bytes())
         except EOFError:
             outcome = False, "died"
-        self.process.join(20)
-        code = self.process.exitcode
+        code = self.exit_status()
         return outcome if code == 0 else (False, f"exit status {code} after: {outcome[1]}")
 
 
@@ -148,7 +157,7 @@ class Job:
     def __exit__(self, *_):
         for rank in self._started:
             rank.process.kill()
-            rank.process.join()
+            rank.exit_status()
         self.store = None
 
 
