@@ -2,10 +2,12 @@
 
 import contextlib
 import gc
+import importlib
 import itertools
 import os
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -22,34 +24,31 @@ from rankgroups.bench.turn import GATES, take_turn
 from rankgroups.layout import Layout, Mesh, core_of
 from rankgroups.startup import init_dist, load_native
 
+_IMPORT_SECONDS = 300
+
 _turns = itertools.count()
 
 
-def warm_up() -> None:
-    """Does every contender's one-off imports and look-ups before any rank is forked."""
+def import_everything() -> None:
+    """Imports what any contender would, before ranks are forked. A rank pays for all the rest."""
     load_native()
-    with launch.quiet(), _on_loopback():
+    for module in launch.run_forked(_modules_after_a_start_up, _IMPORT_SECONDS):
+        if module not in sys.modules:
+            importlib.import_module(module)
+    # A collection in a child would copy every page that holds an object.
+    gc.freeze()
+
+
+def _modules_after_a_start_up() -> list[str]:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with launch.quiet():
         for engine in ("torch", "native"):
             store = dist.HashStore()
             with init_dist([(0,)], device="cpu", rank=0, world_size=1, store=store, engine=engine):
                 check_sum(None, [0], devices.CPU)
         routing.install()
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        dist.destroy_process_group()
-        routing.uninstall()
-    # A collection in a child would copy every page that holds an object.
-    gc.freeze()
-
-
-@contextlib.contextmanager
-def _on_loopback() -> Iterator[None]:
-    saved = os.environ.copy()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(saved)
+    return list(sys.modules)
 
 
 def spread(values: Sequence[float]) -> dict[str, float]:

@@ -150,7 +150,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
             core_of(Layout(mesh)).check(int(os.environ["WORLD_SIZE"]))
         else:
             launch.require_room(Layout(mesh).smallest_world)
-    startup.warm_up()
+    startup.import_everything()
     place: arena.Arena = arena.LocalArena(options.timeout, (options.store_latency or 0) / 1e3)
     if on_cluster:
         place = arena.ClusterArena(options.timeout)

@@ -9,7 +9,7 @@ from torch.distributed import device_mesh as torch_mesh
 
 from rankgroups._tools.progress import Step
 from rankgroups._tools.sums import check_sum
-from rankgroups.bench.startup import warm_up
+from rankgroups.bench.startup import import_everything
 from rankgroups.comm_group import handles_of
 from rankgroups.device_mesh import init_device_mesh
 from rankgroups.layout import Mesh
@@ -91,7 +91,7 @@ def measure(turns: Turns, results: Results, begin: Step) -> str:
 
 def _timed(contender: Contender, since: float) -> Callable[[Turn], tuple[float, float]]:
     def main(turn: Turn) -> tuple[float, float]:
-        warm_up()
+        import_everything()
         turn.doing = "waiting for the others"
         start = turn.gate()
         turn.doing = "building and trying its groups"
