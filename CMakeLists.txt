@@ -23,7 +23,7 @@ install(FILES "${stage}/rust/_core/_core.abi3.so" DESTINATION rankgroups)
 add_custom_target(
   cxx ALL
   COMMAND "${CMAKE_COMMAND}" -E env --unset=PYTHONPATH --unset=PYTHONNOUSERSITE
-          "${Python_EXECUTABLE}" "${CMAKE_SOURCE_DIR}/python/rankgroups/_extension/recipe.py"
+          "${Python_EXECUTABLE}" "${CMAKE_SOURCE_DIR}/python/rankgroups/_build/recipe.py"
           "${CMAKE_SOURCE_DIR}/csrc" "${stage}/prebuilt"
   VERBATIM)
 install(DIRECTORY "${stage}/prebuilt" csrc DESTINATION rankgroups)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def _route() -> None:
     # The program may have unset it since, and a build of torch may lack torch.distributed.
     if _is_on() and sys.modules["torch"].distributed.is_available():
-        from rankgroups.routing import switch_on
+        from rankgroups._adapters.routing import switch_on
 
         switch_on()
 

@@ -18,7 +18,7 @@ from unittest import mock
 
 from torch.utils.hipify import hipify_python
 
-from rankgroups._extension import recipe
+from rankgroups._build import recipe
 
 CSRC = Path(__file__).parent.parent / "csrc"
 C10D = "torch/csrc/distributed/c10d"

@@ -5,7 +5,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from rankgroups._extension import loader, recipe
+from rankgroups._build import loader, recipe
 
 
 def main() -> None:

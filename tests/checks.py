@@ -13,9 +13,8 @@ import torch
 import torch.distributed as dist
 
 import rankgroups as rg
-from rankgroups import _threads
-from rankgroups._call import pipeline
 from rankgroups._core import Clock
+from rankgroups._runtime import pipeline, threads
 
 KEEPS_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
 SPLITS_ON_CPU = "No device associated with" not in inspect.getsource(dist.split_group)
@@ -59,8 +58,8 @@ def footprint():
     """Threads and descriptors. A thread is listed for a moment after it has been joined."""
     gc.collect()
     # A call's worker stays a moment for the next call, unless a test has it stay for good.
-    while _threads._IDLE_SECONDS < 1 and any(
-        frame.f_code is _threads._Seat.wait.__code__ for frame in sys._current_frames().values()
+    while threads._IDLE_SECONDS < 1 and any(
+        frame.f_code is threads._Seat.wait.__code__ for frame in sys._current_frames().values()
     ):
         time.sleep(0.01)
     time.sleep(0.1)

@@ -11,7 +11,7 @@ import gpu  # noqa: E402
 import harness  # noqa: E402
 import torch  # noqa: E402
 
-from rankgroups._extension import loader  # noqa: E402
+from rankgroups._build import loader  # noqa: E402
 from rankgroups._torch import features  # noqa: E402
 
 

@@ -12,7 +12,7 @@ import harness
 import pytest
 import torch
 
-from rankgroups._extension import loader, recipe
+from rankgroups._build import loader, recipe
 from rankgroups._tools import launch
 
 REAL = os.environ.get("RANKGROUPS_TEST_GPU") == "1"

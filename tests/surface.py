@@ -9,11 +9,6 @@ from unittest import mock
 
 import rankgroups
 
-MODULES = (
-    "comm_group device_mesh errors groups layout mstar planning report routing startup subgroup"
-)
-FUNCTIONS = ["rankgroups.cli.main", "rankgroups.run.main", "rankgroups.layout.as_layout"]
-
 
 def parameters(function):
     return [
@@ -45,16 +40,7 @@ def describe(value):
 
 
 def paths():
-    names = [name for name in rankgroups.__all__ if callable(getattr(rankgroups, name))]
-    found = [f"rankgroups.{name}" for name in names]
-    for module in MODULES.split():
-        held = vars(importlib.import_module(f"rankgroups.{module}"))
-        found += [
-            f"rankgroups.{module}.{name}"
-            for name in names
-            if getattr(held.get(name), "__module__", "").split(".")[:2] == ["rankgroups", module]
-        ]
-    return found + FUNCTIONS
+    return [f"rankgroups.{n}" for n in rankgroups.__all__ if callable(getattr(rankgroups, n))]
 
 
 def resolve(path):
@@ -94,7 +80,7 @@ def flags(parser, command):
 
 
 def all_flags():
-    command, runner = parser_of("rankgroups.cli.main"), parser_of("rankgroups.run.main")
+    command, runner = parser_of("rankgroups._tools.cli.main"), parser_of("rankgroups.run.main")
     return flags(command, "rankgroups") | flags(runner, "rankgroups.run")
 
 

@@ -12,8 +12,8 @@ from checks import check_sum, footprint, never_be_late
 
 import rankgroups as rg
 from rankgroups import _core
-from rankgroups.bench.relay import relay
-from rankgroups.cli import main
+from rankgroups._tools.bench.relay import relay
+from rankgroups._tools.cli import main
 
 
 def bench(*arguments):
@@ -42,7 +42,7 @@ def test_every_contender_takes_its_turns(tmp_path):
 def test_only_stock_on_a_bound_world_splits(gpu_job, name, splits):
     # Mixed, because an older torch hangs on a gloo twin here: only its non-members split.
     def main(rank):
-        from rankgroups.bench.contenders import CONTENDERS, Task
+        from rankgroups._tools.bench.contenders import CONTENDERS, Task
 
         task = Task(rg.Mesh(sp=2, tp=2), [(0, 1), (0, 2), (1, 3), (2, 3)], gpu.device(), "turn")
         for group, device in CONTENDERS[name].build(task).groups:
@@ -81,7 +81,7 @@ def test_the_other_suites_run(job):
     plan = json.loads(bench("--suite", "plan", "--mesh", "a=8,b=8", "--rounds", "1").stdout)
     assert plan["plan"][0]["world_size"] == 64
     program = (
-        "from rankgroups.bench import arena, collectives;"
+        "from rankgroups._tools.bench import arena, collectives;"
         "print(*collectives.measure(arena.LocalArena(60, 0), 2, 1, [4])[1]['ratio'], sep=',')"
     )
     result = harness.command("-c", program)

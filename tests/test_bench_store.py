@@ -14,11 +14,11 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import rankgroups as rg
 from rankgroups import _core
+from rankgroups._tools.bench import light, room, store
+from rankgroups._tools.bench.contenders import binding
+from rankgroups._tools.bench.relay import relay
+from rankgroups._tools.cli import main
 from rankgroups._torch import features
-from rankgroups.bench import light, room, store
-from rankgroups.bench.contenders import binding
-from rankgroups.bench.relay import relay
-from rankgroups.cli import main
 
 MESHES = {16: rg.Mesh(dp=4, tp=4), 64: rg.Mesh(dp=4, pp=4, tp=4)}
 # So that the world has several ids, in blocks of unequal length.

@@ -7,7 +7,7 @@ import harness
 import pytest
 
 import rankgroups as rg
-from rankgroups.cli import main
+from rankgroups._tools.cli import main
 
 
 def run(*arguments, **env):
@@ -62,7 +62,7 @@ def test_bad_input_exits_with_2(capsys, arguments, text):
 
 def test_plan_draws_the_mesh_without_torch():
     program = (
-        "import sys; from rankgroups.cli import main; main(['plan', '--mesh', 'dp=2,tp=3']);"
+        "import sys; from rankgroups._tools.cli import main; main(['plan', '--mesh', 'dp=2,tp=3']);"
         "assert 'torch' not in sys.modules"
     )
     result = harness.command("-c", program)

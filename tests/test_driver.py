@@ -14,7 +14,7 @@ import torch.distributed as dist
 from checks import all_are, check_sum, raised
 
 import rankgroups as rg
-from rankgroups._store import network
+from rankgroups._runtime.store import network
 
 
 class Restart(BaseException):

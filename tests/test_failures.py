@@ -154,7 +154,7 @@ def test_a_taken_port_is_named(job, engine):
 
 def strike(phase, number):
     """Makes this rank signal itself on entering a phase of the check-in."""
-    from rankgroups._checkin.driver import Host
+    from rankgroups._runtime.checkin.driver import Host
 
     owner, name, is_entering = {
         "arrival": (dist.Store, "compare_set", lambda key: key.endswith("head")),

@@ -10,7 +10,7 @@ from checks import all_are, baseline, check_groups, check_sum, footprint, logged
 
 import rankgroups as rg
 from rankgroups import _core
-from rankgroups._call import world
+from rankgroups._runtime import world
 
 SMALL = {"RANKGROUPS_RANKS_PER_STORE": "2"}
 
@@ -114,7 +114,7 @@ def test_a_bad_size_is_refused_and_the_peers_are_told(job):
 
 def test_further_stores_are_on_gloos_interface(job):
     def main(rank):
-        from rankgroups._store import network
+        from rankgroups._runtime.store import network
 
         # The store is reached from 127.0.0.1.
         network.ipv4_of = {"lo": "127.0.0.7"}.get

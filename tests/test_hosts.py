@@ -20,7 +20,7 @@ rg.load_native()
 while len(list(folder.glob("ready-*"))) < int(os.environ["WORLD_SIZE"]):
     time.sleep(0.01)
 if str(rank) in os.environ.get("PAUSE", ""):
-    from rankgroups._engines.native import NativeEngine
+    from rankgroups._runtime.engines.native import NativeEngine
     connect = NativeEngine.connect
     def paused(*arguments):
         (folder / f"paused-{rank}").touch()
@@ -186,7 +186,7 @@ def test_a_name_whose_ipv4_address_leads_nowhere_is_reached_over_ipv6(hosts, own
 
 def test_a_store_that_opens_between_two_probes_is_taken_at_its_first_address(monkeypatch):
     from rankgroups._core import Clock
-    from rankgroups._store import dial, network
+    from rankgroups._runtime.store import dial, network
 
     answers = [None, None, ConnectionRefusedError()]
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from checks import KEEPS_ORDER, check_groups, check_sum, footprint, raised
 
 import rankgroups as rg
-from rankgroups.bench.relay import relay
+from rankgroups._tools.bench.relay import relay
 
 SQUARE = [(0, 1), (0, 2), (1, 3), (2, 3)]
 

@@ -156,7 +156,7 @@ def test_exit_is_silent_whichever_rank_leaves_first(first, connect):
 
 def test_a_stranded_constructor_does_not_block_the_exit(job):
     def frozen(rank):
-        from rankgroups._engines.native import NativeEngine
+        from rankgroups._runtime.engines.native import NativeEngine
 
         NativeEngine.connect = lambda *_: time.sleep(1000)
         rg.init_dist(rg.Layout(a=(0, 1), b=(0, 1)), share_device=False)

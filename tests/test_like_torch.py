@@ -16,7 +16,7 @@ from checks import all_are, check_groups, check_sum, footprint, logged, raised
 from torch.distributed import distributed_c10d as c10d
 
 import rankgroups as rg
-from rankgroups.cli import main as command
+from rankgroups._tools.cli import main as command
 
 
 @pytest.mark.filterwarnings("ignore:Running .* on global rank")
@@ -93,7 +93,7 @@ def test_a_mesh_takes_over_the_worlds_way_to_connect(job):
 @pytest.mark.parametrize("door", ["init_dist", "new_group", "init_device_mesh"])
 def test_every_door_tells_its_peers_of_a_failure_to_load(job, door):
     def main(rank):
-        from rankgroups._extension import loader
+        from rankgroups._build import loader
 
         rg.init_dist([], timeout=1000)
         if rank == 1:

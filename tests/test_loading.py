@@ -11,7 +11,7 @@ import pytest
 from checks import all_are, check_groups, raised
 
 import rankgroups as rg
-from rankgroups._extension import cache, loader, recipe
+from rankgroups._build import cache, loader, recipe
 
 # Another flag makes another fingerprint, for which nothing has been compiled.
 UNSEEN = {"RANKGROUPS_CXXFLAGS": "-DUNSEEN"}

@@ -10,7 +10,7 @@ from checks import check_sum, raised, random_layout
 from gpu import sizes
 
 import rankgroups as rg
-from rankgroups._extension import loader
+from rankgroups._build import loader
 from rankgroups._torch import features
 
 CUBE = rg.Mesh(dp=2, pp=2, tp=2)
@@ -184,8 +184,8 @@ def test_drop_ins_build_by_members_only(job):
 )
 def test_without_the_right_headers_torchs_class_allocates(job, fault, reason):
     def main(rank):
-        from rankgroups._engines import nccl
-        from rankgroups._extension import recipe
+        from rankgroups._build import recipe
+        from rankgroups._runtime.engines import nccl
 
         if fault == "missing":
             recipe._cuda_includes = lambda *_: ()

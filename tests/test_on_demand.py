@@ -18,7 +18,7 @@ from checks import check_sum, footprint, raised
 
 import rankgroups as rg
 from rankgroups import _core
-from rankgroups._call.world import current
+from rankgroups._runtime.world import current
 
 SIZE = 6
 #: The higher rank of a pair dials, so each takes each part once.
@@ -433,8 +433,8 @@ def test_a_transport_that_cannot_connect_late_is_asked_for_an_eager_device(job):
         return str(raised(rg.init_dist, [], connect="on_demand")), _engine_mode()
 
     def _engine_mode():
-        from rankgroups._engines.base import Settings
-        from rankgroups._engines.native import NativeEngine
+        from rankgroups._runtime.engines.base import Settings
+        from rankgroups._runtime.engines.native import NativeEngine
 
         settings = Settings(0, 70, torch.device("cpu"), False, "gloo", True, None, "on_demand")
         return NativeEngine(settings, [settings.world()], seconds(1), None, True).reads_store_later

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from checks import all_are, logged, raised
 
 import rankgroups as rg
-from rankgroups import cli
+from rankgroups._tools import cli
 
 ODD = "a$\\frac{$\x1b[31m<b>/.."
 

@@ -12,7 +12,7 @@ from checks import all_are, check_sum, raised
 from tripwire import Tripwire
 
 import rankgroups as rg
-from rankgroups.bench.relay import relay
+from rankgroups._tools.bench.relay import relay
 
 #: More answers than a member gets in a quick call, its handshake aside.
 STEPS = range(1, 14)

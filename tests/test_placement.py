@@ -289,7 +289,7 @@ def test_our_own_calls_follow_the_documented_rule(gpu_job, nccl_class, entry):
 @pytest.mark.parametrize("is_bound", [False, True])
 def test_a_routed_world_that_torch_builds_leaves_the_gpu_to_the_mesh(gpu_job, is_bound):
     def main(rank):
-        from rankgroups._extension import loader
+        from rankgroups._build import loader
 
         loader._load = lambda module: "it is not there"
         dist.init_process_group("nccl", device_id=gpu.device() if is_bound else None)

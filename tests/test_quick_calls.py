@@ -13,7 +13,7 @@ import torch.distributed as dist
 from checks import all_are, check_sum, never_be_late, raised
 
 import rankgroups as rg
-from rankgroups.bench.relay import relay
+from rankgroups._tools.bench.relay import relay
 
 FURTHER_STORES = pytest.mark.parametrize("ranks_per_store", ["0", "2"])
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import rankgroups as rg
-from rankgroups._extension import recipe
+from rankgroups._build import recipe
 
 CSRC = harness.ROOT / "csrc"
 
@@ -102,7 +102,7 @@ def test_a_cpu_build_has_no_nccl_module(tmp_path):
 
 def test_cpu_groups_do_not_load_the_nccl_module(job):
     def main(rank):
-        from rankgroups._extension import loader
+        from rankgroups._build import loader
 
         loader.load_nccl = None
         rg.init_dist([(0,)], device="cpu")[(0,)].device_group.size()

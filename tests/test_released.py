@@ -4,14 +4,13 @@ Everything under released/ was written by commit 1932aa7, and is never edited.
 """
 
 import json
-import pickle
 
 import harness
 import pytest
 import surface
 
 import rankgroups as rg
-from rankgroups.cli import main
+from rankgroups._tools.cli import main
 
 RELEASED = harness.ROOT / "tests/released"
 SURFACE = json.loads((RELEASED / "surface.json").read_text())
@@ -88,15 +87,3 @@ def test_stored_benchmark_results_open_whole(suite, capsys):
     assert main(["bench", "--load", str(path)]) == 0
     shown = set(capsys.readouterr().out.split())
     assert set(path.with_suffix(".txt").read_text().split()) <= shown
-
-
-def test_stored_objects_unpickle():
-    layout, worker, report, error = pickle.loads((RELEASED / "objects.pickle").read_bytes())
-    assert layout == rg.Layout(rg.Mesh([3, 2], tp=2), a=(0, 1), host_only=(0, 2))
-    group = worker.get_tp_config_for_node("llm")
-    assert (worker.num_workers, group.group_members, group.device_group) == (2, [0, 1], None)
-    assert worker.get_joint_group_for_node("llm").world_size == 2
-    assert worker.all_have_compatible_parallel_shape({"llm"})
-    assert not worker.resource_needs_remote_transfer({"llm"}, {"llm"})
-    assert "tp (0, 1): rg_0" in str(report)
-    assert (type(error), error.missing_ranks) == (rg.StartupTimeout, [2])

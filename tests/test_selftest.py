@@ -22,9 +22,9 @@ import torch.distributed as dist
 from test_hosts import hosts  # noqa: F401
 
 import rankgroups as rg
+from rankgroups._tools.cli import main
 from rankgroups._tools.progress import progress
-from rankgroups.cli import main
-from rankgroups.selftest import doors
+from rankgroups._tools.selftest import doors
 
 BASICS = ["roll call", "versions", "installation", "reachability", "stock torch"]
 NCCL_ONLY = ["init_dist, lazy", "init_dist, partly lazy", "routed DeviceMesh, no device set"]
@@ -112,7 +112,7 @@ def test_it_runs_on_nccl_with_several_ranks_to_a_gpu(output, tmp_path, stand_in)
 @pytest.mark.skipif(gpu.REAL, reason="it needs the stand-in's eight GPUs")
 def test_each_rank_takes_a_gpu_of_another_number_and_a_wrong_one_fails(gpu_job, output):
     def run():
-        from rankgroups._engines import nccl
+        from rankgroups._runtime.engines import nccl
 
         only("init_dist", "routed DeviceMesh, no device set")
         arguments = ["selftest", "--ranks=4", f"--output={output}", *BRIEF]
@@ -132,8 +132,8 @@ def test_each_rank_takes_a_gpu_of_another_number_and_a_wrong_one_fails(gpu_job, 
 @pytest.mark.skipif(gpu.REAL, reason="it counts the stand-in's calls")
 def test_torchs_contenders_split_or_leave_the_world_unconnected(gpu_job):
     def rank_main(rank):
+        from rankgroups._tools.selftest import timing, turns
         from rankgroups._tools.sums import check_sum
-        from rankgroups.selftest import timing, turns
 
         torch.cuda.set_device(gpu.device())
         store, counts = next(dist.rendezvous("env://"))[0], {}
@@ -156,7 +156,7 @@ def test_torchs_contenders_split_or_leave_the_world_unconnected(gpu_job):
 
 def test_a_door_that_joins_the_wrong_peers_fails_alone(job, output):
     def plant(rank):
-        from rankgroups import subgroup
+        from rankgroups._api import subgroup
 
         only("new_group", "init_device_mesh")
         subgroup.new_group = lambda ranks: dist.group.WORLD
@@ -231,7 +231,7 @@ def test_skew_is_named_by_host_and_a_host_name_stays_text(job, output):
 
 def test_a_host_that_cannot_be_reached_is_named_under_another_launcher(job, output):
     def plant(rank):
-        from rankgroups._store import network
+        from rankgroups._runtime.store import network
 
         os.environ.update(SLURM_PROCID=os.environ.pop("RANK"), SLURM_NTASKS="2")
         del os.environ["WORLD_SIZE"], os.environ["MASTER_ADDR"]
@@ -249,7 +249,8 @@ def test_a_host_that_cannot_be_reached_is_named_under_another_launcher(job, outp
 def test_two_hosts_whose_names_lead_to_loopback_pass(hosts, output):  # noqa: F811
     place = {"WORLD_SIZE": "2", "MASTER_ADDR": "node-a", "MASTER_PORT": "29500"}
     program = (
-        "import sys; from rankgroups.cli import main; from rankgroups.selftest.doors import DOORS;"
+        "import sys; from rankgroups._tools.cli import main;"
+        "from rankgroups._tools.selftest.doors import DOORS;"
         "[DOORS.pop(name) for name in list(DOORS)[1:]]; sys.exit(main())"
     )
     arguments = ("-c", program, "selftest", "--device=cpu", "--output", output, *BRIEF)
@@ -274,7 +275,7 @@ def test_an_absent_rank_is_named_once(job, output, absent):
 
 def test_a_rank_that_leaves_after_the_roll_call_is_named_with_its_host(job, output):
     def plant(rank):
-        from rankgroups.selftest import hosts as checks
+        from rankgroups._tools.selftest import hosts as checks
 
         if rank == 1:
             checks.compare_versions = lambda *_: signal.raise_signal(signal.SIGINT)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from checks import check_sum, footprint
 
 import rankgroups as rg
-from rankgroups import _threads
+from rankgroups._runtime import threads as _threads
 
 
 def threads():

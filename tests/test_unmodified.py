@@ -201,8 +201,8 @@ def test_a_store_with_few_methods_is_left_to_torch(job, tmp_path):
 
 def test_without_the_cxx_module_the_world_is_checked_in_and_groups_are_left_to_torch(job):
     def main(rank):
-        from rankgroups import routing
-        from rankgroups._extension import loader
+        from rankgroups._adapters import routing
+        from rankgroups._build import loader
 
         loader._load.cache_clear()
         routing.switch_on()

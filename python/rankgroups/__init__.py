@@ -4,6 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 from rankgroups._core import PlannedGroup
+from rankgroups._layout.layout import Layout, Mesh
+from rankgroups._layout.planning import Plan, group_name, plan
+from rankgroups._runtime.report import GroupReport, Report, Slowest
 from rankgroups.errors import (
     Error,
     LayoutError,
@@ -12,27 +15,32 @@ from rankgroups.errors import (
     PlanMismatch,
     StartupTimeout,
 )
-from rankgroups.layout import Layout, Mesh
-from rankgroups.planning import Plan, group_name, plan
-from rankgroups.report import GroupReport, Report, Slowest
 
 if TYPE_CHECKING:
-    from rankgroups._extension.loader import NativeBuild
-    from rankgroups.between import connect_group
-    from rankgroups.comm_group import CommGroup
-    from rankgroups.device_mesh import init_device_mesh
-    from rankgroups.groups import Groups
-    from rankgroups.mstar import (
-        DIST_TIMEOUT_ENV,
+    from rankgroups._adapters.device_mesh import init_device_mesh
+    from rankgroups._adapters.mstar.topology import (
         GlobalParallelConfig,
         JointGroups,
         WorkerParallelGroups,
+    )
+    from rankgroups._adapters.mstar.worker import (
+        DIST_TIMEOUT_ENV,
         init_worker,
         resolve_dist_timeout,
     )
-    from rankgroups.routing import Routing, RoutingReport, install, routing_report, uninstall
-    from rankgroups.startup import init_dist, load_native
-    from rankgroups.subgroup import new_group
+    from rankgroups._adapters.routing import (
+        Routing,
+        RoutingReport,
+        install,
+        routing_report,
+        uninstall,
+    )
+    from rankgroups._api.between import connect_group
+    from rankgroups._api.comm_group import CommGroup
+    from rankgroups._api.groups import Groups
+    from rankgroups._api.startup import init_dist, load_native
+    from rankgroups._api.subgroup import new_group
+    from rankgroups._build.loader import NativeBuild
 
 __all__ = [
     "DIST_TIMEOUT_ENV",
@@ -73,16 +81,16 @@ __all__ = [
 
 # These import torch, so they load on first use: planning must not pay for that.
 _NEED_TORCH = {
-    "_extension.loader": ("NativeBuild",),
-    "between": ("connect_group",),
-    "comm_group": ("CommGroup",),
-    "device_mesh": ("init_device_mesh",),
-    "groups": ("Groups",),
-    "mstar.topology": ("GlobalParallelConfig", "JointGroups", "WorkerParallelGroups"),
-    "mstar.worker": ("DIST_TIMEOUT_ENV", "init_worker", "resolve_dist_timeout"),
-    "routing": ("Routing", "RoutingReport", "install", "routing_report", "uninstall"),
-    "startup": ("init_dist", "load_native"),
-    "subgroup": ("new_group",),
+    "_adapters.device_mesh": ("init_device_mesh",),
+    "_adapters.mstar.topology": ("GlobalParallelConfig", "JointGroups", "WorkerParallelGroups"),
+    "_adapters.mstar.worker": ("DIST_TIMEOUT_ENV", "init_worker", "resolve_dist_timeout"),
+    "_adapters.routing": ("Routing", "RoutingReport", "install", "routing_report", "uninstall"),
+    "_api.between": ("connect_group",),
+    "_api.comm_group": ("CommGroup",),
+    "_api.groups": ("Groups",),
+    "_api.startup": ("init_dist", "load_native"),
+    "_api.subgroup": ("new_group",),
+    "_build.loader": ("NativeBuild",),
 }
 
 if not TYPE_CHECKING:

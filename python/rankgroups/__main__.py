@@ -1,5 +1,5 @@
 import sys
 
-from rankgroups.cli import main
+from rankgroups._tools.cli import main
 
 sys.exit(main())

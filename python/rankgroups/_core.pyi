@@ -2,9 +2,9 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias, final
 
-from rankgroups._checkin.attempt import Leases
-from rankgroups._checkin.driver import Host
-from rankgroups._engines.base import Addresses, Step
+from rankgroups._runtime.checkin.attempt import Leases
+from rankgroups._runtime.checkin.driver import Host
+from rankgroups._runtime.engines.base import Addresses, Step
 
 GRACE_SECONDS: float
 TICK_SECONDS: float

@@ -10,7 +10,7 @@ import runpy
 import sys
 
 import _rankgroups_hook
-from rankgroups import _environment
+from rankgroups._layout import environment
 from rankgroups.errors import LayoutError
 
 # Some launchers put this before the arguments of whatever they run.
@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--startup-timeout", metavar="SECONDS", help="how long a call waits for its members"
     )
-    parser.add_argument("--connect", choices=_environment.CONNECT_MODES, help="when gloo connects")
+    parser.add_argument("--connect", choices=environment.CONNECT_MODES, help="when gloo connects")
     parser.add_argument(
         "--lazy",
         metavar="GROUPS",
@@ -59,7 +59,7 @@ def main() -> None:
         for name in _SETTINGS:
             if getattr(options, name) is not None:
                 os.environ[f"RANKGROUPS_{name.upper()}"] = getattr(options, name)
-            getattr(_environment, name)()
+            getattr(environment, name)()
     except LayoutError as error:
         parser.error(str(error))
     if options.report:

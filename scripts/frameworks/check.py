@@ -168,7 +168,7 @@ def compare(case: Case, rank: int, stock: Record, routed: Record) -> None:
 
 
 def build_stand_in(folder: Path) -> None:
-    from rankgroups._extension import loader, recipe
+    from rankgroups._build import loader, recipe
 
     includes = [f"-isystem{path}" for path in loader.recipe_for("nccl").includes]
     sources = sorted(ROOT.glob("tests/standin/*.cpp"))

@@ -22,7 +22,7 @@ CORES_PER_TEST, MOST_TESTS_AT_ONCE = 4, 4
 # The bundle's headers complete those of torch's wheels. Any other torch needs its own toolkit.
 CHOOSE_HEADERS = f"""
 import contextlib, os, torch
-from rankgroups._extension import loader, recipe
+from rankgroups._build import loader, recipe
 os.environ["CUDA_HOME"] = {str(HERE)!r} + "/cuda-" + str(torch.version.cuda).partition(".")[0]
 with contextlib.suppress(recipe.BuildError):
     loader.recipe_for("nccl")
@@ -73,7 +73,7 @@ def run(commands: list[list[object]], deadline: float, **env: str) -> str:
 
 
 def build(options: argparse.Namespace, deadline: float) -> str:
-    load = "from rankgroups._extension import loader; loader.load_{}()"
+    load = "from rankgroups._build import loader; loader.load_{}()"
     commands: list[list[object]] = [["-c", load.format(name)] for name in ("host", "nccl")]
     if options.stand_in:
         folder = f"pathlib.Path({str(options.output)!r})"

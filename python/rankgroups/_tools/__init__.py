@@ -1,1 +1,1 @@
-"""What the commands, scripts and tests share: local ranks, checked sums and tables."""
+"""The command line, the benchmarks and the self-test."""

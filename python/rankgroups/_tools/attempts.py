@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rankgroups._core import MAX_WORLD_SIZE
+from rankgroups._runtime.report import JOURNAL_FORMAT, JOURNAL_VERSION
 from rankgroups.errors import LayoutError
-from rankgroups.report import JOURNAL_FORMAT, JOURNAL_VERSION
 
 
 @dataclass

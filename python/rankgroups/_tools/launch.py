@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 import torch
 
 from rankgroups import _core
-from rankgroups._store import network
-from rankgroups._store.calls import open_stock_store
+from rankgroups._runtime.store import network
+from rankgroups._runtime.store.calls import open_stock_store
 from rankgroups.errors import Error, LayoutError
 
 Result = TypeVar("Result")

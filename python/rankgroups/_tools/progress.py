@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-from rankgroups._values import printable
+from rankgroups._layout.values import printable
 
 #: Names the step that begins, which ends the one before.
 Step = Callable[[str], None]

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 
 from rankgroups import _core
-from rankgroups._values import printable
+from rankgroups._layout.values import printable
 
 _SHOWN_HOSTS = 8
 

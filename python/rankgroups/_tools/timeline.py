@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rankgroups._layout.values import printable
 from rankgroups._tools.attempts import Attempt, Visit
-from rankgroups._values import printable
 
 _COLOURS = {
     "preparing": "#9ecae1",

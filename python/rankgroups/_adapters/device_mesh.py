@@ -1,0 +1,103 @@
+"""``init_device_mesh``, from one batched build."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import device_mesh as torch_mesh
+from torch.distributed.device_mesh import DeviceMesh
+
+from rankgroups._layout import values
+from rankgroups._layout.layout import Layout, Mesh, core_of
+from rankgroups._runtime import pipeline, request
+from rankgroups._runtime.engines import choice
+from rankgroups._runtime.engines.base import Override
+from rankgroups._torch import devices, features, meshes
+from rankgroups.errors import LayoutError
+
+
+def init_device_mesh(
+    device_type: str,
+    mesh_shape: Sequence[int],
+    *,
+    mesh_dim_names: Sequence[str] | None = None,
+    backend_override: Mapping[int | str, Any] | None = None,
+) -> DeviceMesh:
+    """Like ``torch.distributed.init_device_mesh``, with each rank building only its own groups.
+
+    Every rank of the world calls it. Without a default group it makes one from the environment.
+    Backends that rankgroups does not build are left to torch.
+    """
+    shape = [values.integer(size, "a size in mesh_shape") for size in mesh_shape]
+    names = _dim_names(shape, mesh_dim_names)
+    if not device_type.isalpha():
+        raise LayoutError(f'device_type {device_type!r} must be bare, such as "cuda"')
+    labels = [f"mesh_{name}" for name in names]
+    overrides = dict(zip(labels, _overrides(backend_override or {}, names), strict=True))
+
+    # An adopted world keeps its own device and backend, as it does under torch.
+    adopted = dist.is_initialized()
+    asked = request.for_all_ranks("init_device_mesh", device=None if adopted else device_type)
+    settings = asked.settings
+    if settings.device.type != device_type:
+        # The mesh's own kind of device is selected, whichever the adopted world is for.
+        asked.selects_device = devices.is_present(device_type)
+        if asked.selects_device:
+            settings.device = devices.choose(torch.device(device_type), settings.rank)
+    settings.overrides = {
+        label: Override(backend, features.timeout_in(options))
+        for label, (backend, options) in overrides.items()
+    }
+    settings.pg_options = {
+        label: options
+        for label, (_, options) in overrides.items()
+        if features.is_nccl_options(options)
+    }
+    if any(map(choice.unsupported, settings.backends)) or (
+        adopted and features.delegates_groups(asked.world.group())
+    ):
+        given = None if backend_override is None else dict(backend_override)
+        dims = None if mesh_dim_names is None else tuple(mesh_dim_names)
+        return torch_mesh.init_device_mesh(
+            device_type, tuple(shape), mesh_dim_names=dims, backend_override=given
+        )
+
+    if -1 in shape:
+        raise LayoutError(f"mesh_shape {tuple(shape)} holds -1; write every size, as torch needs")
+    axes = dict(zip(labels, shape, strict=True))
+    mesh = Mesh(None, **axes)
+    if math.prod(shape) < settings.world_size:
+        mesh = Mesh(range(math.prod(shape)), **axes)
+    asked.layout = core_of(Layout(mesh))
+    by_label = {group.planned.label: group for group in pipeline.run(asked).groups}
+    ranks = torch.arange(math.prod(shape), dtype=torch.int, device="cpu").view(shape)
+    handles = [by_label[label].first() for label in labels if label in by_label]
+    return meshes.device_mesh(device_type, ranks, mesh_dim_names, handles)
+
+
+def _dim_names(shape: list[int], given: Sequence[str] | None) -> list[str]:
+    if given is None:
+        return [f"dim_{dim}" for dim in range(len(shape))]
+    if len(given) != len(shape) or len(set(given)) != len(shape):
+        raise LayoutError(
+            f"mesh_dim_names {given} must give each size in {shape} a name of its own"
+        )
+    return list(given)
+
+
+def _overrides(given: Mapping[int | str, Any], names: list[str]) -> list[tuple[str | None, object]]:
+    """Per dimension, the backend and the options that are asked for."""
+    chosen: dict[int, tuple[str | None, object]] = {}
+    for key, value in given.items():
+        dim = names.index(key) if isinstance(key, str) and key in names else key
+        if not isinstance(dim, int) or not 0 <= dim < len(names) or dim in chosen:
+            raise LayoutError(
+                f"backend_override names {key!r}; name each of {names} at most once, or its index"
+            )
+        if isinstance(value, tuple):
+            chosen[dim] = (value[0], value[1])
+        else:
+            chosen[dim] = (value, None) if isinstance(value, str) else (None, value)
+    return [chosen.get(dim, (None, None)) for dim in range(len(names))]

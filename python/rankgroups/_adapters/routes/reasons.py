@@ -1,0 +1,80 @@
+"""Why a call is left to torch. Each depends only on what is the same on every rank, so that all of
+them take the same path.
+"""
+
+from collections.abc import Callable, Set
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from rankgroups._core import getenv
+from rankgroups._runtime.engines import choice
+from rankgroups._runtime.world import World
+from rankgroups._torch import features
+from rankgroups._torch.patches import Patch
+
+#: Takes a call's ranks, backend, name and reason; or nothing, for a non-member's call.
+Record = Callable[..., None]
+
+#: Stands for whatever torch will refuse with an error of its own, or knows better than we do.
+UNUSUAL = "its arguments are for torch to judge"
+# Nothing can be added to a longer timeout.
+_FOR_EVER = timedelta(days=timedelta.max.days)
+
+
+def in_arguments(patch: Patch, arguments: dict[str, Any], known: Set[str]) -> str | None:
+    timeout = arguments.get("timeout")
+    if timeout is not None and not (
+        isinstance(timeout, timedelta) and timedelta() < timeout < _FOR_EVER
+    ):
+        return UNUSUAL
+    for name in arguments.keys() - known:
+        if name not in patch.defaults or arguments[name] != patch.defaults[name]:
+            return f"rankgroups does not know the argument {name}"
+    return None
+
+
+def in_backend(backend: str, options: object) -> str | None:
+    if features.uses_torchcomms():
+        return "torchcomms is switched on"
+    if reason := choice.unsupported(backend):
+        return reason
+    if features.uses_nccl(backend):
+        if not dist.is_nccl_available() or not (
+            options is None or features.is_nccl_options(options)
+        ):
+            return UNUSUAL
+        if reason := choice.forbids_fresh_inits():
+            return reason
+        if getattr(options, "split_from", None) is not None:
+            return "its options name a communicator to split"
+    return None
+
+
+def in_world(world: World) -> str | None:
+    if features.delegates_groups(world.group()):
+        return "the default group makes its own subgroups"
+    if world.backend in ("fake", "mpi"):
+        return f"a {world.backend} world has no store to meet in"
+    if world.can_be_renumbered:
+        return "the default group can be reconfigured"
+    if change := world.change():
+        return change
+    if method := world.connection.missing_method():
+        return f"the store has no {method}"
+    return world.native_unavailable
+
+
+def shares_resources(backend: str, options: object) -> str | None:
+    """A fresh communicator would take the memory that a split one is to share."""
+    if not features.uses_nccl(backend):
+        return None
+    if (default := dist.group.WORLD) is None or default.bound_device_id is None:
+        return None
+    parents = getattr(features.backend_of(default, default.bound_device_id), "options", None)
+    configs = [getattr(each, "config", None) for each in (options, parents)]
+    by_options = any(getattr(config, "split_share", None) == 1 for config in configs)
+    if by_options or getenv("NCCL_COMM_SPLIT_SHARE_RESOURCES") == "1":
+        return "NCCL is to share resources between split communicators"
+    return None

@@ -1,0 +1,119 @@
+"""``split_group``. A split of a connected communicator is one collective and needs no store, so it
+stays torch's, and a roll call before it names whoever would have made it hang.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from rankgroups import _core
+from rankgroups._adapters.routes import group as groups
+from rankgroups._adapters.routes import reasons
+from rankgroups._adapters.routes.names import Counts
+from rankgroups._layout import values
+from rankgroups._runtime import pipeline, request
+from rankgroups._runtime import world as worlds
+from rankgroups._runtime.engines import choice, first_use
+from rankgroups._torch import features, patches, registry
+
+_KNOWN = {"parent_pg", "split_ranks", "timeout", "pg_options", "group_desc", "backend"}
+
+
+def split_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reasons.Record) -> Any:
+    parent = arguments["parent_pg"] or dist.group.WORLD
+    world = worlds.current()
+    if not (world and isinstance(parent, dist.ProcessGroup) and registry.is_registered(parent)):
+        return stock()
+    backend, everyone = dist.get_backend(parent), dist.get_process_group_ranks(parent)
+    own = _own_part(arguments["split_ranks"], everyone)
+    reason = (
+        reasons.in_arguments(patches.split_group, arguments, _KNOWN)
+        or reasons.in_world(world)
+        or choice.unsupported(backend)
+        or "its parent has been reconfigured" * features.has_been_reconfigured(parent)
+    )
+    counts, on_nccl = Counts.before_call(world), features.uses_nccl(backend)
+    childs = str(arguments.get("backend") or backend)
+    if own is None or reason:
+        record(own, backend, None, reason or reasons.UNUSUAL)
+        made = stock()
+    else:
+        if on_nccl and _is_better_built_afresh(world, parent, childs, arguments):
+            made = _build_afresh(world, parent, own, childs, arguments)
+        else:
+            # NCCL's split blocks for the whole parent, and gloo's for the child alone.
+            _call_the_roll(world, parent, tuple(everyone) if on_nccl else own, backend, arguments)
+            made = stock()
+        record(own, backend, getattr(made, "group_name", "no group of this rank's"))
+    if own:
+        places = dict(zip(everyone, itertools.count(), strict=False))
+        counts.remember(made, patches.hashes_splits(), [places[rank] for rank in own])
+    return made
+
+
+def _own_part(parts: Any, everyone: list[int]) -> tuple[int, ...] | None:
+    """In global ranks: empty if this rank is in no part, and ``None`` if the parts are amiss."""
+    if not isinstance(parts, list | tuple) or not parts:
+        return None
+    try:
+        indices = list(map(values.rank_tuple, parts))
+        if any(not part or len(set(part)) < len(part) or min(part) < 0 for part in indices):
+            return None
+        own = everyone.index(dist.get_rank())
+        return tuple(everyone[index] for index in next((p for p in indices if own in p), ()))
+    except (ValueError, IndexError):
+        return None
+
+
+def _call_the_roll(
+    world: worlds.World,
+    parent: dist.ProcessGroup,
+    members: tuple[int, ...],
+    backend: str,
+    arguments: dict[str, Any],
+) -> None:
+    if len(members) < 2:
+        return
+    subject = f"split_group of group {_core.group_title(None, members)}"
+    series = f"split-{parent.group_name}-{_core.group_name(members, 0)}"
+    asked = request.for_roll_call(world, subject, members, backend, series)
+    asked.unrouted_key = ""
+    asked.startup_timeout = groups.patience(world, arguments["timeout"], backend)
+    pipeline.run(asked)
+
+
+def _is_better_built_afresh(
+    world: worlds.World, parent: dist.ProcessGroup, backend: str, arguments: dict[str, Any]
+) -> bool:
+    """A split would first have to connect a lazy parent, which may never be needed."""
+    options = getattr(features.backend_of(parent, parent.bound_device_id), "options", None)
+    given = arguments["pg_options"]
+    return (
+        (getattr(options, "lazy_init", False) or _is_lazy_on_request(world, parent))
+        and features.libraries(backend) <= features.libraries(dist.get_backend(parent))
+        and not (reasons.in_backend(backend, given) or reasons.shares_resources(backend, given))
+    )
+
+
+def _is_lazy_on_request(world: worlds.World, parent: dist.ProcessGroup) -> bool:
+    """torch refuses to split a group that is lazy only because it has no device."""
+    return first_use.is_lazy(parent) and world.bound_device is not None
+
+
+def _build_afresh(
+    world: worlds.World,
+    parent: dist.ProcessGroup,
+    own: tuple[int, ...],
+    backend: str,
+    arguments: dict[str, Any],
+) -> Any:
+    world.routed_calls += not patches.hashes_splits() or patches.counts_hashed_names()
+    if not own:
+        return dist.GroupMember.NON_GROUP_MEMBER
+    device, timeout = parent.bound_device_id or world.bound_device, arguments["timeout"]
+    options = arguments["pg_options"] or features.backend_of(parent, device).options
+    asked = request.for_members(world, own, None, backend, timeout, device, options)
+    description = arguments["group_desc"] or f"{parent.group_desc}:split"
+    return groups.build(asked, timeout, description, "", None)

@@ -1,0 +1,137 @@
+"""``connect_group``: one group for the processes of separately launched jobs."""
+
+import contextlib
+import copy
+import re
+import weakref
+from datetime import timedelta
+from typing import Any, SupportsIndex, cast
+
+import torch
+import torch.distributed as dist
+
+from rankgroups._layout import values
+from rankgroups._runtime import pipeline, request, unchecked
+from rankgroups._runtime.engines import choice
+from rankgroups._runtime.engines.base import Settings
+from rankgroups._torch import devices, features, registry
+from rankgroups.errors import LayoutError
+
+# A key of the store holds the name twice, and may have 8 KiB.
+_LONGEST_NAME = 1000
+_UNUSED_TAG = 2**31 - 1
+_MOMENT = timedelta(milliseconds=1)
+
+_latest: weakref.WeakValueDictionary[str, dist.ProcessGroup] = weakref.WeakValueDictionary()
+
+
+def connect_group(
+    name: str,
+    init_method: str | None = None,
+    *,
+    rank: SupportsIndex,
+    world_size: SupportsIndex,
+    backend: str | None = None,
+    device: devices.Device = None,
+    store: dist.Store | None = None,
+    timeout: values.Seconds | None = None,
+    startup_timeout: values.Seconds | None = None,
+    pg_options: object = None,
+    check_in: bool = True,
+) -> dist.ProcessGroup:
+    """Connects a group that has nothing to do with the default one, which need not exist.
+
+    Args:
+        name: The same on every member, and unlike that of any other group in the process.
+        init_method: Where rank 0 serves the store, as ``tcp://host:port``; or as for ``init_dist``.
+        rank: This process's rank in the group. Collectives' ``src`` and ``dst`` count the same way.
+        world_size: The size of the group.
+        backend: ``"gloo"``, ``"nccl"`` or ``"cpu:gloo,cuda:nccl"``; by default the device's.
+        device: By default the default group's, or else as for ``init_dist``.
+        store: A store to meet in, in place of ``init_method``.
+        timeout: For collectives; by default torch's for the backend.
+        startup_timeout: One deadline for the whole call; by default ``timeout``.
+        pg_options: NCCL options.
+        check_in: ``False`` to meet peers that run SGLang's ``init_custom_process_group``.
+    """
+    _require_free(name)
+    default = dist.group.WORLD
+    asked_device = devices.parse(device)
+    if asked_device is None and default is not None:
+        asked_device = default.bound_device_id
+    own, size, source = request.place_apart(init_method, store, rank, world_size)
+    spelt, chosen = _backend_and_device(backend, asked_device, own)
+    # Without a check-in it must connect when its peers do, and torch's do so only if bound.
+    bound = chosen.type != "cpu" and (bool(check_in) or asked_device is not None)
+    settings = Settings(own, size, chosen, bound, spelt, True, values.duration(timeout, "timeout"))
+    settings.pg_options, settings.name = _eager(pg_options) if check_in else pg_options, name
+    asked = request.apart(source, settings, values.duration(startup_timeout, "startup_timeout"))
+    if (earlier := _latest.pop(name, None)) is not None:
+        _hang_up(earlier)
+    if check_in:
+        _latest[name] = group = cast(dist.ProcessGroup, pipeline.run(asked).world)
+    else:
+        _latest[name] = group = unchecked.run(asked, store or init_method or "env://")
+    return group
+
+
+def _eager(options: Any) -> object:
+    """A first use calls the roll in the default group, which these members do not share."""
+    if getattr(options, "lazy_init", False):
+        options = copy.copy(options)
+        options.lazy_init = False
+    return options
+
+
+def _hang_up(destroyed: dist.ProcessGroup) -> None:
+    """gloo keeps a destroyed group's sockets open while any variable holds it, and peers in a
+    collective would wait for this process until their timeout. A timeout here closes them all.
+    """
+    for backend in features.backends_of(destroyed):
+        peers = range(destroyed.size()) if backend.name() == "gloo" else ()
+        for peer in filter(destroyed.rank().__ne__, peers):
+            with contextlib.suppress(RuntimeError):
+                backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(_MOMENT)
+
+
+def _require_free(name: object) -> None:
+    if not isinstance(name, str) or not name.isprintable() or name.isdecimal() or not name:
+        raise LayoutError(
+            f'name is {name!r}; pass a text such as "weights", and no number: torch uses those'
+        )
+    if len(name) > _LONGEST_NAME:
+        raise LayoutError(f"name has {len(name):,} characters; use at most {_LONGEST_NAME:,}")
+    if re.fullmatch(r"rg_[0-9a-f]{32}_\d+", name):
+        raise LayoutError(f"name is {name!r}, as rankgroups names subgroups; choose another")
+    if any(group.group_name == name for group in registry.all_groups()):
+        raise LayoutError(
+            f"this process already has a group named {name!r}; pass that to "
+            "destroy_process_group first, or choose another name"
+        )
+
+
+def _backend_and_device(
+    backend: str | None, asked: torch.device | None, rank: int
+) -> tuple[str, torch.device]:
+    if backend is None:
+        device = _choose(asked, rank)
+        return devices.backend_for(device, with_gloo=False), device
+    try:
+        spelt = str(dist.Backend(backend))
+        is_ours = not choice.unsupported(spelt)
+    except (ValueError, AssertionError):
+        is_ours = False
+    if not is_ours:
+        raise LayoutError(f'backend is {backend!r}; use "gloo", "nccl" or "cpu:gloo,cuda:nccl"')
+    if not features.uses_nccl(spelt):
+        return spelt, devices.CPU
+    if asked is not None and asked.type != "cuda":
+        raise LayoutError(f"backend {backend!r} cannot run on {asked}; pass a cuda device")
+    return spelt, _choose(asked or torch.device("cuda"), rank)
+
+
+def _choose(asked: torch.device | None, rank: int) -> torch.device:
+    """A rank in this group says less about the process's place than its rank in its own job."""
+    if dist.is_initialized():
+        return devices.choose(asked, dist.get_rank())
+    return devices.choose(asked, rank, is_the_jobs=False)

@@ -1,0 +1,141 @@
+"""What ``init_dist`` returns."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from rankgroups._api.comm_group import CommGroup, attach, detach, title
+from rankgroups._layout import values
+from rankgroups._layout.layout import Ranks
+from rankgroups._runtime.report import Report
+from rankgroups._runtime.result import Result
+from rankgroups._torch import registry
+from rankgroups.errors import LayoutError
+
+# How long a failed block's sockets stay open.
+_TRACEBACK_SECONDS = 2.0
+
+
+class Groups:
+    """This rank's groups, in connection order. Index it by axis, label or tuple.
+
+    Dropping it destroys nothing; ``destroy()``, or leaving a ``with``, does.
+    """
+
+    def __init__(
+        self,
+        members: list[CommGroup],
+        report: Report,
+        stand_ins: list[ProcessGroup],
+        world: ProcessGroup | None,
+    ) -> None:
+        self.report = report
+        self._members, self._stand_ins = members, stand_ins
+        self._world = None if world is None else weakref.ref(world)
+
+    @property
+    def engine(self) -> str:
+        return self.report.engine
+
+    def __getitem__(self, key: str | Ranks) -> CommGroup:
+        found = self._matching(key)
+        if len(found) > 1:
+            cure = "tuple" if isinstance(key, str) else "label"
+            raise LayoutError(f"{key!r} is ambiguous among {_listing(found)}; index by {cure}")
+        if not found:
+            rank = self.report.rank
+            raise KeyError(f"rank {rank} is in no group {key!r}; it has {_listing(self._members)}")
+        return found[0]
+
+    def __contains__(self, key: str | Ranks) -> bool:
+        return bool(self._matching(key))
+
+    def __iter__(self) -> Iterator[CommGroup]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def _matching(self, key: str | Ranks) -> list[CommGroup]:
+        if isinstance(key, str):
+            return [member for member in self._members if member.label == key]
+        ranks = list(values.rank_tuple(key))
+        return [member for member in self._members if member.group_members == ranks]
+
+    def destroy(self) -> None:
+        """Removes what this call made. If that includes the world, every other group goes too."""
+        _close_side_by_side(self._unregister(dist.destroy_process_group))
+
+    def _unregister(self, remove: Callable[[ProcessGroup], None]) -> list[ProcessGroup]:
+        """Returns what are usually the last references to the gloo groups."""
+        handles = [handle for member in self._members for handle in detach(member)]
+        handles += self._stand_ins
+        self._stand_ins = []
+        world = None if self._world is None else self._world()
+        owns_world = world is not None and world is dist.group.WORLD
+        live = [h for h in (*handles, *[world] * owns_world) if h and registry.is_registered(h)]
+        gloo = [handle for handle in live if dist.get_backend(handle) == "gloo"]
+        if world is not None and owns_world:
+            remove(world)
+        # Backwards through the order that all ranks share, since NCCL's teardown is collective.
+        for handle in reversed(live):
+            if registry.is_registered(handle):
+                remove(handle)
+        return list(dict.fromkeys(gloo))
+
+    def __enter__(self) -> "Groups":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        error = next((item for item in _ if isinstance(item, BaseException)), None)
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.destroy()
+            return
+        # Peers are not coming to a teardown, so nothing may wait for them. Nor may they see these
+        # sockets close yet: the launcher would end this process before it has printed its error.
+        everything = registry.all_groups()
+        closing = threading.Timer(
+            _TRACEBACK_SECONDS, [*everything, *self._unregister(registry.abort)].clear
+        )
+        closing.daemon = True
+        with contextlib.suppress(RuntimeError):
+            closing.start()
+
+    def __repr__(self) -> str:
+        return f"<Groups of rank {self.report.rank}: {_listing(self._members)}>"
+
+
+def from_result(result: Result) -> Groups:
+    """For the package's own use."""
+    rank, device_type, members = result.settings.rank, result.settings.device.type, []
+    for made in result.groups:
+        ranks = list(made.planned.ranks)
+        member = CommGroup(rank, ranks.index(rank), ranks)
+        member.label = made.planned.label
+        attach(member, made.handles, made.planned.host_only, device_type)
+        members.append(member)
+    return Groups(members, result.report(), result.stand_ins, result.world)
+
+
+def _close_side_by_side(groups: list[ProcessGroup]) -> None:
+    """gloo closes a group's sockets when its last reference goes, and waits up to 10 ms for each.
+    torch releases the GIL for that, so on threads the waits overlap.
+    """
+    threads = []
+    while len(groups) > 1:
+        thread = threading.Thread(target=[groups.pop()].clear, name="rankgroups-close")
+        # No thread can start once the interpreter is exiting; the group then closes here.
+        with contextlib.suppress(RuntimeError):
+            thread.start()
+            threads.append(thread)
+    groups.clear()
+    for thread in threads:
+        thread.join()
+
+
+def _listing(members: list[CommGroup]) -> str:
+    return ", ".join(title(member) for member in members) or "none"

@@ -1,0 +1,89 @@
+"""``init_dist``: the world and this rank's groups, in one call."""
+
+import importlib
+from collections.abc import Collection
+from typing import SupportsIndex
+
+import torch.distributed as dist
+
+from rankgroups._api.groups import Groups, from_result
+from rankgroups._build import loader
+from rankgroups._layout import environment, values
+from rankgroups._layout.layout import LayoutLike, as_layout, core_of, sized
+from rankgroups._runtime import pipeline, request
+from rankgroups._runtime.engines import choice
+from rankgroups._runtime.engines.base import PgOptions
+from rankgroups._torch import devices
+
+
+def load_native() -> loader.NativeBuild:
+    """Loads all that ``init_dist`` needs, compiling it if need be, and returns the build's facts.
+
+    It starts no thread, so a process may fork afterwards.
+    """
+    choice.load(["gloo"])
+    importlib.import_module("rankgroups._runtime.engines.native")
+    if dist.is_nccl_available() and devices.has_gpu_driver():
+        choice.load(["nccl"])
+    return loader.load_host()
+
+
+def init_dist(
+    layout: LayoutLike,
+    init_method: str = "env://",
+    device: devices.Device = None,
+    *,
+    rank: SupportsIndex | None = None,
+    world_size: SupportsIndex | None = None,
+    store: dist.Store | None = None,
+    timeout: values.Seconds | None = None,
+    startup_timeout: values.Seconds | None = None,
+    engine: str = "auto",
+    mixed: bool = False,
+    connect: str = "auto",
+    share_device: bool = True,
+    pg_options: PgOptions = None,
+    lazy: bool | Collection[str] | None = None,
+) -> Groups:
+    """Initialises torch's default group, or adopts it, and builds this rank's groups.
+
+    Args:
+        layout: The same on every rank: a ``Mesh``, a ``Layout`` or a list of rank tuples.
+        init_method: ``env://``, ``tcp://host:port`` or ``file:///path``.
+        device: By default the accelerator already chosen, or that at ``LOCAL_RANK``, else the CPU.
+        rank: By default ``RANK``, or else Open MPI's or SLURM's.
+        world_size: By default ``WORLD_SIZE``, likewise.
+        store: A store to meet in, in place of ``init_method``.
+        timeout: For collectives; by default torch's for the backend.
+        startup_timeout: One deadline for the whole call; by default ``timeout``.
+        engine: ``"native"``, ``"torch"``, or ``"auto"`` for the first where it is possible.
+        mixed: One group per tuple with both backends, in place of a device group and a gloo twin.
+        connect: ``"eager"``, ``"on_demand"``, or ``"auto"`` for on demand in large gloo groups.
+        share_device: Whether eager gloo groups share one listener and I/O thread.
+        pg_options: NCCL options for all groups, or a mapping to them from a label, a tuple or
+            ``"world"``.
+        lazy: NCCL communicators to initialise at first use: ``True`` for all, or those of these
+            labels and ``"world"``. By default ``RANKGROUPS_LAZY``, or else none.
+    """
+    layout = as_layout(layout)
+    values.choice(engine, "engine", ("auto", "native", "torch"))
+    values.choice(connect, "connect", environment.CONNECT_MODES)
+    asked = request.for_all_ranks(
+        "init_dist",
+        init_method,
+        device,
+        rank=rank,
+        world_size=world_size,
+        store=store,
+        timeout=values.duration(timeout, "timeout"),
+        startup_timeout=values.duration(startup_timeout, "startup_timeout"),
+    )
+    core = core_of(sized(layout, asked.settings.world_size))
+    asked.layout, asked.engine, settings = core, engine, asked.settings
+    # XPU has no twins: its device groups double as its cpu groups.
+    settings.single = bool(mixed) or settings.device.type == "xpu"
+    settings.backend = devices.backend_for(settings.device, with_gloo=settings.single)
+    settings.connect, settings.share_device, settings.pg_options = connect, share_device, pg_options
+    if lazy is not None:
+        settings.lazy = request.lazy_labels(lazy, core)
+    return from_result(pipeline.run(asked))

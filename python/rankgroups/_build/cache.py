@@ -1,0 +1,101 @@
+"""Finds a compiled module, and compiles it, once for all racing ranks, if there is none."""
+
+import fcntl
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from rankgroups import _core
+from rankgroups._build.recipe import BuildError, Recipe, find_compiler
+
+#: Where the installer put ``csrc`` and ``prebuilt``.
+INSTALLED = Path(_core.__file__).parent
+
+_log = logging.getLogger("rankgroups")
+
+
+def folders() -> list[Path]:
+    """The user's cache folders, best first."""
+    if chosen := os.environ.get("RANKGROUPS_CACHE_DIR"):
+        return [Path(chosen)]
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return [Path(home, "rankgroups"), _scratch()]
+
+
+def _scratch() -> Path:
+    return Path(tempfile.gettempdir(), f"rankgroups-{os.getuid()}")
+
+
+def _is_trusted(folder: Path) -> bool:
+    """What a folder holds gets executed, so no other user may be able to write to a default one."""
+    if folder == INSTALLED / "prebuilt" or os.environ.get("RANKGROUPS_CACHE_DIR"):
+        return True
+    # Anyone can put a link where the scratch folder would be.
+    status = folder.lstat() if folder == _scratch() else folder.stat()
+    return status.st_uid in (0, os.getuid()) and not status.st_mode & 0o022
+
+
+def find(recipe: Recipe) -> Path | None:
+    name = recipe.file_name()
+    for folder in (INSTALLED / "prebuilt", *folders()):
+        if os.path.exists(folder / name) and _is_trusted(folder):
+            return folder / name
+    return None
+
+
+def require_permission() -> None:
+    if os.environ.get("RANKGROUPS_NO_COMPILE", "0") not in ("", "0"):
+        raise BuildError(
+            "nothing is compiled for this torch and RANKGROUPS_NO_COMPILE is set; "
+            "run `rankgroups build` first"
+        )
+
+
+def obtain(recipe: Recipe) -> Path:
+    if found := find(recipe):
+        return found
+    require_permission()
+    return build(recipe)
+
+
+def build(recipe: Recipe) -> Path:
+    find_compiler()
+    problems = []
+    for folder in folders():
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not _is_trusted(folder):
+                raise PermissionError(f"{folder} is not this user's alone")
+            return _build_under_lock(recipe, folder / recipe.file_name())
+        except OSError as error:
+            problems.append(str(error))
+    raise BuildError(
+        f"no cache folder is writable ({'; '.join(problems)}); point RANKGROUPS_CACHE_DIR at one"
+    )
+
+
+def _build_under_lock(recipe: Recipe, target: Path) -> Path:
+    # The lock file also logs failures, so that ranks queued behind one do not each repeat it.
+    # The kernel releases the lock if its holder is killed.
+    with target.with_suffix(".lock").open("a+") as log:
+        start = log.tell()
+        fcntl.flock(log, fcntl.LOCK_EX)
+        if target.exists():
+            return target
+        log.seek(start)
+        if failure := log.read():
+            raise BuildError(failure)
+        for abandoned in target.parent.glob(f"{target.name}.*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        _log.warning(
+            "rankgroups is compiling its %s module for torch %s, once, into %s",
+            *(recipe.folder, recipe.torch.version, target.parent),
+        )
+        try:
+            recipe.compile(target)
+        except BuildError as error:
+            log.write(str(error))
+            raise
+    return target

@@ -1,0 +1,77 @@
+"""Loads each C++ module at most once, and only if it was compiled for exactly this torch."""
+
+import functools
+import importlib.util
+import sys
+from dataclasses import dataclass
+
+import rankgroups
+from rankgroups._build import cache
+from rankgroups._build.recipe import BuildError, Recipe, Torch, host_recipe, nccl_recipe
+from rankgroups._torch import features
+from rankgroups.errors import NativeUnavailable
+
+
+@dataclass(frozen=True)
+class NativeBuild:
+    """The facts of a loaded C++ module."""
+
+    path: str
+    fingerprint: str
+    torch_version: str
+
+
+def recipe_for(module: str) -> Recipe:
+    torch, csrc = Torch.installed(), cache.INSTALLED / "csrc"
+    if module == "host":
+        return host_recipe(torch, csrc)
+    return nccl_recipe(torch, csrc, features.uses_nccl2())
+
+
+def load_host() -> NativeBuild:
+    """Makes ``rankgroups._host`` importable."""
+    return _checked(_load("host"))
+
+
+def load_nccl() -> NativeBuild:
+    """Makes ``rankgroups._nccl`` importable."""
+    build = _checked(_load("nccl"))
+    from rankgroups import _nccl
+
+    ours, theirs = _nccl.nccl_version, features.nccl_build_version()
+    if ours != theirs:
+        raise NativeUnavailable(
+            f"the NCCL headers are those of {'.'.join(map(str, ours))} but torch was built with "
+            f"{'.'.join(map(str, theirs))}; install the NCCL version that torch requires"
+        )
+    return build
+
+
+def _checked(result: NativeBuild | str) -> NativeBuild:
+    if isinstance(result, str):
+        raise NativeUnavailable(result)
+    return result
+
+
+@functools.cache
+def _load(module: str) -> NativeBuild | str:
+    """A failure is returned as text so that it is cached too: a compile is slow to fail."""
+    try:
+        recipe = recipe_for(module)
+        path = cache.obtain(recipe)
+    except BuildError as error:
+        return f"rankgroups has no {module} module: {error}"
+    spec = importlib.util.spec_from_file_location(f"rankgroups._{module}", path)
+    assert spec is not None
+    assert spec.loader is not None
+    try:
+        loaded = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(loaded)
+    except ImportError as error:
+        return (
+            f"rankgroups cannot load {path}: {error}; make torch's headers match its libraries, "
+            "delete that file and run `rankgroups build`"
+        )
+    sys.modules[spec.name] = loaded
+    setattr(rankgroups, f"_{module}", loaded)
+    return NativeBuild(str(path), path.stem.partition("-")[2], recipe.torch.version)

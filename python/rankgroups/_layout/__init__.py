@@ -1,0 +1,1 @@
+"""Layouts, their files, and the values that users and launchers give. It needs no torch."""

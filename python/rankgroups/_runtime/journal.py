@@ -1,0 +1,79 @@
+"""What ``RANKGROUPS_REPORT_DIR`` keeps: a line of JSON as a rank enters a call and leaves it.
+
+The first is there for a job that is killed while it is stuck.
+"""
+
+import json
+import logging
+import os
+import time
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from rankgroups._core import Clock
+from rankgroups._layout import environment
+from rankgroups._runtime.report import JOURNAL_FORMAT, JOURNAL_VERSION
+from rankgroups._runtime.request import Request
+from rankgroups.errors import StartupTimeout
+
+# In a larger call only the leader lists the members: all of them doing so would be quadratic.
+_LISTED_BY_ALL = 64
+
+_log = logging.getLogger("rankgroups")
+_unwritable: set[str] = set()
+
+
+def enter(asked: Request, key: str, timeout: float) -> dict[str, Any] | None:
+    """Returns what ``leave`` takes, or ``None`` if no reports are kept."""
+    if not os.environ.get("RANKGROUPS_REPORT_DIR"):
+        return None
+    listed, rank, epoch = asked.members, asked.settings.rank, asked.world.epoch
+    lists = listed is not None and (len(listed) <= _LISTED_BY_ALL or rank == min(listed))
+    entry = {
+        "format": JOURNAL_FORMAT,
+        "version": JOURNAL_VERSION,
+        "world": None if epoch is None else f"{epoch:016x}",
+        "call": key,
+        "subject": asked.subject,
+        "size": asked.settings.world_size if listed is None else len(listed),
+        "members": "all" if listed is None else listed if lists else None,
+        "rank": rank,
+        "host": environment.host(),
+        "pid": os.getpid(),
+        "neighbours": list(asked.neighbours()),
+        "arrived": time.time(),
+        "timeout": timeout,
+    }
+    _write(entry)
+    return entry
+
+
+def leave(entry: dict[str, Any], clock: Clock, error: BaseException | None) -> None:
+    timeout = error if isinstance(error, StartupTimeout) else StartupTimeout("")
+    ending = {
+        "seconds": time.time() - entry["arrived"],
+        "phases": clock.phases,
+        "outcome": "ok" if error is None else type(error).__name__,
+        "error": None if error is None else str(error),
+        "missing_ranks": timeout.missing_ranks,
+        "missing_hosts": timeout.missing_hosts,
+    }
+    _write(entry | ending)
+
+
+def _write(entry: dict[str, Any]) -> None:
+    folder = os.environ.get("RANKGROUPS_REPORT_DIR", "")
+    name = f"{quote(entry['host'], safe='')}-{entry['pid']}.jsonl"
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with Path(folder, name).open("a") as file:
+            file.write(json.dumps(entry) + "\n")
+    except OSError as error:
+        if folder not in _unwritable:
+            _unwritable.add(folder)
+            _log.warning(
+                "no report is kept in RANKGROUPS_REPORT_DIR=%r: %s. Name a folder that every rank "
+                "can write to.",
+                *(folder, error.strerror),
+            )

@@ -1,0 +1,76 @@
+"""Summarise the reports that jobs have left in a RANKGROUPS_REPORT_DIR."""
+
+import argparse
+import statistics
+import time
+from typing import Any
+
+from rankgroups._layout.values import printable
+from rankgroups._tools import attempts, timeline
+from rankgroups._tools.attempts import Attempt
+from rankgroups._tools.cli.common import Output, check_outputs
+from rankgroups._tools.tables import host_lines
+
+_SHOWN = 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("--plot", metavar="FILE", help="draw the last start-up (.png, .svg, .pdf)")
+    parser.add_argument("--trace", metavar="FILE", help="write every attempt as a Perfetto trace")
+
+
+def run(options: argparse.Namespace) -> Output:
+    check_outputs(options.trace, options.plot)
+    found, damaged = attempts.load(options.folder)
+    worlds = [each for each in found if each.verdict.call == "world"]
+    last = found[found.index(worlds[-1]) :] if worlds else found
+    if options.plot:
+        timeline.plot(last, options.plot)
+    if options.trace:
+        timeline.trace(found, options.trace)
+
+    notable = [each for each in found if each.verdict.outcome != "ok" or not each.verdict.world]
+    sections = list(map(_text, notable[-_SHOWN:]))
+    if len(notable) > _SHOWN:
+        sections.insert(0, f"{len(notable) - _SHOWN} earlier attempts; --json lists all")
+    if later := [each for each in found if each.verdict.outcome == "ok" and each.verdict.world]:
+        slowest = max(later, key=lambda each: each.seconds)
+        sections.append(f"{len(later)} later calls succeeded. The slowest:\n{_text(slowest)}")
+    if damaged:
+        sections.append(f"{damaged} lines could not be read.")
+    missing = sorted({rank for each in last for rank in each.missing_ranks})
+    data = {
+        "missing_ranks": missing,
+        "attempts": list(map(_plain, found)),
+        "damaged_lines": damaged,
+    }
+    return Output("\n\n".join(sections), data)
+
+
+def _plain(attempt: Attempt) -> dict[str, Any]:
+    verdict = attempt.verdict
+    return {
+        **{name: getattr(verdict, name) for name in ("subject", "size", "outcome", "error")},
+        **{n: getattr(attempt, n) for n in ("began", "seconds", "missing_ranks", "missing_hosts")},
+        "ranks": [
+            {
+                name: getattr(visit, name)
+                for name in ("rank", "host", "arrived", "outcome", "phases")
+            }
+            for visit in attempt.visits
+        ],
+    }
+
+
+def _text(attempt: Attempt) -> str:
+    verdict, (*others, last) = attempt.verdict, attempt.visits
+    began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.began))
+    head = f"{began} {verdict.subject}: {verdict.outcome}"
+    head += f" after {attempt.seconds:.1f} s" * (verdict.seconds is not None)
+    lines = [f"{len(attempt.visits)} of {verdict.size} ranks came"]
+    if others:
+        behind = last.arrived - statistics.median_high(visit.arrived for visit in others)
+        lines[0] += f"; the last was rank {last.rank} on {last.host}, by {behind:.1f} s"
+    lines += [*host_lines("missing", attempt.missing_hosts), *(verdict.error or "").splitlines()]
+    return "\n  ".join(map(printable, [head, *lines]))
