@@ -6,16 +6,20 @@ find_package(Python REQUIRED COMPONENTS Interpreter)
 find_program(maturin maturin REQUIRED NO_CACHE)
 set(stage "${CMAKE_BINARY_DIR}/stage")
 
-# The Rust module: maturin makes an abi3 wheel, which is unpacked for the one file that we need.
-add_custom_target(
-  rust ALL
-  COMMAND "${CMAKE_COMMAND}" -E rm -rf "${stage}/rust"
-  COMMAND "${maturin}" build --release --locked --auditwheel skip
-          --interpreter "${Python_EXECUTABLE}" --out "${stage}/rust"
-  COMMAND sh -c "cd '${stage}/rust' && '${CMAKE_COMMAND}' -E tar xf *.whl"
-  WORKING_DIRECTORY "${CMAKE_SOURCE_DIR}/rust/python"
-  VERBATIM)
-install(FILES "${stage}/rust/_core/_core.abi3.so" DESTINATION rankgroups)
+# Each Rust module: maturin makes an abi3 wheel, which is unpacked for the one file that we need.
+function(rust_module name folder)
+  add_custom_target(
+    ${name} ALL
+    COMMAND "${CMAKE_COMMAND}" -E rm -rf "${stage}/${name}"
+    COMMAND "${maturin}" build --release --locked --auditwheel skip
+            --interpreter "${Python_EXECUTABLE}" --out "${stage}/${name}"
+    COMMAND sh -c "cd '${stage}/${name}' && '${CMAKE_COMMAND}' -E tar xf *.whl"
+    WORKING_DIRECTORY "${CMAKE_SOURCE_DIR}/rust/${folder}"
+    VERBATIM)
+  install(FILES "${stage}/${name}/${name}/${name}.abi3.so" DESTINATION rankgroups)
+endfunction()
+rust_module(_core python)
+rust_module(_bench bench)
 
 # The C++ module, if the environment being installed into has a torch. The recipe is the one that
 # compiles the shipped sources at first use otherwise. Without the two variables that pip sets to

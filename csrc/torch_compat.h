@@ -11,6 +11,8 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #ifdef USE_C10D_GLOO
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -57,7 +59,7 @@ using Bytes = std::vector<uint8_t>;
 using Millis = std::chrono::milliseconds;
 // The timeout to construct gloo backends with. A pair whose connect timeout fires stays in its
 // device's listener as a dangling pointer, which crashes the process when the peer does come. The
-// odd seconds tell our sockets from others (own_sockets.h).
+// odd seconds tell our sockets from others (gloo/own_sockets.h, and rust/driver/src/net.rs).
 constexpr Millis kForever = std::chrono::hours{24 * 365} + std::chrono::seconds{17};
 
 using StorePtr = c10::intrusive_ptr<c10d::Store>;

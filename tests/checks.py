@@ -5,7 +5,6 @@ import inspect
 import logging
 import os
 import random
-import sys
 import time
 
 import harness
@@ -13,8 +12,7 @@ import torch
 import torch.distributed as dist
 
 import rankgroups as rg
-from rankgroups._core import Clock
-from rankgroups._runtime import pipeline, threads
+from rankgroups import _core
 
 KEEPS_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
 SPLITS_ON_CPU = "No device associated with" not in inspect.getsource(dist.split_group)
@@ -54,16 +52,15 @@ def logged():
     return lines
 
 
-def footprint():
-    """Threads and descriptors. A thread is listed for a moment after it has been joined."""
+def footprint(settles_at=None):
+    """Threads and descriptors, once they have stopped changing or have come to `settles_at`."""
     gc.collect()
-    # A call's worker stays a moment for the next call, unless a test has it stay for good.
-    while threads._IDLE_SECONDS < 1 and any(
-        frame.f_code is threads._Seat.wait.__code__ for frame in sys._current_frames().values()
-    ):
-        time.sleep(0.01)
-    time.sleep(0.1)
-    return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+    counts, deadline = None, time.monotonic() + 20
+    while True:
+        last, counts = counts, tuple(len(os.listdir(f"/proc/self/{k}")) for k in ("task", "fd"))
+        if counts == (settles_at or last) or time.monotonic() > deadline:
+            return counts
+        time.sleep(0.1)
 
 
 def baseline():
@@ -93,4 +90,5 @@ def random_layout(seed, world_size, shuffled):
 
 def never_be_late():
     """For counting round trips: ranks that share cores are late for each other, and then poll."""
-    pipeline.Clock = lambda timeout: Clock(timeout, speed=1e-3)
+    _core.set_seconds("poll_interval", 1000)
+    _core.set_seconds("further_store", 1000)

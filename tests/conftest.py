@@ -5,11 +5,12 @@ import pytest
 # Stock TCPStore looks up the name of every address; no query may leave the machine.
 os.environ["RES_OPTIONS"] = "attempts:0"
 
-pytest.register_assert_rewrite("harness", "checks")
+pytest.register_assert_rewrite("harness", "checks", "hosts")
 
 import gpu  # noqa: E402
 import harness  # noqa: E402
 import torch  # noqa: E402
+from hosts import hosts  # noqa: E402, F401
 
 from rankgroups._build import loader  # noqa: E402
 from rankgroups._torch import features  # noqa: E402

@@ -21,9 +21,10 @@ import torch.distributed as dist
 ROOT = Path(__file__).parent.parent
 DEADLINE = 90
 
-# The fork server does not inherit sys.path.
+# The fork server does not inherit sys.path, and ranks import the tests' modules.
+_FOLDERS = [ROOT / "tests", *{path.parent for path in ROOT.glob("tests/*/test_*.py")}]
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+    filter(None, [*sorted(map(str, _FOLDERS)), os.environ.get("PYTHONPATH")])
 )
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload", "harness", "checks"])
@@ -58,6 +59,13 @@ def gather_ranks(count=None):
     if store.add("gathered", 1) == (count or int(os.environ["WORLD_SIZE"])):
         store.set("all gathered", "")
     store.wait(["all gathered"])
+
+
+def await_a_store_at(port):
+    while True:
+        with contextlib.suppress(ConnectionError):
+            return socket.create_connection(("127.0.0.1", port)).close()
+        time.sleep(0.05)
 
 
 def await_the_stores_end():

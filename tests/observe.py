@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -107,3 +108,7 @@ def everything():
         "levels": (dist.get_debug_level().name, log_level()),
         "CUDA": torch.cuda.is_initialized(),
     }
+
+
+def thread_names():
+    return [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]

@@ -1,8 +1,18 @@
-"""A relay in front of the store that does something at the store's n-th answer."""
+"""A relay in front of the store that does something at a chosen request or answer."""
 
 import contextlib
+import re
 import socket
 import threading
+
+#: The request with which a member enters each phase of a check-in: its type, lengths and key.
+_PHASES = {
+    "arrival": rb"\x02.{8}[ -~]*/head",
+    "check-in": rb"\x06.{16}[ -~]*/(Full|Go)",
+    # It is the answer to this one that is held back.
+    "connect": rb"\x02.{8}[ -~]*/Go",
+    "commit": rb"\x04.{8}[ -~]*/Tally",
+}
 
 
 class Tripwire:
@@ -11,12 +21,22 @@ class Tripwire:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = [self._listener]
         self.port = self._listener.getsockname()[1]
-        self.tripped = threading.Event()
+        self.tripped, self._released = threading.Event(), threading.Event()
+        self._phase, self._holds_next_answer = None, False
+        #: What is passed on in place of each request.
+        self.alter = lambda data: data
         threading.Thread(target=self._accept, daemon=True).start()
 
     def arm(self, answers, action):
         """The action comes just before that answer is passed on."""
         self._action, self._left = action, answers
+
+    def hold_at(self, phase, action=lambda: None):
+        """The member gets no further than that phase until `release`."""
+        self._action, self._phase = action, phase
+
+    def release(self):
+        self._released.set()
 
     def disarm(self):
         self._left = None
@@ -41,8 +61,21 @@ class Tripwire:
                     if self._left == 0:
                         self._action()
                         self.tripped.set()
-                target.sendall(data)
+                if self._is_held(data, are_answers):
+                    self._action()
+                    self.tripped.set()
+                    self._released.wait()
+                target.sendall(data if are_answers else self.alter(data))
             target.shutdown(socket.SHUT_WR)
+
+    def _is_held(self, data, are_answers):
+        if are_answers:
+            is_held, self._holds_next_answer = self._holds_next_answer, False
+            return is_held
+        if self._phase is None or not re.search(_PHASES[self._phase], data, re.S):
+            return False
+        self._holds_next_answer, self._phase = self._phase == "connect", None
+        return not self._holds_next_answer
 
     def __enter__(self):
         return self
@@ -52,3 +85,4 @@ class Tripwire:
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
             each.close()
+        self.release()

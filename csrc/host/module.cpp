@@ -1,70 +1,100 @@
 // The module for gloo, the store and ProcessGroup. It needs nothing from a GPU build of torch.
-#include "alias.h"
-#include "batch.h"
-#include "id_store.h"
-#include "no_gil.h"
-#include "on_demand.h"
-#include "own_sockets.h"
-#include "process_group.h"
+#include "gloo/on_demand/backend.h"
+#include "gloo/own_sockets.h"
+#include "host/alias.h"
+#include "host/builder.h"
+#include "host/functions.h"
 #include "size_guard.h"
-#include "store.h"
 
 namespace rankgroups {
+namespace {
+
+using NoGil = py::call_guard<py::gil_scoped_release>;
+
+// For where the NCCL module cannot be had.
+struct PythonMaker : NcclMaker {
+  explicit PythonMaker(const py::object& maker)
+      : creates(maker.attr("create")), awaits(maker.attr("await_init")) {}
+
+  BackendPtr create(const StorePtr& ids, int index, int size) override {
+    return creates.call<BackendPtr>(ids, index, size);
+  }
+  bool await_init(const BackendPtr& backend) override { return awaits.call<bool>(backend); }
+
+  const Callback creates, awaits;
+};
+
+// The function is not owned, and must be a module's: torch may drop a backend on any thread, even
+// after the interpreter has gone.
+using FirstUse = std::pair<py::handle, uint64_t>;
+
+NcclSpec nccl_spec(const py::object& maker, Millis patience, bool is_lazy,
+                   std::optional<FirstUse> first_use, bool hides_device) {
+  NcclSpec spec{nullptr, patience, is_lazy, nullptr, hides_device};
+  if (PyCapsule_IsValid(maker.ptr(), NcclMaker::kCapsule)) {
+    spec.maker = *py::capsule(maker).get_pointer<NcclMakerPtr>();
+  } else {
+    spec.maker = std::make_shared<PythonMaker>(maker);
+  }
+  if (first_use) {
+    spec.roll_call = [own = *first_use](const std::string& pair) {
+      py::gil_scoped_acquire gil;
+      return own.first(own.second, pair).cast<StorePtr>();
+    };
+  }
+  return spec;
+}
+
+using NcclFields = std::tuple<py::object, Millis, bool, std::optional<FirstUse>, bool>;
+using GroupFields =
+    std::tuple<std::string, std::string, std::vector<uint64_t>, int, Millis, bool, Served,
+               std::optional<at::Device>, std::optional<NcclFields>, std::optional<py::function>>;
+
+GroupSpec group_spec(GroupFields fields) {
+  auto& [name, description, ranks, index, timeout, on_demand, served, device, nccl, wrap] = fields;
+  return {{std::move(name), std::move(ranks), index, on_demand, timeout},
+          std::move(description),
+          std::move(served),
+          device,
+          nccl ? std::optional(std::apply(nccl_spec, *nccl)) : std::nullopt,
+          wrap ? std::optional(Callback(*wrap)) : std::nullopt};
+}
+
+}  // namespace
 
 PYBIND11_MODULE(_host, module) {
   using c10d::ProcessGroupGloo;
-  require_same_sizes<c10d::Store, c10d::TCPStore, c10d::Backend, c10d::ProcessGroup, c10d::Work,
-                     ProcessGroupGloo, ProcessGroupGloo::Options>();
+  require_same_sizes<c10d::Store, c10d::TCPStore, c10d::FileStore, c10d::Backend,
+                     c10d::ProcessGroup, c10d::Work, ProcessGroupGloo, ProcessGroupGloo::Options>();
   present_as<ProcessGroupGloo, LeanGloo, OnDemandGloo>();
   close_ours_in_children();
 
-  module.def("open_store", &open_store, NoGil());
-  module.def("assemble", &assemble, NoGil());
-  module.def("bind_unconnected", &bind_unconnected);
-  module.def("gloo_without_exchange", &gloo_without_exchange, NoGil());
-  module.def("set_store", [](const BackendPtr& backend, const StorePtr& store) {
-    dynamic_cast<LeanGloo&>(*backend).set_store(store);
-  });
-  module.def("id_store", [](const StorePtr& home, int index, Millis patience, StorePtr ids) {
-    return id_store(home, index, patience, [ids](const std::string&) { return ids; });
-  });
-  // `meet` is not owned, and must be a module's function: torch may drop a backend on any thread,
-  // even after the interpreter has gone.
-  module.def("lazy_id_store",
-             [](const StorePtr& home, int index, Millis patience, py::handle meet, uint64_t token) {
-               return id_store(home, index, patience, [meet, token](const std::string& pair) {
-                 py::gil_scoped_acquire gil;
-                 return meet(token, pair).cast<StorePtr>();
-               });
-             });
+  module.attr("functions") = py::capsule(&driver_functions(), "rankgroups.Functions");
 
   py::class_<Served>(module, "Served", py::module_local())
       .def(py::init<decltype(Served::bindings)>());
 
-  using Spec = std::tuple<std::string, std::vector<uint64_t>, int, bool, Millis>;
-  py::class_<Batch>(module, "Batch", py::module_local())
-      .def(py::init([](std::vector<Spec> tuples, std::vector<std::string> interfaces,
-                       std::string address, bool share) {
-        GilReleased no_gil;
-        std::vector<GlooSpec> specs;
-        for (auto& [name, ranks, index, on_demand, timeout] : tuples) {
-          specs.push_back({std::move(name), std::move(ranks), index, on_demand, timeout});
+  py::class_<Builder, std::shared_ptr<Builder>>(module, "Builder", py::module_local())
+      .def(py::init([](std::vector<GroupFields> groups, std::vector<std::string> interfaces,
+                       bool shares_device, bool is_known, std::optional<at::Device> current) {
+        std::vector<GroupSpec> specs;
+        for (auto& fields : groups) {
+          specs.push_back(group_spec(std::move(fields)));
         }
-        return std::make_unique<Batch>(std::move(specs), Listen{interfaces, address}, share);
+        GlooSettings gloo{std::move(interfaces), shares_device, is_known};
+        return std::make_shared<Builder>(std::move(specs), std::move(gloo), current);
       }))
-      .def("bundles",
-           [](Batch& batch) {
-             return std::pair(py::bytes(batch.bundle(false)), py::bytes(batch.bundle(true)));
-           })
-      .def(
-          "connect",
-          [](Batch& batch, const std::vector<std::string_view>& bundles, const StorePtr& store,
-             const std::string& where, const std::string& later_prefix) {
-            return batch.connect(bundles, {store, where, later_prefix});
-          },
-          NoGil())
-      .def("cancel", &Batch::cancel, NoGil())
-      .def("stray_keys", &Batch::stray_keys);
+      .def("take_groups", &Builder::take_groups)
+      .def("cancel", &Builder::cancel, NoGil());
+
+  module.def("build_unchecked", [](GroupFields fields, const StorePtr& store,
+                                   const std::vector<std::string>& interfaces, Millis patience) {
+    const auto spec = group_spec(std::move(fields));
+    py::gil_scoped_release no_gil;
+    std::atomic<bool> needs_its_thread = false;
+    auto group = build_unchecked(spec, store, interfaces, patience, needs_its_thread);
+    return std::pair(std::move(group), needs_its_thread.load());
+  });
 }
 
 }  // namespace rankgroups

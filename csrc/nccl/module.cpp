@@ -1,5 +1,5 @@
 // The module for NCCL and RCCL. It links torch's GPU libraries, so it is apart from the other.
-#include "no_gil.h"
+#include "nccl_maker.h"
 #include "size_guard.h"
 
 namespace rankgroups {
@@ -7,17 +7,30 @@ namespace {
 
 using Options = NcclBackend::Options;
 
-BackendPtr create(const StorePtr& store, int index, int size, c10::intrusive_ptr<Options> options) {
-  return c10::make_intrusive<NcclBackend>(store, index, size, std::move(options));
-}
+class Maker : public NcclMaker {
+ public:
+  Maker(c10::intrusive_ptr<Options> options, bool keeps_thread_state)
+      : options_(std::move(options)), keeps_thread_state_(keeps_thread_state) {}
 
-// A non-blocking init of the older class returns before it has connected. Asking for the
-// communicator waits for that.
-void await_init([[maybe_unused]] NcclBackend& backend) {
+  BackendPtr create(const StorePtr& ids, int index, int size) override {
+    return c10::make_intrusive<NcclBackend>(ids, index, size, options_);
+  }
+
+  bool await_init(const BackendPtr& backend) override {
 #ifndef RANKGROUPS_NCCL2
-  backend.getCommPtr();
+    // A non-blocking init of the older class returns before it has connected. Asking for the
+    // communicator waits for that.
+    static_cast<NcclBackend&>(*backend).getCommPtr();
 #endif
-}
+    // torch enters its own choice in the options.
+    const auto options = backend->getBackendOptions();
+    return keeps_thread_state_ && static_cast<Options&>(*options).config.blocking == 0;
+  }
+
+ private:
+  const c10::intrusive_ptr<Options> options_;
+  const bool keeps_thread_state_;
+};
 
 }  // namespace
 
@@ -25,8 +38,11 @@ PYBIND11_MODULE(_nccl, module) {
   // The options embed ncclConfig_t, which grows with NCCL, and a wrong nccl.h links cleanly.
   require_same_sizes<ncclConfig_t, Options, NcclBackend>();
   module.attr("nccl_version") = py::make_tuple(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH);
-  module.def("await_init", &await_init, NoGil());
-  module.def("create", &create, NoGil());
+  module.def("maker", [](c10::intrusive_ptr<Options> options, bool keeps_thread_state) {
+    auto* maker = new NcclMakerPtr(std::make_shared<Maker>(std::move(options), keeps_thread_state));
+    return py::capsule(maker, NcclMaker::kCapsule,
+                       [](void* own) { delete static_cast<NcclMakerPtr*>(own); });
+  });
 }
 
 }  // namespace rankgroups

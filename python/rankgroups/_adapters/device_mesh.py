@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from rankgroups._layout import values
 from rankgroups._layout.layout import Layout, Mesh, core_of
-from rankgroups._runtime import pipeline, request
+from rankgroups._runtime import arguments, pipeline
 from rankgroups._runtime.engines import choice
-from rankgroups._runtime.engines.base import Override
+from rankgroups._runtime.request import Override
 from rankgroups._torch import devices, features, meshes
 from rankgroups.errors import LayoutError
 
@@ -39,24 +39,23 @@ def init_device_mesh(
 
     # An adopted world keeps its own device and backend, as it does under torch.
     adopted = dist.is_initialized()
-    asked = request.for_all_ranks("init_device_mesh", device=None if adopted else device_type)
-    settings = asked.settings
-    if settings.device.type != device_type:
+    request = arguments.for_all_ranks("init_device_mesh", device=None if adopted else device_type)
+    if request.device.type != device_type:
         # The mesh's own kind of device is selected, whichever the adopted world is for.
-        asked.selects_device = devices.is_present(device_type)
-        if asked.selects_device:
-            settings.device = devices.choose(torch.device(device_type), settings.rank)
-    settings.overrides = {
+        request.selects_device = devices.is_present(device_type)
+        if request.selects_device:
+            request.device = devices.choose(torch.device(device_type), request.world.rank)
+    request.overrides = {
         label: Override(backend, features.timeout_in(options))
         for label, (backend, options) in overrides.items()
     }
-    settings.pg_options = {
+    request.pg_options = {
         label: options
         for label, (_, options) in overrides.items()
         if features.is_nccl_options(options)
     }
-    if any(map(choice.unsupported, settings.backends)) or (
-        adopted and features.delegates_groups(asked.world.group())
+    if any(map(choice.unsupported, request.backends)) or (
+        adopted and features.delegates_groups(request.world.group())
     ):
         given = None if backend_override is None else dict(backend_override)
         dims = None if mesh_dim_names is None else tuple(mesh_dim_names)
@@ -68,10 +67,10 @@ def init_device_mesh(
         raise LayoutError(f"mesh_shape {tuple(shape)} holds -1; write every size, as torch needs")
     axes = dict(zip(labels, shape, strict=True))
     mesh = Mesh(None, **axes)
-    if math.prod(shape) < settings.world_size:
+    if math.prod(shape) < request.world.size:
         mesh = Mesh(range(math.prod(shape)), **axes)
-    asked.layout = core_of(Layout(mesh))
-    by_label = {group.planned.label: group for group in pipeline.run(asked).groups}
+    request.layout = core_of(Layout(mesh))
+    by_label = {group.planned.label: group for group in pipeline.run(request).groups}
     ranks = torch.arange(math.prod(shape), dtype=torch.int, device="cpu").view(shape)
     handles = [by_label[label].first() for label in labels if label in by_label]
     return meshes.device_mesh(device_type, ranks, mesh_dim_names, handles)

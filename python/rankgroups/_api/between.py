@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 
 from rankgroups._layout import values
-from rankgroups._runtime import pipeline, request, unchecked
+from rankgroups._runtime import arguments, pipeline, unchecked
 from rankgroups._runtime.engines import choice
-from rankgroups._runtime.engines.base import Settings
 from rankgroups._torch import devices, features, registry
 from rankgroups.errors import LayoutError
 
@@ -59,19 +58,24 @@ def connect_group(
     asked_device = devices.parse(device)
     if asked_device is None and default is not None:
         asked_device = default.bound_device_id
-    own, size, source = request.place_apart(init_method, store, rank, world_size)
-    spelt, chosen = _backend_and_device(backend, asked_device, own)
+    position = arguments.position_between_jobs(init_method, store, rank, world_size)
+    spelt, chosen = _backend_and_device(backend, asked_device, position[0])
     # Without a check-in it must connect when its peers do, and torch's do so only if bound.
     bound = chosen.type != "cpu" and (bool(check_in) or asked_device is not None)
-    settings = Settings(own, size, chosen, bound, spelt, True, values.duration(timeout, "timeout"))
-    settings.pg_options, settings.name = _eager(pg_options) if check_in else pg_options, name
-    asked = request.apart(source, settings, values.duration(startup_timeout, "startup_timeout"))
+    limits = (
+        values.duration(timeout, "timeout"),
+        values.duration(startup_timeout, "startup_timeout"),
+    )
+    subject = f'connect_group "{name}"'
+    request = arguments.for_new_world(subject, position, spelt, chosen, bound, *limits, name=name)
+    request.pg_options = _eager(pg_options) if check_in else pg_options
+    request.engine, request.selects_device, request.checks_collectives = "native", False, False
     if (earlier := _latest.pop(name, None)) is not None:
         _hang_up(earlier)
     if check_in:
-        _latest[name] = group = cast(dist.ProcessGroup, pipeline.run(asked).world)
+        _latest[name] = group = cast(dist.ProcessGroup, pipeline.run(request).world)
     else:
-        _latest[name] = group = unchecked.run(asked, store or init_method or "env://")
+        _latest[name] = group = unchecked.run(request, store or init_method or "env://")
     return group
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from rankgroups import _core
 from rankgroups._api.comm_group import CommGroup, attach, detach, title
 from rankgroups._layout import values
 from rankgroups._layout.layout import Ranks
@@ -15,9 +16,6 @@ from rankgroups._runtime.report import Report
 from rankgroups._runtime.result import Result
 from rankgroups._torch import registry
 from rankgroups.errors import LayoutError
-
-# How long a failed block's sockets stay open.
-_TRACEBACK_SECONDS = 2.0
 
 
 class Groups:
@@ -30,11 +28,11 @@ class Groups:
         self,
         members: list[CommGroup],
         report: Report,
-        stand_ins: list[ProcessGroup],
+        placeholders: list[ProcessGroup],
         world: ProcessGroup | None,
     ) -> None:
         self.report = report
-        self._members, self._stand_ins = members, stand_ins
+        self._members, self._placeholders = members, placeholders
         self._world = None if world is None else weakref.ref(world)
 
     @property
@@ -73,8 +71,8 @@ class Groups:
     def _unregister(self, remove: Callable[[ProcessGroup], None]) -> list[ProcessGroup]:
         """Returns what are usually the last references to the gloo groups."""
         handles = [handle for member in self._members for handle in detach(member)]
-        handles += self._stand_ins
-        self._stand_ins = []
+        handles += self._placeholders
+        self._placeholders = []
         world = None if self._world is None else self._world()
         owns_world = world is not None and world is dist.group.WORLD
         live = [h for h in (*handles, *[world] * owns_world) if h and registry.is_registered(h)]
@@ -99,7 +97,7 @@ class Groups:
         # sockets close yet: the launcher would end this process before it has printed its error.
         everything = registry.all_groups()
         closing = threading.Timer(
-            _TRACEBACK_SECONDS, [*everything, *self._unregister(registry.abort)].clear
+            _core.seconds("traceback"), [*everything, *self._unregister(registry.abort)].clear
         )
         closing.daemon = True
         with contextlib.suppress(RuntimeError):
@@ -111,14 +109,15 @@ class Groups:
 
 def from_result(result: Result) -> Groups:
     """For the package's own use."""
-    rank, device_type, members = result.settings.rank, result.settings.device.type, []
+    rank, device_type, members = result.request.world.rank, result.request.device.type, []
     for made in result.groups:
         ranks = list(made.planned.ranks)
         member = CommGroup(rank, ranks.index(rank), ranks)
         member.label = made.planned.label
         attach(member, made.handles, made.planned.host_only, device_type)
         members.append(member)
-    return Groups(members, result.report(), result.stand_ins, result.world)
+    assert result.engine is not None
+    return Groups(members, result.report(), list(result.engine.placeholders), result.world)
 
 
 def _close_side_by_side(groups: list[ProcessGroup]) -> None:

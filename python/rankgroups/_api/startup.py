@@ -1,6 +1,5 @@
 """``init_dist``: the world and this rank's groups, in one call."""
 
-import importlib
 from collections.abc import Collection
 from typing import SupportsIndex
 
@@ -10,9 +9,9 @@ from rankgroups._api.groups import Groups, from_result
 from rankgroups._build import loader
 from rankgroups._layout import environment, values
 from rankgroups._layout.layout import LayoutLike, as_layout, core_of, sized
-from rankgroups._runtime import pipeline, request
+from rankgroups._runtime import arguments, pipeline
 from rankgroups._runtime.engines import choice
-from rankgroups._runtime.engines.base import PgOptions
+from rankgroups._runtime.request import PgOptions
 from rankgroups._torch import devices
 
 
@@ -22,7 +21,6 @@ def load_native() -> loader.NativeBuild:
     It starts no thread, so a process may fork afterwards.
     """
     choice.load(["gloo"])
-    importlib.import_module("rankgroups._runtime.engines.native")
     if dist.is_nccl_available() and devices.has_gpu_driver():
         choice.load(["nccl"])
     return loader.load_host()
@@ -68,7 +66,7 @@ def init_dist(
     layout = as_layout(layout)
     values.choice(engine, "engine", ("auto", "native", "torch"))
     values.choice(connect, "connect", environment.CONNECT_MODES)
-    asked = request.for_all_ranks(
+    request = arguments.for_all_ranks(
         "init_dist",
         init_method,
         device,
@@ -78,12 +76,12 @@ def init_dist(
         timeout=values.duration(timeout, "timeout"),
         startup_timeout=values.duration(startup_timeout, "startup_timeout"),
     )
-    core = core_of(sized(layout, asked.settings.world_size))
-    asked.layout, asked.engine, settings = core, engine, asked.settings
+    core = core_of(sized(layout, request.world.size))
+    request.layout, request.engine = core, engine
     # XPU has no twins: its device groups double as its cpu groups.
-    settings.single = bool(mixed) or settings.device.type == "xpu"
-    settings.backend = devices.backend_for(settings.device, with_gloo=settings.single)
-    settings.connect, settings.share_device, settings.pg_options = connect, share_device, pg_options
+    request.mixed = bool(mixed) or request.device.type == "xpu"
+    request.backend = devices.backend_for(request.device, with_gloo=request.mixed)
+    request.connect, request.share_device, request.pg_options = connect, share_device, pg_options
     if lazy is not None:
-        settings.lazy = request.lazy_labels(lazy, core)
-    return from_result(pipeline.run(asked))
+        request.lazy = arguments.lazy_labels(lazy, core)
+    return from_result(pipeline.run(request))

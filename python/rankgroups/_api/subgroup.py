@@ -8,9 +8,10 @@ import torch.distributed as dist
 from rankgroups import _core
 from rankgroups._layout import values
 from rankgroups._layout.layout import Ranks
-from rankgroups._runtime import pipeline, request
+from rankgroups._runtime import arguments, pipeline
 from rankgroups._runtime import world as worlds
 from rankgroups._runtime.engines import choice
+from rankgroups._runtime.request import Request
 from rankgroups._torch import devices, features, registry
 from rankgroups.errors import LayoutError
 
@@ -43,16 +44,16 @@ def new_group(
         )
     world.require_unchanged()
     name = dist.Backend(backend) if backend else world.backend
-    asked = request_for(
+    request = request_for(
         world, ranks, timeout, name, pg_options, group_desc or None, device_id, sort_ranks
     )
-    if isinstance(asked, tuple):
-        return registry.non_member(asked)
+    if isinstance(request, tuple):
+        return registry.non_member(request)
     if choice.unsupported(name) or features.delegates_groups(world.group()):
         raise LayoutError(
             f"rankgroups does not build {name!r} groups; use torch.distributed.new_group"
         )
-    return pipeline.run(asked).groups[0].first()
+    return pipeline.run(request).groups[0].first()
 
 
 def request_for(
@@ -64,7 +65,7 @@ def request_for(
     label: str | None,
     device_id: devices.Device,
     sort_ranks: bool,
-) -> request.Request | tuple[int, ...]:
+) -> Request | tuple[int, ...]:
     """The request that a member makes; for any other rank, the members."""
     limit = values.duration(timeout, "timeout")
     members = _members(ranks, label, world.size, sort_ranks)
@@ -72,7 +73,7 @@ def request_for(
     if world.rank not in members:
         return members
     device = device or world.bound_device
-    return request.for_members(world, members, label, backend, limit, device, pg_options)
+    return arguments.for_members(world, members, label, backend, limit, device, pg_options)
 
 
 def _members(ranks: Any, label: str | None, world_size: int, sort: bool) -> tuple[int, ...]:

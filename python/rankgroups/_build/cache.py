@@ -91,7 +91,7 @@ def _build_under_lock(recipe: Recipe, target: Path) -> Path:
             shutil.rmtree(abandoned, ignore_errors=True)
         _log.warning(
             "rankgroups is compiling its %s module for torch %s, once, into %s",
-            *(recipe.folder, recipe.torch.version, target.parent),
+            *(recipe.folders[0], recipe.torch.version, target.parent),
         )
         try:
             recipe.compile(target)

@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 
 import rankgroups
+from rankgroups import _core
 from rankgroups._build import cache
 from rankgroups._build.recipe import BuildError, Recipe, Torch, host_recipe, nccl_recipe
 from rankgroups._torch import features
@@ -31,6 +32,11 @@ def recipe_for(module: str) -> Recipe:
 def load_host() -> NativeBuild:
     """Makes ``rankgroups._host`` importable."""
     return _checked(_load("host"))
+
+
+def is_linked() -> bool:
+    """Whether the driver can call the host module."""
+    return "rankgroups._host" in sys.modules
 
 
 def load_nccl() -> NativeBuild:
@@ -72,6 +78,8 @@ def _load(module: str) -> NativeBuild | str:
             f"rankgroups cannot load {path}: {error}; make torch's headers match its libraries, "
             "delete that file and run `rankgroups build`"
         )
+    if module == "host":
+        _core.link(loaded.functions)
     sys.modules[spec.name] = loaded
     setattr(rankgroups, f"_{module}", loaded)
     return NativeBuild(str(path), path.stem.partition("-")[2], recipe.torch.version)

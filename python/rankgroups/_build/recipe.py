@@ -65,11 +65,12 @@ class Torch:
 
 @dataclass(frozen=True)
 class Recipe:
-    """One module: the sources in ``csrc / folder``, compiled as a single translation unit."""
+    """One module: the sources in its ``folders`` of ``csrc``, compiled as a single translation unit."""
 
     torch: Torch
     csrc: Path
-    folder: str
+    #: The first gives the module its name.
+    folders: tuple[str, ...]
     defines: tuple[str, ...]
     includes: tuple[Path, ...]
     libraries: tuple[str, ...]
@@ -82,7 +83,8 @@ class Recipe:
         abi = sysconfig.get_config_var("SOABI")
         settings = (self.torch.identity(), abi, self.defines, _extra_flags())
         digest = hashlib.sha256(repr(settings).encode())
-        folders = [self.csrc / self.folder, *(p for p in self.includes if self.csrc in p.parents)]
+        folders = [self.csrc / name for name in self.folders]
+        folders += [path for path in self.includes if self.csrc in path.parents]
         files = [*self.csrc.iterdir(), *(path for each in folders for path in each.rglob("*"))]
         sources = sorted(path for path in files if path.suffix in (".h", ".cpp"))
         for path in (*sources, *self.layout_headers):
@@ -90,12 +92,13 @@ class Recipe:
         return digest.hexdigest()[:24]
 
     def file_name(self) -> str:
-        return f"_{self.folder}-{self.fingerprint()}.so"
+        return f"_{self.folders[0]}-{self.fingerprint()}.so"
 
     def command(self, compiler: list[str], scratch: Path) -> list[str]:
         """Makes ``scratch / "module"``."""
         # torch's headers take most of the time, so they are parsed once for all the files.
-        unit, sources = scratch / "all.cpp", (self.csrc / self.folder).absolute().glob("*.cpp")
+        unit, csrc = scratch / "all.cpp", self.csrc.absolute()
+        sources = [path for name in self.folders for path in (csrc / name).rglob("*.cpp")]
         unit.write_text("".join(f'#include "{source}"\n' for source in sorted(sources)))
         torch = self.torch
         # The headers lie beside the real libraries: in a wheel's folder, or in conda's prefix.
@@ -159,7 +162,7 @@ def find_compiler() -> list[str]:
 
 
 def host_recipe(torch: Torch, csrc: Path) -> Recipe:
-    return Recipe(torch, csrc, "host", ("USE_C10D_GLOO",), (csrc / "gloo_shim",), ())
+    return Recipe(torch, csrc, ("host", "gloo", "store"), ("USE_C10D_GLOO",), (csrc / "gloo_shim",), ())
 
 
 def nccl_recipe(torch: Torch, csrc: Path, nccl2: bool) -> Recipe:
@@ -186,7 +189,7 @@ def nccl_recipe(torch: Torch, csrc: Path, nccl2: bool) -> Recipe:
     found = {name: _existing(*(folder / name for folder in includes)) for name in needed}
     if missing := [name for name, paths in found.items() if not paths]:
         raise BuildError(f"the headers {', '.join(missing)} are missing; {cure}")
-    return Recipe(torch, csrc, "nccl", defines, includes, libraries, found[needed[0]][:1], cure)
+    return Recipe(torch, csrc, ("nccl",), defines, includes, libraries, found[needed[0]][:1], cure)
 
 
 def _rocm_home() -> str | None:

@@ -153,6 +153,12 @@ def lazy() -> bool | frozenset[str]:
     return labels
 
 
+def gloo_interfaces() -> list[str]:
+    """Read as torch reads it."""
+    names = _core.getenv("GLOO_SOCKET_IFNAME")
+    return names.split(",") if len(names) > 1 else []
+
+
 def is_on(variable: str) -> bool:
     """Read as torch's C++ reads its switches."""
     return _core.getenv(variable).lower() in ("1", "y", "yes", "t", "true")

@@ -86,6 +86,10 @@ def by_host(placement: Iterable[tuple[str, Iterable[tuple[int, int]]]]) -> dict[
     return {host: [r for a, b in runs for r in range(a, b + 1)] for host, runs in placement}
 
 
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
 def printable(text: str) -> str:
     """A user's text for a terminal: what would move the cursor or start a line is escaped."""
     if text.isprintable():

@@ -6,9 +6,8 @@ import threading
 import time
 from pathlib import Path
 
+from rankgroups import _core
 from rankgroups._torch import registry
-
-_LIMIT_SECONDS = 0.5
 
 
 def let_workers_settle() -> None:
@@ -17,7 +16,7 @@ def let_workers_settle() -> None:
     """
     # Older versions of torch do not name their workers, so every other thread counts.
     others = set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}
-    deadline, quiet_looks = time.monotonic() + _LIMIT_SECONDS, 0
+    deadline, quiet_looks = time.monotonic() + _core.seconds("settling"), 0
     while others and quiet_looks < 2 and time.monotonic() < deadline:
         # Sleeping hands over the GIL, so a worker that wanted it is now runnable or done.
         time.sleep(0.002)

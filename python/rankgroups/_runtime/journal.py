@@ -12,7 +12,6 @@ from typing import Any
 from urllib.parse import quote
 
 from rankgroups._core import Clock
-from rankgroups._layout import environment
 from rankgroups._runtime.report import JOURNAL_FORMAT, JOURNAL_VERSION
 from rankgroups._runtime.request import Request
 from rankgroups.errors import StartupTimeout
@@ -24,26 +23,26 @@ _log = logging.getLogger("rankgroups")
 _unwritable: set[str] = set()
 
 
-def enter(asked: Request, key: str, timeout: float) -> dict[str, Any] | None:
+def enter(request: Request) -> dict[str, Any] | None:
     """Returns what ``leave`` takes, or ``None`` if no reports are kept."""
     if not os.environ.get("RANKGROUPS_REPORT_DIR"):
         return None
-    listed, rank, epoch = asked.members, asked.settings.rank, asked.world.epoch
+    listed, rank, epoch = request.members, request.world.rank, request.world.epoch
     lists = listed is not None and (len(listed) <= _LISTED_BY_ALL or rank == min(listed))
     entry = {
         "format": JOURNAL_FORMAT,
         "version": JOURNAL_VERSION,
         "world": None if epoch is None else f"{epoch:016x}",
-        "call": key,
-        "subject": asked.subject,
-        "size": asked.settings.world_size if listed is None else len(listed),
+        "call": request.key,
+        "subject": request.subject,
+        "size": request.world.size if listed is None else len(listed),
         "members": "all" if listed is None else listed if lists else None,
         "rank": rank,
-        "host": environment.host(),
+        "host": request.world.host,
         "pid": os.getpid(),
-        "neighbours": list(asked.neighbours()),
+        "neighbours": list(request.neighbours),
         "arrived": time.time(),
-        "timeout": timeout,
+        "timeout": request.startup_timeout.total_seconds(),
     }
     _write(entry)
     return entry

@@ -4,24 +4,23 @@ torch pairs calls by their count, and so stops a job whose ranks count different
 rank set, which lets a non-member skip a call, but could join two groups of one set crosswise.
 """
 
-from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
-@dataclass
 class RankSet:
     """The routed calls so far over one set of ranks."""
 
-    #: Stands for torch's count at each of them. It is the same on all members if torch's job works.
-    counts: int = 0
-    kinds: Counter[Hashable] = field(default_factory=Counter)
+    def __init__(self) -> None:
+        #: Stands for torch's count at each. It is the same on all members if torch's job works.
+        self.counts = 0
+        self.kinds: dict[Hashable, int] = {}
 
     def add(self, count: int | None, kind: Hashable) -> "Place":
         """``count`` is ``None`` for a call that torch does not name by its count. ``kind`` is what
         tells its group from the set's others.
         """
-        self.kinds[kind] += 1
+        self.kinds[kind] = self.kinds.get(kind, 0) + 1
         if count is None:
             return Place(0, kind, self)
         # Unlike that of text, the hash of numbers is the same in every process.
@@ -29,8 +28,7 @@ class RankSet:
         return Place(self.counts, kind, self)
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """One call's place in the order."""
 
     counts: int

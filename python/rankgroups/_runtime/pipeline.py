@@ -1,96 +1,83 @@
-"""Load, plan, check in, commit: the one path from a request to registered groups."""
+"""Load, plan, call, register: the one path from a request to its groups."""
 
 import atexit
+import contextlib
 import functools
 import os
 import weakref
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core
+from rankgroups._build import loader
 from rankgroups._core import Clock
 from rankgroups._layout import environment
-from rankgroups._runtime import exit, journal, request, terms
-from rankgroups._runtime.checkin import attempt
+from rankgroups._runtime import arguments, call, communicator, exit, journal, register, terms
+from rankgroups._runtime.communicator import Communicator
 from rankgroups._runtime.engines import choice, nccl
-from rankgroups._runtime.engines.base import (
-    WORLD_NAME,
-    Built,
-    Communicator,
-    Engine,
-    Settings,
-    Venue,
-)
-from rankgroups._runtime.engines.nothing import NoEngine
-from rankgroups._runtime.engines.stock import StockEngine
+from rankgroups._runtime.engines.base import Built, Engine
+from rankgroups._runtime.engines.native import NativeEngine
 from rankgroups._runtime.order import Place
 from rankgroups._runtime.request import Request
 from rankgroups._runtime.result import Made, Result
-from rankgroups._runtime.world import World
+from rankgroups._runtime.world import WORLD_NAME, World
 from rankgroups._torch import devices, features
 from rankgroups.errors import Error, LayoutError
-
-if TYPE_CHECKING:
-    from rankgroups._runtime.engines.native import NativeEngine
 
 # At import, so that it runs after the exit handlers that the program registers later.
 atexit.register(exit.let_workers_settle)
 os.register_at_fork(after_in_child=exit.keep_inherited_groups)
 
 
-Planned = list[tuple[_core.PlannedGroup, list[Communicator]]]
-
-
-def run(asked: Request) -> Result:
+def run(request: Request) -> Result:
     """Builds a request's groups on every member, or on none."""
     features.notice_new_backends()
-    request.check(asked)
-    world = asked.world
-    asked.settings.connect = request.connect_mode(asked.settings.connect, world)
-    if not asked.makes_world:
-        return _run_in_turn(asked)
+    arguments.check(request)
+    world = request.world
+    request.connect = arguments.connect_mode(request.connect, world)
+    if not request.makes_world:
+        return _run_under_lock(request)
     try:
-        return _run(asked)
+        return _run(request)
     finally:
         if not world.exists:
-            world.connection.close()
-            world.further.close()
+            world.session.close()
 
 
-def _run_in_turn(asked: Request) -> Result:
-    world, members = asked.world, asked.series or tuple(sorted(asked.members or ()))
-    with world.turn(members):
+def _run_under_lock(request: Request) -> Result:
+    world, members = request.world, request.series or tuple(sorted(request.members or ()))
+    with world.lock_for(members):
         if members in world.undecided:
             raise LayoutError(
-                f"{asked.subject} was asked for inside another call with the same members, as from "
-                "a signal handler; make it after that call has returned"
+                f"{request.subject} was asked for inside another call with the same members, as "
+                "from a signal handler; make it after that call has returned"
             )
         try:
-            if asked.all_or_nothing:
+            if request.all_or_nothing:
                 world.undecided.add(members)
-            return _run(asked)
+            return _run(request)
         finally:
             world.undecided.discard(members)
 
 
-def _run(asked: Request) -> Result:
-    world, settings, series = asked.world, asked.settings, asked.series
-    clock = Clock(asked.startup_timeout.total_seconds())
-    plan = _core.Plan(asked.layout, settings.rank, settings.single, world.occurrences)
+def _run(request: Request) -> Result:
+    world, series = request.world, request.series
+    clock = Clock(request.startup_timeout.total_seconds())
+    plan = _core.Plan(request.layout, world.rank, request.mixed, world.occurrences)
     groups = plan.groups()
-    if asked.makes_world:
-        key = settings.name if world.is_apart else "world"
+    if request.makes_world:
+        request.key = request.name if world.is_between_jobs else "world"
     else:
-        key = groups[0].name if series is None else f"{series}-{world.calls[series]}"
-    if not asked.all_or_nothing:
+        request.key = groups[0].name if series is None else f"{series}-{world.calls.get(series, 0)}"
+    if not request.all_or_nothing:
         # torch counts a call that fails too, so a late member's is not taken for the next.
         world.use_up(plan, series)
-    if (entry := journal.enter(asked, key, clock.timeout)) is None:
-        return _build(asked, key, plan, groups, clock)
+    if (entry := journal.enter(request)) is None:
+        return _build(request, plan, groups, clock)
     try:
-        result = _build(asked, key, plan, groups, clock)
+        result = _build(request, plan, groups, clock)
     except BaseException as error:
         journal.leave(entry, clock, error)
         raise
@@ -99,146 +86,128 @@ def _run(asked: Request) -> Result:
 
 
 def _build(
-    asked: Request, key: str, plan: _core.Plan, groups: list[_core.PlannedGroup], clock: Clock
+    request: Request, plan: _core.Plan, groups: list[_core.PlannedGroup], clock: Clock
 ) -> Result:
-    world, settings = asked.world, asked.settings
-    is_alone = asked.members is not None and len(asked.members) == 1
+    world = request.world
+    request.is_local = request.members is not None and len(request.members) == 1
     try:
-        name, fallbacks = choice.choose(asked.engine, settings, asked.makes_world)
-        if asked.selects_device:
-            devices.select(settings.device)
+        name, fallbacks = choice.choose(request)
+        if request.selects_device:
+            devices.select(request.device)
         clock.lap("load")
         clock.restart()
-        planned = list(zip(groups, map(settings.communicators, groups), strict=True))
-        engine = _engine(name, asked, planned)
-        spreads = asked.makes_world and name == "native" and not world.is_apart
-        ranks_per_store = environment.ranks_per_store() if spreads else 0
+        planned = [communicator.of_group(request, group) for group in groups]
+        engine = _engine(name, request, [spec for specs in planned for spec in specs])
+        if request.makes_world and name == "native" and not world.is_between_jobs:
+            request.ranks_per_store = (
+                environment.ranks_per_store() * world.connection.can_be_matched
+            )
+        request.terms = terms.of(request, engine)
+        request.is_local = request.is_local or _meets_at_first_use(request, planned)
         clock.lap("plan")
     except Exception as error:
-        if not is_alone:
-            _announce(asked, key, error)
+        if not request.is_local:
+            _tell_peers(request, error)
         raise
+    if request.makes_world:
+        world.connect, world.share_device = request.connect, request.share_device
+        world.lazy = request.lazy
+    built: dict[str, Built] = {}
 
-    if asked.makes_world:
-        world.connect, world.share_device = settings.connect, settings.share_device
-        world.lazy = settings.lazy
-    met_in, committed = world.connection, None
-    if is_alone:
-        built = _commit(asked, plan, NoEngine(), epoch=0)
-    elif world.epoch is not None and _meets_at_first_use(asked, planned):
-        _connect_alone(engine, world, world.epoch)
-        built = _commit(asked, plan, engine, world.epoch)
-    else:
-        call = terms.call(asked, key, engine)
-        check_in = attempt.CheckIn(call, met_in, world.further, engine, clock, ranks_per_store)
-        built = _check_in_and_commit(asked, plan, engine, check_in)
-        met_in, committed = check_in.met_in, check_in.committed
-    clock.lap("register")
-    made = [
-        Made(group, [built[spec.name].group for spec in specs])
-        if specs[0].name in built
-        else Made(group, functools.partial(_build_one_rank, weakref.ref(world), settings, specs))
-        for group, specs in planned
-    ]
-    everyone = built[settings.name].group if asked.makes_world else None
-    return Result(
-        made, everyone, met_in.store, settings, engine, built, fallbacks, clock, committed
-    )
+    def commit(epoch: int) -> None:
+        if request.all_or_nothing:
+            world.use_up(plan, request.series)
+        if engine is not None:
+            built.update(register.groups(world, engine, epoch))
 
-
-def _announce(asked: Request, key: str, error: Exception) -> None:
-    """For a rank that fails before it has an engine."""
-    world, clock = asked.world, Clock(asked.startup_timeout.total_seconds())
-    call = terms.call(asked, key, None)
-    attempt.CheckIn(call, world.connection, world.further, NoEngine(), clock).announce(error)
-
-
-def _engine(name: str, asked: Request, planned: Planned) -> Engine:
-    settings, makes_world = asked.settings, asked.makes_world
-    first_use = asked.startup_timeout
-    if settings.is_routed and not asked.world.has_own_startup_timeout:
-        # Under torch the first member waits in NCCL's init for as long as it takes.
-        first_use = max(first_use, features.default_timeout("gloo"))
-    if name == "none":
-        return NoEngine()
-    if name == "torch":
-        everyones = _core.Plan(asked.layout, None, settings.single, asked.world.occurrences)
-        return StockEngine(settings, everyones.groups(), makes_world, asked.patience)
-    shared = [spec for _, specs in planned for spec in specs if len(spec.ranks) > 1]
-    world = [settings.world()] if makes_world else []
-    roll_call = functools.partial(_call_the_roll, weakref.ref(asked.world), first_use, asked.place)
-    return _native()(settings, world + shared, asked.patience, roll_call, asked.all_or_nothing)
-
-
-@functools.cache
-def _native() -> "type[NativeEngine]":
-    from rankgroups._runtime.engines.native import NativeEngine
-
-    return NativeEngine
-
-
-def _check_in_and_commit(
-    asked: Request, plan: _core.Plan, engine: Engine, check_in: attempt.CheckIn
-) -> dict[str, Built]:
-    world, settings = asked.world, asked.settings
-    built = {}
     try:
-        check_in.run(settings.timeout_for(settings.backend))
+        verdict = call.run(request, engine, clock, commit)
     except Error as error:
         if not error.retryable:
             world.skip_parting()
         raise
+    clock.lap("register")
+    made = [
+        Made(group, [built[spec.name].group for spec in specs])
+        if specs[0].name in built
+        else Made(group, functools.partial(_build_one_rank, *_without_world(request), specs))
+        for group, specs in zip(groups, planned, strict=True)
+    ]
+    return Result(made, request, engine, built, fallbacks, clock, verdict)
+
+
+def _tell_peers(request: Request, error: Exception) -> None:
+    """For a rank that fails before it has an engine."""
+    request.failure, request.ranks_per_store = error, 0
+    try:
+        with contextlib.suppress(Error):
+            call.run(request, None, Clock(request.startup_timeout.total_seconds()))
     finally:
-        # Peers count on a commit, so it is honoured even on the way out with Ctrl-C.
-        if (done := check_in.committed) and (epoch := done.epoch()) is not None:
-            built = _commit(asked, plan, engine, epoch, done.takes_lease)
-    return built
+        request.failure = None
 
 
-def _commit(
-    asked: Request, plan: _core.Plan, engine: Engine, epoch: int, takes_lease: bool = False
-) -> dict[str, Built]:
-    if asked.all_or_nothing:
-        asked.world.use_up(plan, asked.series)
-    return asked.world.commit(engine, epoch, takes_lease)
+def _engine(name: str, request: Request, specs: list[Communicator]) -> Engine | None:
+    world = request.world
+    if name == "torch":
+        from rankgroups._runtime.engines.stock import StockEngine
+
+        everyones = _core.Plan(request.layout, None, request.mixed, world.occurrences)
+        return StockEngine(request, everyones.groups())
+    if loader.is_linked():
+        world.session.go_native()
+    if name == "none":
+        return None
+    if not request.is_local:
+        specs = [spec for spec in specs if len(spec.ranks) > 1]
+    if request.makes_world:
+        specs.insert(0, communicator.of_world(request))
+    first_use = request.startup_timeout
+    if request.is_routed and not world.has_own_startup_timeout:
+        # Under torch the first member waits in NCCL's init for as long as it takes.
+        first_use = max(first_use, features.default_timeout("gloo"))
+    roll_call = functools.partial(_call_the_roll, weakref.ref(world), first_use, request.place)
+    return NativeEngine(request, specs, roll_call)
+
+
+def _meets_at_first_use(request: Request, planned: list[list[Communicator]]) -> bool:
+    """As under torch, a routed call for a lazy NCCL group waits for nobody."""
+    if request.all_or_nothing or request.checks_collectives or request.world.epoch is None:
+        return False
+    return (
+        bool(planned)
+        and features.uses_nccl(request.backend)
+        and all(
+            spec.libraries == {"nccl"} and nccl.is_lazy(spec) for specs in planned for spec in specs
+        )
+    )
+
+
+def _without_world(request: Request) -> tuple[weakref.ref[World], dict[str, Any]]:
+    """The program's handles must not keep the stores of a world that it has destroyed."""
+    return weakref.ref(request.world), {k: v for k, v in vars(request).items() if k != "world"}
 
 
 def _build_one_rank(
-    made_in: weakref.ref[World], settings: Settings, specs: list[Communicator]
+    made_in: weakref.ref[World], fields: dict[str, Any], specs: list[Communicator]
 ) -> list[ProcessGroup]:
-    """Such a group has nobody to check in with."""
+    """At its first use, under the names that its call has used up."""
     if (world := made_in()) is None or not world.exists:
         raise Error("this group's world has been destroyed; call init_dist again")
-    roll_call = functools.partial(_call_the_roll, made_in, timedelta(), None)
-    engine = _native()(settings, specs, timedelta(), roll_call, True)
-    _connect_alone(engine, world, attempt.new_epoch())
-    return [made.group for made in world.register(engine).values()]
-
-
-def _connect_alone(engine: Engine, world: World, epoch: int) -> None:
-    """For groups whose construction needs no peer."""
-    connection, store = world.connection, world.connection.store
-    try:
-        engine.prepare(connection.location(engine.chooses_address).address)
-        engine.connect(Venue(store, connection.where, epoch, store, None), [])
-    except BaseException:
-        engine.cancel()
-        raise
-
-
-def _meets_at_first_use(asked: Request, planned: Planned) -> bool:
-    """As under torch, a routed call for a lazy NCCL group waits for nobody."""
-    settings = asked.settings
-    if asked.all_or_nothing or settings.checks_collectives or not planned:
-        return False
-    return features.uses_nccl(settings.backend) and all(
-        spec.libraries == {"nccl"} and nccl.is_lazy(spec) for _, specs in planned for spec in specs
+    request = Request(world=world, **fields)
+    request.members, request.is_local = (world.rank,), True
+    request.makes_world, request.ranks_per_store = False, 0
+    engine, built = _engine("native", request, specs), {}
+    assert engine is not None
+    clock = Clock(request.startup_timeout.total_seconds())
+    call.run(
+        request, engine, clock, lambda epoch: built.update(register.groups(world, engine, epoch))
     )
+    return [each.group for each in built.values()]
 
 
 def _call_the_roll(
     made_in: weakref.ref[World],
-    patience: timedelta,
+    least_timeout: timedelta,
     place: Place | None,
     spec: Communicator,
     members: tuple[int, ...],
@@ -248,11 +217,12 @@ def _call_the_roll(
         raise Error("this group's world has been destroyed, so it cannot be used")
     subject = "the world" if spec.name == WORLD_NAME else f"group {spec.title}"
     series = f"first-use-{spec.name}-{_core.group_name(members, 0)}"
-    asked = request.for_roll_call(
+    request = arguments.for_roll_call(
         world, f"the first use of {subject}", members, spec.backend, series
     )
-    asked.startup_timeout = max(spec.timeout, patience)
-    asked.place, asked.settings.description = place, spec.description
+    request.startup_timeout = max(spec.timeout, least_timeout)
+    request.place, request.description = place, spec.description
     if list(members) != sorted(members):
-        asked.terms = [("the order of ranks", str(members))]
-    return run(asked).store
+        request.terms = [("the order of ranks", str(members))]
+    further = run(request).verdict.further_store
+    return world.connection.store if further is None else further

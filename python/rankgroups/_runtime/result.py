@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from torch.distributed import ProcessGroup, Store
+from torch.distributed import ProcessGroup
 
 from rankgroups import _core
-from rankgroups._runtime.engines.base import Built, Engine, Settings
-from rankgroups._runtime.engines.stock import StockEngine
+from rankgroups._runtime.engines.base import Built, Engine
 from rankgroups._runtime.report import GroupReport, Report, Slowest
+from rankgroups._runtime.request import Request
 
 
 class Made(NamedTuple):
@@ -24,31 +24,27 @@ class Made(NamedTuple):
 
 class Result(NamedTuple):
     groups: list[Made]
-    #: The group of all the ranks, if this call made it.
-    world: ProcessGroup | None
-    #: The store that the members met in.
-    store: Store
-    settings: Settings
-    engine: Engine
+    request: Request
+    #: None for a roll call.
+    engine: Engine | None
     #: By planned name, in the order built.
     built: dict[str, Built]
     fallbacks: Sequence[str]
     clock: _core.Clock
-    #: The check-in that committed, if there was anybody to check in with.
-    check_in: _core.CheckIn | None
+    verdict: _core.Verdict
 
     @property
-    def stand_ins(self) -> list[ProcessGroup]:
-        """Groups that only keep torch's counters level, and must live as long as the others."""
-        return self.engine.stand_ins if isinstance(self.engine, StockEngine) else []
+    def world(self) -> ProcessGroup | None:
+        """The group of all the ranks, if this call made it."""
+        return self.built[self.request.name].group if self.request.makes_world else None
 
     def report(self) -> Report:
-        settings, last = self.settings, self.check_in and self.check_in.slowest()
+        request, last = self.request, self.verdict.slowest
         return Report(
-            self.engine.name,
-            settings.rank,
-            settings.world_size,
-            str(settings.device),
+            self.engine.name if self.engine else "none",
+            request.world.rank,
+            request.world.size,
+            str(request.device),
             tuple(map(_group_report, self.built.values())),
             self.clock.phases,
             tuple(self.fallbacks),
@@ -57,6 +53,6 @@ class Result(NamedTuple):
 
 
 def _group_report(built: Built) -> GroupReport:
-    group, spec, on_demand, by_extension, _ = built
+    group, spec, on_demand, by_extension = built
     how = "on_demand" if on_demand else "eager", "c++" if by_extension else "torch"
     return GroupReport(group.group_name, spec.description, spec.ranks, spec.backend, *how)

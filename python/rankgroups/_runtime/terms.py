@@ -1,57 +1,27 @@
-"""What a member tells the others of its call."""
+"""What the members of a call must agree on, besides the layout."""
 
-from collections.abc import Sequence
-
-from rankgroups import _core
-from rankgroups._layout import environment
-from rankgroups._runtime.engines.base import Engine, Settings
+from rankgroups._runtime.engines.base import Engine
 from rankgroups._runtime.request import Request
 from rankgroups._torch import features
 
-Terms = Sequence[tuple[str, str]]
 
-
-def call(asked: Request, key: str, engine: Engine | None) -> _core.Call:
-    """Without an engine, the call is only for telling them of a failure."""
-    world, settings = asked.world, asked.settings
-    return _core.Call(
-        key=key,
-        world_epoch=world.epoch,
-        subject=asked.subject,
-        members=asked.members or settings.world_size,
-        rank=settings.rank,
-        layout=asked.layout,
-        settings=[*_terms(settings, engine), *asked.terms] if engine else (),
-        steps=engine.steps if engine else (),
-        leases=world.review_leases() if engine else (0, (), ()),
-        recurring=asked.makes_world,
-        commits=asked.all_or_nothing,
-        job=world.job,
-        launch_ids=environment.launch_ids() if asked.meets_strangers else (),
-        routed=(settings.description, *asked.place.told()) if asked.place else None,
-        neighbours=asked.neighbours(),
-        unrouted_key=None if world.is_routed else asked.unrouted_key,
-        init_timeout=asked.init_timeout,
-    )
-
-
-def _terms(settings: Settings, engine: Engine) -> Terms:
-    """What members must agree on, besides the layout."""
-    backend, lazy = _spelt(settings.backend), settings.lazy
-    if settings.overrides:
-        named = sorted((str(key), o.backend) for key, o in settings.overrides.items() if o.backend)
+def of(request: Request, engine: Engine | None) -> list[tuple[str, str]]:
+    backend, lazy = _spelt(request.backend), request.lazy
+    if request.overrides:
+        named = sorted((str(key), o.backend) for key, o in request.overrides.items() if o.backend)
         backend += "".join(f", {_spelt(name)} for {key}" for key, name in named)
-    return (
-        ("engine", engine.name),
-        ("world_size", f"{settings.world_size}"),
+    return [
+        ("engine", engine.name if engine else "none"),
+        ("world_size", f"{request.world.size}"),
         ("backend", backend),
-        ("bound to a device", f"{settings.bound}"),
-        ("mixed", f"{settings.single}"),
-        ("connect", settings.connect),
+        ("bound to a device", f"{request.bound}"),
+        ("mixed", f"{request.mixed}"),
+        ("connect", request.connect),
         ("lazy", f"{lazy if isinstance(lazy, bool) else sorted(lazy)}"),
-        ("TORCH_DISTRIBUTED_DEBUG is DETAIL", f"{settings.checks_collectives}"),
-        *engine.terms,
-    )
+        ("TORCH_DISTRIBUTED_DEBUG is DETAIL", f"{request.checks_collectives}"),
+        *(engine.terms if engine else ()),
+        *request.terms,
+    ]
 
 
 @features.cached_by_backend

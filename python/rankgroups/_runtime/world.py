@@ -6,9 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from datetime import timedelta
 
 import torch
@@ -17,62 +15,59 @@ from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core
 from rankgroups._layout import environment
-from rankgroups._runtime.checkin.attempt import Leases, new_epoch
-from rankgroups._runtime.engines import first_use
-from rankgroups._runtime.engines.base import WORLD_NAME, Built, Engine
 from rankgroups._runtime.order import RankSet
 from rankgroups._runtime.store.calls import peek
 from rankgroups._runtime.store.connection import Connection
-from rankgroups._runtime.store.further import FurtherStores
-from rankgroups._torch import features, meshes, patches, registry
+from rankgroups._torch import features, registry
 from rankgroups.errors import LayoutError
 
-_LINGER_SECONDS = 3.0
+WORLD_NAME = "0"
 
 
-@dataclass(eq=False)
 class World:
-    rank: int
-    size: int
-    connection: Connection
-    further: FurtherStores
-    #: For calls that set none.
-    startup_timeout: timedelta
-    #: Whether the user chose that, rather than a timeout for collectives or none at all.
-    has_own_startup_timeout: bool = False
-    #: Known only if rankgroups made the world for one device.
-    device: torch.device | None = None
-    #: What later calls take over from the one that made the world.
-    connect: str = "auto"
-    share_device: bool = True
-    lazy: bool | frozenset[str] = field(default_factory=environment.lazy)
-    init_method: str | None = None
-    job: str | None = field(default_factory=environment.job_id)
-    #: That of the call that made the world, if rankgroups did.
-    epoch: int | None = None
-    #: Whether a routed call made it, which shows that every rank is routed.
-    is_routed: bool = False
-    #: Whether it is a group between jobs, which never becomes the default one.
-    is_apart: bool = False
-    #: Why routed calls are left to torch, if the ranks found that out on making the world.
-    native_unavailable: str | None = None
-    occurrences: _core.Occurrences = field(default_factory=_core.Occurrences)
-    #: How many calls of each series have used up their names.
-    calls: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
-    #: How many routed calls torch would have counted, as a member or not.
-    routed_calls: int = 0
-    #: By their members, ascending.
-    rank_sets: defaultdict[tuple[int, ...], RankSet] = field(
-        default_factory=lambda: defaultdict(RankSet)
-    )
-    #: The members of the calls under way that use up their names only if they commit.
-    undecided: set[Hashable] = field(default_factory=set)
-    _group: Callable[[], ProcessGroup | None] = lambda: None
-    _is_substitute: bool = False
-    _parting: "weakref.finalize[..., ProcessGroup] | None" = None
-    _holder: int = field(default_factory=new_epoch)
-    _turns: dict[Hashable, "threading.RLock"] = field(default_factory=dict)
-    _leases: dict[int, weakref.WeakSet[ProcessGroup]] = field(default_factory=dict)
+    def __init__(
+        self,
+        rank: int,
+        size: int,
+        connection: Connection,
+        startup_timeout: timedelta,
+        has_own_startup_timeout: bool,
+        is_between_jobs: bool = False,
+    ) -> None:
+        self.rank, self.size, self.host = rank, size, environment.host()
+        self.connection, self.session = connection, connection.session
+        #: For calls that set none; and whether the user chose it, rather than a timeout for
+        #: collectives or none at all.
+        self.startup_timeout = startup_timeout
+        self.has_own_startup_timeout = has_own_startup_timeout
+        #: Such a group never becomes the default one. Its members' environments need not agree.
+        self.is_between_jobs = is_between_jobs
+        self.job = None if is_between_jobs else environment.job_id()
+        #: What later calls take over from the one that made the world.
+        self.connect, self.share_device = "auto", True
+        self.lazy = False if is_between_jobs else environment.lazy()
+        #: Known only if rankgroups made the world for one device.
+        self.device: torch.device | None = None
+        self.init_method: str | None = None
+        #: That of the call that made the world, if rankgroups did.
+        self.epoch: int | None = None
+        #: Whether a routed call made it, which shows that every rank is routed.
+        self.is_routed = False
+        #: Why routed calls are left to torch, if the ranks found that out on making the world.
+        self.native_unavailable: str | None = None
+        self.occurrences = _core.Occurrences()
+        #: How many calls of each series have used up their names.
+        self.calls: dict[str, int] = {}
+        #: How many routed calls torch would have counted, as a member or not.
+        self.routed_calls = 0
+        #: By their members, ascending.
+        self.rank_sets: dict[tuple[int, ...], RankSet] = {}
+        #: The members of the calls under way that use up their names only if they commit.
+        self.undecided: set[Hashable] = set()
+        self._group: Callable[[], ProcessGroup | None] = type(None)
+        self._is_substitute = False
+        self._parting: weakref.finalize[..., ProcessGroup] | None = None
+        self._locks: dict[Hashable, threading.RLock] = {}
 
     def group(self) -> ProcessGroup:
         """Only while it exists."""
@@ -114,53 +109,16 @@ class World:
         """Whether it has been made, and is still torch's default group."""
         return self._group() is dist.group.WORLD is not None
 
-    def turn(self, members: Hashable) -> "threading.RLock":
+    def lock_for(self, members: Hashable) -> "threading.RLock":
         """What threads hold in turn to make calls with the same members. A signal handler may make
         one on the thread that holds it.
         """
-        return self._turns.setdefault(members, threading.RLock())
-
-    def review_leases(self) -> Leases:
-        """Reports each expired lease once."""
-        expired = []
-        for epoch, groups in list(self._leases.items()):
-            if not any(map(registry.is_registered, groups)):
-                expired.append(epoch)
-                self._leases.pop(epoch, None)
-        return self._holder, list(self._leases), expired
-
-    def commit(self, engine: Engine, epoch: int, takes_lease: bool = False) -> dict[str, Built]:
-        """Makes a call's groups known to torch."""
-        built = self.register(engine)
-        if WORLD_NAME in built:
-            self.epoch = epoch
-            self.attach(built[WORLD_NAME].group)
-            if first_use.is_lazy(built[WORLD_NAME].group) and features.splits_a_lazy_world():
-                patches.never_split(first_use.is_lazy)
-            if engine.reads_store_later and self.connection.rank_0_serves:
-                self._arrange_parting(built[WORLD_NAME].group)
-        elif takes_lease:
-            # Peers may read this rank's address for as long as these groups live.
-            self._leases[epoch] = weakref.WeakSet(made.group for made in built.values())
-        return built
+        return self._locks.setdefault(members, threading.RLock())
 
     def use_up(self, plan: _core.Plan, series: str | None) -> None:
         self.occurrences.commit(plan)
         if series is not None:
-            self.calls[series] += 1
-
-    def register(self, engine: Engine) -> dict[str, Built]:
-        built = engine.commit()
-        for name, (group, spec, _, _, store) in built.items():
-            if store is not None and name == WORLD_NAME:
-                registry.register_world(group, store, spec.backend, self.init_method)
-            elif store is not None and self.is_apart:
-                registry.register_apart(group, store, spec.backend)
-            elif store is not None:
-                registry.register(group, store, spec.backend, spec.ranks)
-        meshes.watch_pickling()
-        meshes.relink_waiting()
-        return built
+            self.calls[series] = self.calls.get(series, 0) + 1
 
     def attach(self, group: ProcessGroup) -> None:
         self._group, _worlds[group] = weakref.ref(group), self
@@ -171,8 +129,9 @@ class World:
         if self._parting is not None:
             self._parting.detach()
 
-    def _arrange_parting(self, group: ProcessGroup) -> None:
+    def arrange_parting(self) -> None:
         """For when the default group goes, or else for the exit."""
+        group = self.group()
         place = registry.store_of(group), group.rank(), group.size(), os.getpid()
         self._parting = weakref.finalize(group, _part, *place)
 
@@ -191,12 +150,10 @@ def current() -> World | None:
         return known
     with _lock:
         if group not in _worlds:
-            place = group.rank(), group.size()
-            connection = Connection(registry.store_of(group), *place)
             chosen = environment.startup_timeout()
             timeout = chosen or features.timeout_of(group) or features.default_timeout("gloo")
-            further = FurtherStores(*place)
-            World(*place, connection, further, timeout, chosen is not None).attach(group)
+            connection = Connection(registry.store_of(group), group.size(), timeout)
+            World(group.rank(), group.size(), connection, timeout, chosen is not None).attach(group)
         return _worlds[group]
 
 
@@ -210,6 +167,6 @@ def _part(store: Store, rank: int, world_size: int, pid: int) -> None:
             # Unlike `add`, this waits for no answer.
             store.append(key, ".")  # type: ignore[attr-defined]
             return
-        limit = time.monotonic() + _LINGER_SECONDS
+        limit = time.monotonic() + _core.seconds("parting")
         while len(peek(store, key) or b"") < world_size - 1 and time.monotonic() < limit:
-            time.sleep(0.01)
+            time.sleep(_core.seconds("shortest_poll"))

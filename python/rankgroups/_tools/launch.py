@@ -7,6 +7,7 @@ import multiprocessing.connection
 import os
 import resource
 import signal
+import socket
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -18,8 +19,7 @@ from typing import Any, TypeVar
 import torch
 
 from rankgroups import _core
-from rankgroups._runtime.store import network
-from rankgroups._runtime.store.calls import open_stock_store
+from rankgroups._runtime.store.calls import open_tcp_store
 from rankgroups.errors import Error, LayoutError
 
 Result = TypeVar("Result")
@@ -77,18 +77,20 @@ def service(function: Callable[[Connection], None]) -> Iterator[Connection]:
         end([child])
 
 
+def listen() -> socket.socket:
+    return socket.create_server(("127.0.0.1", 0), backlog=1 << 20)
+
+
 @contextlib.contextmanager
 def local_store() -> Iterator[int]:
     """Serves a ``TCPStore`` on loopback, and gives its port."""
 
     def serve(pipe: Connection) -> None:
         os.environ["RES_OPTIONS"] = _NO_DNS
-        listener = network.listen("127.0.0.1", 0)
+        listener = listen()
         port = listener.getsockname()[1]
         with quiet():
-            store = open_stock_store(
-                "127.0.0.1", port, True, listener.detach(), timedelta(minutes=1)
-            )
+            store = open_tcp_store("127.0.0.1", port, True, listener.detach(), timedelta(minutes=1))
         pipe.send(port)
         with contextlib.suppress(EOFError):
             pipe.recv()

@@ -42,10 +42,10 @@ def choose(asked: torch.device | None, rank: int, *, is_the_jobs: bool = True) -
     return torch.device(device.type, rank % (count or 1) if local is None or count == 1 else local)
 
 
-def current() -> torch.device:
-    """The accelerator that this thread has chosen, else the CPU. Asking initialises nothing."""
+def chosen_accelerator() -> torch.device | None:
+    """The one that this thread has chosen, if any. Asking initialises nothing."""
     accelerator = torch.accelerator.current_accelerator()
-    return (accelerator and _already_chosen(accelerator)) or CPU
+    return accelerator and _already_chosen(accelerator)
 
 
 def _already_chosen(device: torch.device) -> torch.device | None:

@@ -270,6 +270,9 @@ def keeps_thread_state(backend: Any) -> bool:
     split it, as a non-blocking one does before NCCL 2.27.
     """
     config = getattr(getattr(backend, "options", None), "config", None)
-    if getattr(config, "blocking", None) != 0:
-        return False
+    return getattr(config, "blocking", None) == 0 and nccl_keeps_thread_state()
+
+
+@functools.cache
+def nccl_keeps_thread_state() -> bool:
     return tuple(bindings.ProcessGroupNCCL.get_runtime_nccl_version()) < (2, 27)

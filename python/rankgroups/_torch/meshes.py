@@ -79,7 +79,7 @@ def _group_for(mesh: Any, dim: int, name: str) -> ProcessGroup | None:
     fitting = [
         group
         for group in registry.all_groups()
-        if not registry.is_apart(group)
+        if not registry.is_between_jobs(group)
         and group.size() == len(own)
         and set(dist.get_process_group_ranks(group)) == own
     ]

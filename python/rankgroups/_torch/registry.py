@@ -34,9 +34,9 @@ def is_registered(group: ProcessGroup) -> bool:
     return True
 
 
-def register(group: ProcessGroup, store: Store, backend: str, ranks: Sequence[int]) -> None:
+def register(group: ProcessGroup, backend: str, ranks: Sequence[int]) -> None:
     """Enters a group in torch's tables as ``new_group`` would."""
-    _enter(group, store, backend, ranks)
+    _enter(group, backend, ranks)
     _keep_out_of_salt(group)
 
 
@@ -45,7 +45,7 @@ def _keep_out_of_salt(group: ProcessGroup) -> None:
     patches.salt_with(_torchs_groups)
 
 
-class _RanksApart(dict[int, int]):
+class _OwnRanks(dict[int, int]):
     """A group between jobs has only its own ranks. When a collective fails, torch also looks this
     process's rank in the default group up here, and would raise that in place of the failure.
     """
@@ -61,21 +61,19 @@ class _RanksApart(dict[int, int]):
         return self._own
 
 
-def register_apart(group: ProcessGroup, store: Store, backend: str) -> None:
+def register_between_jobs(group: ProcessGroup, backend: str) -> None:
     """Its ranks are not the job's, so nothing may find it by them or record them."""
-    _list(group, store, backend, _RanksApart(group), [f"user:{group.group_name}"])
+    _list(group, backend, _OwnRanks(group), [f"user:{group.group_name}"])
     _keep_out_of_salt(group)
 
 
-def is_apart(group: ProcessGroup) -> bool:
-    return isinstance(c10d._world.pg_group_ranks.get(group), _RanksApart)
+def is_between_jobs(group: ProcessGroup) -> bool:
+    return isinstance(c10d._world.pg_group_ranks.get(group), _OwnRanks)
 
 
-def register_world(
-    group: ProcessGroup, store: Store, backend: str, init_method: str | None
-) -> None:
+def register_world(group: ProcessGroup, backend: str, init_method: str | None) -> None:
     """Makes a group the default one, with every side effect of ``init_process_group``."""
-    _enter(group, store, backend, range(group.size()))
+    _enter(group, backend, range(group.size()))
     _worlds.add(group)
     c10d._update_default_pg(group)
     c10d._world.group_count = 1
@@ -91,18 +89,16 @@ def _described(backend: str) -> tuple[str, str]:
     return dist.Backend(backend), str(features.backend_config(backend))
 
 
-def _enter(group: ProcessGroup, store: Store, backend: str, ranks: Sequence[int]) -> None:
-    _list(group, store, backend, _indices(ranks), [f"ptd:{group.group_name}", ""])
+def _enter(group: ProcessGroup, backend: str, ranks: Sequence[int]) -> None:
+    _list(group, backend, _indices(ranks), [f"ptd:{group.group_name}", ""])
     if hasattr(c10d, "_maybe_attach_flight_recorder"):
         c10d._maybe_attach_flight_recorder(group, features.backend_config(backend), list(ranks))
 
 
-def _list(
-    group: ProcessGroup, store: Store, backend: str, indices: dict[int, int], tags: list[str]
-) -> None:
+def _list(group: ProcessGroup, backend: str, indices: dict[int, int], tags: list[str]) -> None:
     world, name = c10d._world, group.group_name
     spelt, config = _described(backend)
-    world.pg_map[group] = (spelt, store)
+    world.pg_map[group] = (spelt, store_of(group))
     world.pg_names[group] = name
     world.pg_group_ranks[group] = indices
     world.pg_backend_config[group] = config
@@ -146,7 +142,7 @@ def all_groups() -> list[ProcessGroup]:
 def first_default() -> ProcessGroup | None:
     """The oldest live group that was made as the default, which a program may set aside."""
     made_so = (group for group in all_groups() if group.group_desc == "default_pg")
-    return next(itertools.filterfalse(is_apart, made_so), None)
+    return next(itertools.filterfalse(is_between_jobs, made_so), None)
 
 
 def group_count() -> int:

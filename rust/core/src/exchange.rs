@@ -1,6 +1,6 @@
 //! Which gloo groups connect on demand, and whose addresses a rank reads at start-up.
 //!
-//! A rank publishes the addresses of all its groups as at most two store values, one per shelf.
+//! A rank publishes the addresses of all its groups as at most two store values, one per set.
 
 use std::collections::BTreeSet;
 
@@ -38,7 +38,7 @@ impl std::str::FromStr for Mode {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Shelf {
+pub enum AddressSet {
     /// Eager groups' addresses, read in full before the commit.
     Now,
     /// On-demand groups' addresses, kept while the groups live. They lie apart so that the many
@@ -49,9 +49,9 @@ pub enum Shelf {
 #[derive(Debug, Clone, Default)]
 pub struct Exchange {
     /// One per group, in the order given.
-    pub shelves: Vec<Shelf>,
+    pub sets: Vec<AddressSet>,
     /// The values to read, each once, however many groups share that peer.
-    pub wanted: Vec<(Shelf, Rank)>,
+    pub wanted: Vec<(AddressSet, Rank)>,
     /// Whether some addresses are left to be read as peers are first used.
     pub reads_later: bool,
     prefetch_limit: u32,
@@ -70,14 +70,18 @@ impl Exchange {
                 Mode::Eager => false,
                 Mode::OnDemand => members.size() > 1,
             };
-            let shelf = if on_demand { Shelf::Later } else { Shelf::Now };
+            let set = if on_demand {
+                AddressSet::Later
+            } else {
+                AddressSet::Now
+            };
             if on_demand && members.size() > prefetch_limit {
-                wanted.extend(neighbours(members, rank).map(|peer| (shelf, peer)));
+                wanted.extend(neighbours(members, rank).map(|peer| (set, peer)));
                 exchange.reads_later = true;
             } else {
-                wanted.extend(members.iter().map(|peer| (shelf, peer)));
+                wanted.extend(members.iter().map(|peer| (set, peer)));
             }
-            exchange.shelves.push(shelf);
+            exchange.sets.push(set);
         }
         exchange.wanted = Vec::from_iter(wanted.into_iter().filter(|&(_, peer)| peer != rank));
         exchange

@@ -2,13 +2,15 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::ranks::{self, Rank};
 use crate::{LayoutError, Mesh};
 
 /// One group. Its identity is its label and its tuple.
 ///
 /// The derived order (label, then tuple) is the order in which occurrences are handed out.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Entry {
     pub label: Option<String>,
     /// Global ranks in group-rank order.
@@ -36,7 +38,7 @@ impl fmt::Display for Entry {
     }
 }
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Layout {
     /// Each with whether it is host-only.
     meshes: Vec<(Mesh, bool)>,
@@ -44,6 +46,15 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// For passing it between the modules of one release.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        postcard::to_allocvec(self).expect("a layout is plain data")
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        postcard::from_bytes(bytes).ok()
+    }
+
     pub fn add_mesh(&mut self, mesh: Mesh, host_only: bool) {
         self.meshes.push((mesh, host_only));
     }

@@ -2,6 +2,7 @@
 //!
 //! Nothing here knows torch, opens a socket or reads a clock.
 
+pub mod addresses;
 pub mod checkin;
 pub mod costs;
 mod error;
@@ -11,6 +12,7 @@ mod mesh;
 mod name;
 mod plan;
 pub mod ranks;
+mod timing;
 
 pub use error::LayoutError;
 pub use layout::{Entry, Layout};
@@ -18,3 +20,4 @@ pub use mesh::Mesh;
 pub use name::{Occurrences, group_name};
 pub use plan::{Plan, PlannedGroup};
 pub use ranks::{MAX_WORLD_SIZE, Members, Rank};
+pub use timing::Timing;

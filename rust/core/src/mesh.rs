@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::LayoutError;
 use crate::ranks::{self, MAX_WORLD_SIZE, Rank};
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Mesh {
     /// The last axis varies fastest.
     axes: Vec<(String, u32)>,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use fastrand::Rng;
 use rankgroups_core::checkin::Terms;
-use rankgroups_core::exchange::{Exchange, Mode, Shelf};
+use rankgroups_core::exchange::{AddressSet, Exchange, Mode};
 use rankgroups_core::{Layout, Members, Mesh, Occurrences, Plan, group_name, ranks};
 
 const SEEDS: u64 = 500;
@@ -206,7 +206,7 @@ fn the_last_axis_varies_fastest() {
 fn a_large_world_prefetches_only_its_neighbours() {
     let exchange = Exchange::new(0, &[Members::World(100)], Mode::Auto, 64);
     let peers = [1, 2, 4, 8, 16, 32, 36, 64, 68, 84, 92, 96, 98, 99];
-    assert_eq!(exchange.wanted, peers.map(|peer| (Shelf::Later, peer)));
+    assert_eq!(exchange.wanted, peers.map(|peer| (AddressSet::Later, peer)));
 }
 
 #[test]

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant, SystemTime};
 
 use rankgroups_core::checkin::Time;
 
-use crate::{TICK, lock};
+use rankgroups_core::Timing;
 
-/// A clock that is being watched is read at every tick, so a gap this long is a suspension.
-const GAP: Duration = Duration::from_millis(1500);
+use crate::lock;
 
 /// Counts the time for which this process has run since the start of a call.
 pub struct Clock {
-    speed: f64,
+    tick: Duration,
+    suspension: Duration,
     readings: Mutex<Readings>,
 }
 
@@ -27,8 +27,7 @@ struct Readings {
 }
 
 impl Clock {
-    /// At a `speed` below 1, deadlines come that much later.
-    pub fn new(speed: f64) -> Self {
+    pub fn new(timing: &Timing) -> Self {
         let now = Instant::now();
         let readings = Mutex::new(Readings {
             started: SystemTime::now(),
@@ -39,7 +38,11 @@ impl Clock {
             watched: false,
             phases: Vec::new(),
         });
-        Self { speed, readings }
+        Self {
+            tick: timing.tick,
+            suspension: timing.suspension,
+            readings,
+        }
     }
 
     /// The time so far is not counted.
@@ -58,13 +61,13 @@ impl Clock {
         let mut own = lock(&self.readings);
         let now = Instant::now();
         let gap = now - std::mem::replace(&mut own.last_read, now);
-        if own.watched && gap > GAP {
+        if own.watched && gap > self.suspension {
             // The tick counts, or gaps that follow each other would put the deadline off for ever.
-            own.suspended += gap - TICK;
+            own.suspended += gap - self.tick;
         }
         let running = (now - own.start).saturating_sub(own.suspended);
         Time {
-            running: running.mul_f64(self.speed),
+            running,
             suspended: own.suspended,
         }
     }
@@ -73,6 +76,7 @@ impl Clock {
         self.read().running
     }
 
+    /// While it is watched, it must be read at every tick.
     pub fn watch(&self, watched: bool) {
         self.read();
         lock(&self.readings).watched = watched;

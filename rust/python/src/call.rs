@@ -1,163 +1,177 @@
-//! What stays the same through all the attempts of a call.
+//! One call: a request in, and a verdict out.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rankgroups_core::checkin::{
-    Config, Epoch, Identity, Keys, Leases, Origin, Route, RoutedCall, Step, Terms,
-};
-use rankgroups_core::{Rank, ranks};
+use rankgroups_core::checkin::{self, Epoch, Keys, Origin, RoutedCall, Step, Terms};
+use rankgroups_core::{Members, Rank, ranks};
+use rankgroups_driver::{self as driver, Setup, summary, sys};
 
+use crate::clock::Clock;
+use crate::interpreted::{PythonEngine, describe};
 use crate::layout::Layout;
-use crate::plan::Group;
+use crate::native::Handle;
+use crate::plan::{Exchange, Group};
+use crate::session::Session;
+use crate::verdict::Verdict;
 
-type Labelled = (Option<String>, Group);
 type Pairs = Vec<(String, String)>;
 
-#[pyclass(frozen, module = "rankgroups._core")]
-pub struct Call {
-    #[pyo3(get)]
+/// The attributes of `rankgroups._runtime.request.Request` that the check-in goes by.
+#[derive(FromPyObject)]
+struct Request<'py> {
+    world: World<'py>,
     key: String,
-    #[pyo3(get)]
-    world_epoch: Option<Epoch>,
-    pub commits: bool,
-    /// Without what depends on the attempt.
-    pub config: Config,
+    subject: String,
+    members: Option<Vec<Rank>>,
+    layout: Bound<'py, Layout>,
+    terms: Pairs,
+    routed: Option<(String, i64, bool)>,
+    makes_world: bool,
+    all_or_nothing: bool,
+    is_local: bool,
+    failure: Option<Bound<'py, PyAny>>,
+    unrouted_key: Option<String>,
+    init_timeout: Option<Duration>,
+    launch_ids: Pairs,
+    neighbours: Vec<Rank>,
+    ranks_per_store: u32,
 }
+
+#[derive(FromPyObject)]
+struct World<'py> {
+    rank: Rank,
+    size: u32,
+    epoch: Option<Epoch>,
+    job: Option<String>,
+    host: String,
+    session: Bound<'py, Session>,
+}
+
+type Labelled = (Option<String>, Group);
+
+#[derive(FromPyObject)]
+struct Engine<'py> {
+    steps: Vec<(String, String, Option<Labelled>, bool)>,
+    exchange: Option<Bound<'py, Exchange>>,
+    builder: Option<Bound<'py, PyAny>>,
+}
+
+#[pyclass(frozen, module = "rankgroups._core")]
+pub struct Call(driver::Call);
 
 #[pymethods]
 impl Call {
     #[new]
-    #[expect(clippy::too_many_arguments)]
     fn new(
-        key: String,
-        world_epoch: Option<Epoch>,
-        subject: String,
-        members: Group,
-        rank: Rank,
-        layout: &Layout,
-        settings: Pairs,
-        steps: Vec<(String, String, Option<Labelled>)>,
-        leases: (u64, Vec<Epoch>, Vec<Epoch>),
-        recurring: bool,
-        commits: bool,
-        job: Option<String>,
-        launch_ids: Pairs,
-        routed: Option<(String, i64, bool)>,
-        neighbours: Vec<Rank>,
-        unrouted_key: Option<String>,
-        init_timeout: Option<Duration>,
-    ) -> Self {
-        let (holder, live, expired) = leases;
-        let config = Config {
-            keys: match world_epoch {
-                Some(epoch) => Keys::in_world(epoch, &key),
-                None => Keys::new(&key),
+        request: Request,
+        engine: Option<Bound<PyAny>>,
+        clock: &Clock,
+        interface: Option<String>,
+        log: Py<PyAny>,
+    ) -> PyResult<Self> {
+        let world = request.world;
+        let members = request.members.map_or(Members::World(world.size), |ranks| {
+            Members::Listed(ranks.into())
+        });
+        let layout = request.layout.get().0.clone();
+        let mut checked_in = checkin::Request {
+            keys: match world.epoch {
+                Some(epoch) => Keys::in_world(epoch, &request.key),
+                None => Keys::new(&request.key),
             },
-            members: members.0,
-            rank,
-            subject,
-            terms: Arc::new(Terms::new(&settings, &layout.0)),
+            subject: request.subject,
+            members,
+            rank: world.rank,
+            terms: Terms::new(&request.terms, &layout).into(),
             origin: Origin {
-                job,
-                launch_ids,
-                routed: routed.map(|(description, counts, repeats)| RoutedCall {
-                    description,
-                    counts,
-                    repeats,
-                }),
+                job: world.job,
+                launch_ids: request.launch_ids,
+                routed: request
+                    .routed
+                    .map(|(description, counts, repeats)| RoutedCall {
+                        description,
+                        counts,
+                        repeats,
+                    }),
             },
-            layout: layout.0.clone().into(),
-            identity: Identity {
-                neighbours: ranks::runs(&ranks::sorted(&neighbours)),
-                ..Identity::default()
-            },
-            recurring,
-            leases: Leases {
-                holder,
-                live,
-                expired,
-            },
-            steps: Vec::from_iter(steps.into_iter().map(|(name, what, group)| Step {
-                name,
-                what,
-                group: group.map(|(label, members)| (label, members.0)),
-            })),
-            unrouted_key,
-            init_timeout,
-            ..Config::default()
+            layout: Some(layout),
+            makes_world: request.makes_world,
+            all_or_nothing: request.all_or_nothing,
+            is_local: request.is_local,
+            failure: request.failure.as_ref().map(summarise),
+            unrouted_key: request.unrouted_key,
+            startup_timeout: Duration::from_secs_f64(clock.timeout),
+            init_timeout: request.init_timeout,
+            timing: clock.timing.clone(),
+            host: world.host,
+            neighbours: ranks::runs(&ranks::sorted(&request.neighbours)),
+            ..checkin::Request::default()
         };
-        Self {
-            key,
-            world_epoch,
-            commits,
-            config,
+        let session = world.session.get();
+        let mut setup = Setup {
+            opener: session.opener(),
+            engine: None,
+            chooses_address: false,
+            interface,
+            ranks_per_store: request.ranks_per_store,
+            clock: clock.clock.clone(),
+            log: Arc::new(move |message| drop(Python::try_attach(|py| log.call1(py, (message,))))),
+        };
+        if let Some(engine) = engine {
+            take_engine(engine, &mut checked_in, &mut setup)?;
         }
+        Ok(Self(driver::Call::new(
+            checked_in,
+            session.session.clone(),
+            setup,
+        )?))
     }
 
-    #[getter]
-    fn subject(&self) -> &str {
-        &self.config.subject
+    fn wait(&self, py: Python) -> bool {
+        // The caller may be a daemon thread.
+        sys::outliving_python(|| py.detach(|| self.0.wait()))
     }
 
-    #[getter]
-    fn rank(&self) -> Rank {
-        self.config.rank
+    fn interrupt(&self, error: &Bound<PyAny>) {
+        let reason = summarise(error);
+        sys::outliving_python(|| error.py().detach(|| self.0.interrupt(reason)));
     }
 
-    #[getter]
-    fn init_seconds(&self) -> f64 {
-        self.config.init_timeout.unwrap_or_default().as_secs_f64()
-    }
-
-    #[getter]
-    fn recurring(&self) -> bool {
-        self.config.recurring
+    fn finish(&self, py: Python) -> PyResult<Verdict> {
+        Verdict::new(py, self.0.finish())
     }
 }
 
-#[pyclass(frozen, get_all, module = "rankgroups._core")]
-pub struct Location {
-    pub host: String,
-    pub pid: u32,
-    pub address: String,
-    pub on_loopback: bool,
-    pub store_address: Option<String>,
-    pub store: String,
-    pub hosts_store: bool,
+fn take_engine(
+    object: Bound<PyAny>,
+    request: &mut checkin::Request,
+    setup: &mut Setup,
+) -> PyResult<()> {
+    let engine: Engine = object.extract()?;
+    request.steps = Vec::from_iter(engine.steps.into_iter().map(
+        |(name, what, group, exchanges_ids)| Step {
+            name,
+            what,
+            group: group.map(|(label, members)| (label, members.0)),
+            exchanges_ids,
+        },
+    ));
+    if let Some(exchange) = engine.exchange {
+        let exchange = &exchange.get().0;
+        (request.wanted, request.carries) =
+            (exchange.wanted.clone(), exchange.carries(&request.members));
+    }
+    setup.chooses_address = engine.builder.is_some() && setup.interface.is_none();
+    setup.engine = Some(match engine.builder {
+        Some(builder) => Box::new(Handle::from_python(&builder)?),
+        None => Box::new(PythonEngine(object.unbind())),
+    });
+    Ok(())
 }
 
-impl Location {
-    pub fn route(&self) -> Route {
-        match (self.on_loopback, &self.store_address) {
-            (true, _) => Route::Loopback,
-            (false, Some(address)) => Route::Network(address.clone()),
-            (false, None) => Route::Fixed,
-        }
-    }
-}
-
-#[pymethods]
-impl Location {
-    #[new]
-    fn new(
-        host: String,
-        pid: u32,
-        address: String,
-        on_loopback: bool,
-        store_address: Option<String>,
-        store: String,
-        hosts_store: bool,
-    ) -> Self {
-        Self {
-            host,
-            pid,
-            address,
-            on_loopback,
-            store_address,
-            store,
-            hosts_store,
-        }
-    }
+fn summarise(error: &Bound<PyAny>) -> String {
+    let (class, message) = describe(error);
+    summary(&class, &message)
 }

@@ -56,6 +56,10 @@ impl Layout {
         self.0.labels().collect()
     }
 
+    fn to_bytes(&self) -> Vec<u8> {
+        self.0.to_bytes()
+    }
+
     fn canonical(&self) -> Vec<String> {
         self.0.canonical()
     }

@@ -1,7 +1,7 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyTuple};
-use rankgroups_core::exchange::{self, Mode, Shelf};
+use rankgroups_core::exchange::{self, AddressSet, Mode};
 use rankgroups_core::{self as core, Members, Rank, ranks};
 
 use crate::layout::Layout;
@@ -21,7 +21,7 @@ impl<'py> FromPyObject<'_, 'py> for Group {
     }
 }
 
-pub fn mode(name: &str) -> PyResult<Mode> {
+fn mode(name: &str) -> PyResult<Mode> {
     name.parse().map_err(PyValueError::new_err)
 }
 
@@ -136,7 +136,7 @@ impl Exchange {
 
     /// Per group, whether it connects on demand.
     fn on_demand(&self) -> Vec<bool> {
-        Vec::from_iter(self.0.shelves.iter().map(|&shelf| shelf == Shelf::Later))
+        Vec::from_iter(self.0.sets.iter().map(|&set| set == AddressSet::Later))
     }
 
     fn reads_later(&self) -> bool {

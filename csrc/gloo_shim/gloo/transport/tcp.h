@@ -1,4 +1,4 @@
-// The part of gloo's TCP transport that on-demand groups call. torch exports these functions but
+// The part of gloo's TCP transport that we call. torch exports these functions but
 // ships no header for them; if one changes, the module fails to load.
 #pragma once
 
@@ -57,6 +57,7 @@ class Device {
   Address nextAddress(int sequence_number);
   void connectAsInitiator(const Address& remote, int rank, int size,
                           std::chrono::milliseconds timeout, Callback);
+  void connectAsListener(const Address& local, std::chrono::milliseconds timeout, Callback);
 
   // Replaces any handler that the descriptor has.
   void registerDescriptor(int descriptor, int events, Handler* handler);

@@ -12,8 +12,10 @@ from rankgroups._adapters.routes import reasons
 from rankgroups._adapters.routes.names import Counts
 from rankgroups._api import subgroup
 from rankgroups._layout import environment
-from rankgroups._runtime import pipeline, request
+from rankgroups._runtime import pipeline
 from rankgroups._runtime import world as worlds
+from rankgroups._runtime.order import RankSet
+from rankgroups._runtime.request import Request
 from rankgroups._torch import features, patches, registry
 from rankgroups.errors import LayoutError
 
@@ -30,78 +32,77 @@ _KNOWN = {
 }
 
 
-def new_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reasons.Record) -> Any:
+def new_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons.Record) -> Any:
     world = worlds.current()
     if world is None:
         return stock()
     features.notice_new_backends()
-    given, ranks = arguments["backend"], arguments["ranks"]
-    backend = str(dist.Backend(given)) if given else world.backend
+    spelt, ranks = given["backend"], given["ranks"]
+    backend = str(dist.Backend(spelt)) if spelt else world.backend
     if type(ranks) not in (list, tuple) and isinstance(ranks, Iterator):
-        ranks = arguments["ranks"] = list(ranks)
-        stock = functools.partial(cast(Any, patches.new_group.original()), **arguments)
-    asked: request.Request | tuple[int, ...] | None = None
+        ranks = given["ranks"] = list(ranks)
+        stock = functools.partial(cast(Any, patches.new_group.original()), **given)
+    request: Request | tuple[int, ...] | None = None
     try:
-        reason = _reason(world, arguments, backend)
+        reason = _reason(world, given, backend)
     except ValueError:
         reason = reasons.UNUSUAL
     if not reason:
-        options = arguments["backend_options"] if features.uses_nccl(backend) else None
-        timeout, device = arguments["timeout"], arguments["device_id"]
-        sort = arguments.get("sort_ranks", True)
+        options = given["backend_options"] if features.uses_nccl(backend) else None
+        timeout, device = given["timeout"], given["device_id"]
+        sort = given.get("sort_ranks", True)
         try:
-            asked = subgroup.request_for(
+            request = subgroup.request_for(
                 world, ranks, timeout, backend, options, None, device, sort
             )
         except LayoutError:
             reason = reasons.UNUSUAL
         # torch alone says what a group of no ranks is.
-        asked = asked or None
-    is_local = arguments["use_local_synchronization"]
-    if isinstance(asked, tuple) and is_local:
+        request = request or None
+    is_local = given["use_local_synchronization"]
+    if isinstance(request, tuple) and is_local:
         record()
         return stock()
     is_counted = not is_local or patches.counts_hashed_names()
-    if isinstance(asked, tuple):
+    if isinstance(request, tuple):
         world.routed_calls += is_counted
         record()
-        return registry.non_member(asked)
+        return registry.non_member(request)
 
     counts = Counts.before_call(world)
-    if asked is None:
+    if request is None:
         counts.remember(group := stock(), is_local)
         record(None if ranks is None else tuple(ranks), backend, None, reason or reasons.UNUSUAL)
         return group
     world.routed_calls += is_counted
-    timeout, description, number = arguments["timeout"], arguments["group_desc"], counts.made
-    group = build(asked, timeout, description, f"{number}//cpu//0/", None if is_local else number)
+    timeout, description, number = given["timeout"], given["group_desc"], counts.made
+    group = build(request, timeout, description, f"{number}//cpu//0/", None if is_local else number)
     counts.remember(group, is_local)
-    record(asked.members, backend, group.group_name)
+    record(request.members, backend, group.group_name)
     return group
 
 
 def build(
-    asked: request.Request,
+    request: Request,
     timeout: timedelta | None,
     description: str | None,
-    unrouted_key: str | None,
+    unrouted_key: str,
     number: int | None,
 ) -> dist.ProcessGroup:
     """With torch's patience, and its indifference to descriptions. ``number`` is what torch would
     name the group by, unless it would go by its ranks.
     """
-    settings = asked.settings
     if description is not None:
-        settings.description = description
-    rank_set = asked.world.rank_sets[tuple(sorted(asked.members or ()))]
-    kind = settings.description, features.libraries(settings.backend), asked.members
-    asked.place, asked.all_or_nothing = rank_set.add(number, kind), False
-    asked.startup_timeout = patience(asked.world, timeout, asked.settings.backend)
-    asked.mark_routed(unrouted_key)
-    return pipeline.run(asked).groups[0].first()
+        request.description = description
+    rank_set = request.world.rank_sets.setdefault(tuple(sorted(request.members or ())), RankSet())
+    kind = request.description, features.libraries(request.backend), request.members
+    request.place, request.all_or_nothing = rank_set.add(number, kind), False
+    request.startup_timeout = startup_timeout(request.world, timeout, request.backend)
+    request.mark_routed(unrouted_key)
+    return pipeline.run(request).groups[0].first()
 
 
-def patience(world: worlds.World, timeout: timedelta | None, backend: str) -> timedelta:
+def startup_timeout(world: worlds.World, timeout: timedelta | None, backend: str) -> timedelta:
     """A subgroup of torch's has the backend's default timeout, however short the world's."""
     if timeout is not None:
         return environment.startup_timeout() or timeout
@@ -110,20 +111,20 @@ def patience(world: worlds.World, timeout: timedelta | None, backend: str) -> ti
     return max(world.startup_timeout, features.default_timeout(backend))
 
 
-def _reason(world: worlds.World, arguments: dict[str, Any], backend: str) -> str | None:
-    if not isinstance(arguments["group_desc"], (str, NoneType)):
+def _reason(world: worlds.World, given: dict[str, Any], backend: str) -> str | None:
+    if not isinstance(given["group_desc"], (str, NoneType)):
         return reasons.UNUSUAL
-    if (device := arguments["device_id"]) is not None and getattr(device, "type", "") != "cuda":
+    if (device := given["device_id"]) is not None and getattr(device, "type", "") != "cuda":
         return reasons.UNUSUAL
-    if arguments["pg_tag"]:
+    if given["pg_tag"]:
         return "torch looks tagged groups up by their tag"
     if (barrier := features.barrier_after_init()) is None:
         return reasons.UNUSUAL
-    if barrier and not arguments["use_local_synchronization"]:
+    if barrier and not given["use_local_synchronization"]:
         return "TORCH_DIST_INIT_BARRIER makes it a barrier for all ranks"
-    options = arguments["backend_options"]
+    options = given["backend_options"]
     return (
-        reasons.in_arguments(patches.new_group, arguments, _KNOWN)
+        reasons.in_arguments(patches.new_group, given, _KNOWN)
         or reasons.in_world(world)
         or reasons.in_backend(backend, options)
         or reasons.shares_resources(backend, options)

@@ -13,7 +13,7 @@ from rankgroups._adapters.routes import group as groups
 from rankgroups._adapters.routes import reasons
 from rankgroups._adapters.routes.names import Counts
 from rankgroups._layout import values
-from rankgroups._runtime import pipeline, request
+from rankgroups._runtime import arguments, pipeline
 from rankgroups._runtime import world as worlds
 from rankgroups._runtime.engines import choice, first_use
 from rankgroups._torch import features, patches, registry
@@ -21,30 +21,30 @@ from rankgroups._torch import features, patches, registry
 _KNOWN = {"parent_pg", "split_ranks", "timeout", "pg_options", "group_desc", "backend"}
 
 
-def split_group(arguments: dict[str, Any], stock: Callable[[], Any], record: reasons.Record) -> Any:
-    parent = arguments["parent_pg"] or dist.group.WORLD
+def split_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons.Record) -> Any:
+    parent = given["parent_pg"] or dist.group.WORLD
     world = worlds.current()
     if not (world and isinstance(parent, dist.ProcessGroup) and registry.is_registered(parent)):
         return stock()
     backend, everyone = dist.get_backend(parent), dist.get_process_group_ranks(parent)
-    own = _own_part(arguments["split_ranks"], everyone)
+    own = _own_part(given["split_ranks"], everyone)
     reason = (
-        reasons.in_arguments(patches.split_group, arguments, _KNOWN)
+        reasons.in_arguments(patches.split_group, given, _KNOWN)
         or reasons.in_world(world)
         or choice.unsupported(backend)
         or "its parent has been reconfigured" * features.has_been_reconfigured(parent)
     )
     counts, on_nccl = Counts.before_call(world), features.uses_nccl(backend)
-    childs = str(arguments.get("backend") or backend)
+    childs = str(given.get("backend") or backend)
     if own is None or reason:
         record(own, backend, None, reason or reasons.UNUSUAL)
         made = stock()
     else:
-        if on_nccl and _is_better_built_afresh(world, parent, childs, arguments):
-            made = _build_afresh(world, parent, own, childs, arguments)
+        if on_nccl and _is_better_built_afresh(world, parent, childs, given):
+            made = _build_afresh(world, parent, own, childs, given)
         else:
             # NCCL's split blocks for the whole parent, and gloo's for the child alone.
-            _call_the_roll(world, parent, tuple(everyone) if on_nccl else own, backend, arguments)
+            _call_the_roll(world, parent, tuple(everyone) if on_nccl else own, backend, given)
             made = stock()
         record(own, backend, getattr(made, "group_name", "no group of this rank's"))
     if own:
@@ -72,28 +72,28 @@ def _call_the_roll(
     parent: dist.ProcessGroup,
     members: tuple[int, ...],
     backend: str,
-    arguments: dict[str, Any],
+    given: dict[str, Any],
 ) -> None:
     if len(members) < 2:
         return
     subject = f"split_group of group {_core.group_title(None, members)}"
     series = f"split-{parent.group_name}-{_core.group_name(members, 0)}"
-    asked = request.for_roll_call(world, subject, members, backend, series)
-    asked.unrouted_key = ""
-    asked.startup_timeout = groups.patience(world, arguments["timeout"], backend)
-    pipeline.run(asked)
+    request = arguments.for_roll_call(world, subject, members, backend, series)
+    request.unrouted_key = None if world.is_routed else ""
+    request.startup_timeout = groups.startup_timeout(world, given["timeout"], backend)
+    pipeline.run(request)
 
 
 def _is_better_built_afresh(
-    world: worlds.World, parent: dist.ProcessGroup, backend: str, arguments: dict[str, Any]
+    world: worlds.World, parent: dist.ProcessGroup, backend: str, given: dict[str, Any]
 ) -> bool:
     """A split would first have to connect a lazy parent, which may never be needed."""
     options = getattr(features.backend_of(parent, parent.bound_device_id), "options", None)
-    given = arguments["pg_options"]
+    own = given["pg_options"]
     return (
         (getattr(options, "lazy_init", False) or _is_lazy_on_request(world, parent))
         and features.libraries(backend) <= features.libraries(dist.get_backend(parent))
-        and not (reasons.in_backend(backend, given) or reasons.shares_resources(backend, given))
+        and not (reasons.in_backend(backend, own) or reasons.shares_resources(backend, own))
     )
 
 
@@ -107,13 +107,13 @@ def _build_afresh(
     parent: dist.ProcessGroup,
     own: tuple[int, ...],
     backend: str,
-    arguments: dict[str, Any],
+    given: dict[str, Any],
 ) -> Any:
     world.routed_calls += not patches.hashes_splits() or patches.counts_hashed_names()
     if not own:
         return dist.GroupMember.NON_GROUP_MEMBER
-    device, timeout = parent.bound_device_id or world.bound_device, arguments["timeout"]
-    options = arguments["pg_options"] or features.backend_of(parent, device).options
-    asked = request.for_members(world, own, None, backend, timeout, device, options)
-    description = arguments["group_desc"] or f"{parent.group_desc}:split"
-    return groups.build(asked, timeout, description, "", None)
+    device, timeout = parent.bound_device_id or world.bound_device, given["timeout"]
+    options = given["pg_options"] or features.backend_of(parent, device).options
+    request = arguments.for_members(world, own, None, backend, timeout, device, options)
+    description = given["group_desc"] or f"{parent.group_desc}:split"
+    return groups.build(request, timeout, description, "", None)

@@ -1,16 +1,16 @@
 """``init_process_group``."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from rankgroups._adapters.routes import reasons
-from rankgroups._runtime import pipeline, request
-from rankgroups._runtime.engines.base import WORLD_NAME, Settings
-from rankgroups._runtime.store import calls, endpoint, network
+from rankgroups._runtime import arguments, pipeline
+from rankgroups._runtime.request import Request
+from rankgroups._runtime.store import calls, endpoint
+from rankgroups._runtime.world import WORLD_NAME
 from rankgroups._torch import devices, features, meshes, patches, registry
 
 _KNOWN = {
@@ -31,7 +31,7 @@ class _LeftToTorch(Exception):
 
 
 def init_process_group(
-    arguments: dict[str, Any], stock: Callable[[], Any], record: reasons.Record
+    given: dict[str, Any], stock: Callable[[], Any], record: reasons.Record
 ) -> None:
     if dist.is_initialized():
         stock()
@@ -41,54 +41,59 @@ def init_process_group(
         if registry.first_default() is not None:
             raise _LeftToTorch("an earlier default group has been set aside, and still lives")
         meshes.forget_names()
-        asked = _request(arguments)
+        request = _request(given)
     except _LeftToTorch as left:
         reason = str(left)
     else:
-        engine = pipeline.run(asked).engine
-        asked.world.is_routed = True
-        if engine.name == "torch":
-            asked.world.native_unavailable = "the C++ module is not available"
-        record(None, asked.settings.backend, WORLD_NAME)
+        engine = pipeline.run(request).engine
+        request.world.is_routed = True
+        if engine and engine.name == "torch":
+            request.world.native_unavailable = "the C++ module is not available"
+        record(None, request.backend, WORLD_NAME)
         return
-    record(None, str(arguments["backend"] or "undefined"), None, reason)
+    record(None, str(given["backend"] or "undefined"), None, reason)
     stock()
 
 
-def _request(arguments: dict[str, Any]) -> request.Request:
-    options, store = arguments["pg_options"], arguments["store"]
-    init_method = arguments["init_method"]
+def _request(given: dict[str, Any]) -> Request:
+    options, store = given["pg_options"], given["store"]
+    init_method = given["init_method"]
     try:
-        device = _device(arguments["device_id"])
+        device = _device(given["device_id"])
         default = device and dist.Backend.default_device_backend_map.get(device.type)
-        if not (arguments["backend"] or arguments["backend"] is None):
+        if not (given["backend"] or given["backend"] is None):
             raise _LeftToTorch(reasons.UNUSUAL)
         if features.barrier_after_init() is None:
             raise _LeftToTorch(reasons.UNUSUAL)
-        backend = dist.Backend(arguments["backend"] or default or "undefined")
-        reason = reasons.in_arguments(patches.init_process_group, arguments, _KNOWN)
+        backend = dist.Backend(given["backend"] or default or "undefined")
+        reason = reasons.in_arguments(patches.init_process_group, given, _KNOWN)
         if reason := reason or reasons.in_backend(backend, options):
             raise _LeftToTorch(reason)
         if features.uses_nccl(backend):
             devices.require(torch.device("cuda"))
         if device is not None and device.type not in features.backend_map(backend):
             raise _LeftToTorch(reasons.UNUSUAL)
-        rank, size, source = _place(store, init_method, arguments["rank"], arguments["world_size"])
+        position = _position(store, init_method, given["rank"], given["world_size"])
     except (ValueError, AssertionError):
         raise _LeftToTorch(reasons.UNUSUAL) from None
 
-    settings = Settings(
-        rank, size, device or devices.CPU, device is not None, backend, True, arguments["timeout"]
+    timeout, bound = given["timeout"], device is not None
+    request = arguments.for_new_world(
+        "init_process_group",
+        position,
+        backend,
+        device or devices.CPU,
+        bound,
+        timeout,
+        None,
+        follows_torch=True,
     )
     if features.uses_nccl(backend):
-        settings.pg_options = options
-    asked = request.for_new_world("init_process_group", source, settings, None)
-    asked.world.init_method = None if store is not None else init_method or "env://"
-    asked.world.device = device
-    if not network.gloo_interfaces():
-        asked.world.connection.gloo_address = network.torchs_address()
-    asked.mark_routed(f"{WORLD_NAME}//cpu//0/")
-    return asked
+        request.pg_options = options
+    request.world.init_method = None if store is not None else init_method or "env://"
+    request.world.device = device
+    request.mark_routed(f"{WORLD_NAME}//cpu//0/")
+    return request
 
 
 def _device(device_id: object) -> torch.device | None:
@@ -103,9 +108,7 @@ def _device(device_id: object) -> torch.device | None:
     return device
 
 
-def _place(
-    store: Any, init_method: Any, rank: Any, size: Any
-) -> tuple[int, int, endpoint.Endpoint | dist.Store]:
+def _position(store: Any, init_method: Any, rank: Any, size: Any) -> arguments.Position:
     if store is not None:
         if init_method is not None or not isinstance(store, dist.Store) or -1 in (rank, size):
             raise _LeftToTorch(reasons.UNUSUAL)
@@ -122,5 +125,5 @@ def _place(
         )
     rank, size = endpoint.position(url, rank, size)
     if isinstance(source, endpoint.TcpEndpoint):
-        source = replace(source, like_torch=True)
+        source = source._replace(like_torch=True)
     return rank, size, source

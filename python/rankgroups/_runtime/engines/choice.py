@@ -9,7 +9,7 @@ import torch.distributed as dist
 from rankgroups import _core
 from rankgroups._build import loader
 from rankgroups._runtime.engines import first_use, nccl
-from rankgroups._runtime.engines.base import Settings
+from rankgroups._runtime.request import Request
 from rankgroups._torch import devices, features, private
 from rankgroups.errors import LayoutError, NativeUnavailable
 
@@ -42,17 +42,18 @@ def load(backends: Sequence[str]) -> list[str]:
     return [reason] if reason else []
 
 
-def choose(asked: str, settings: Settings, makes_world: bool) -> tuple[str, list[str]]:
+def choose(request: Request) -> tuple[str, list[str]]:
     """The engine's name, and the reasons for any fallback."""
+    asked = request.engine
     if asked == "none":
         return asked, []
-    backends, ignored = settings.backends, []
-    devices.require(settings.device)
+    backends, ignored = request.backends, []
+    devices.require(request.device)
     if features.uses_nccl(*backends):
         devices.require(torch.device("cuda"))
-        ignored += ["the torch engine has no lazy communicators"] * bool(settings.lazy)
+        ignored += ["the torch engine has no lazy communicators"] * bool(request.lazy)
         if reason := forbids_fresh_inits():
-            _require_splits(asked, settings, makes_world)
+            _require_splits(request)
             return "torch", [f"{reason}, so torch splits the groups from the world", *ignored]
     if asked == "torch":
         return asked, ignored
@@ -74,14 +75,14 @@ def forbids_fresh_inits() -> str | None:
     return "NCCL_COMM_ID gives every new communicator one address"
 
 
-def _require_splits(asked: str, settings: Settings, makes_world: bool) -> None:
+def _require_splits(request: Request) -> None:
     """Only the torch engine splits, and only from a bound NCCL world that has connected."""
-    world = None if makes_world else dist.group.WORLD
-    backend = settings.backend if world is None else dist.get_backend(world)
-    can_split = settings.bound and features.uses_nccl(backend)
+    world = None if request.makes_world else dist.group.WORLD
+    backend = request.backend if world is None else dist.get_backend(world)
+    can_split = request.bound and features.uses_nccl(backend)
     if world is not None and (world.bound_device_id is None or first_use.is_lazy(world)):
         can_split = False
-    if asked == "native" or not can_split:
+    if request.engine == "native" or not can_split:
         raise LayoutError(
             f"NCCL_COMM_ID is {_core.getenv('NCCL_COMM_ID')!r}, so every new communicator has one "
             "address, where groups could reach each other's members; unset it, since the ids pass "

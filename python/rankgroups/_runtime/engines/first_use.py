@@ -4,33 +4,31 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable
-from datetime import timedelta
 from typing import cast
 
 import torch
-import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
-from rankgroups._runtime.engines.base import Communicator, RollCall
+from rankgroups._runtime.communicator import Communicator
 from rankgroups._torch import features
 from rankgroups.errors import Error
+
+#: Calls the roll of these members of a lazy communicator, and returns the store that they met in.
+RollCall = Callable[[Communicator, tuple[int, ...]], Store]
 
 _tokens = itertools.count()
 
 
 class FirstUse:
-    def __init__(self, spec: Communicator, prefix: str, call_the_roll: RollCall) -> None:
-        self._spec, self._prefix, self._call_the_roll = spec, prefix, call_the_roll
-        self._token = next(_tokens)
+    def __init__(self, spec: Communicator, call_the_roll: RollCall) -> None:
+        self._spec, self._call_the_roll = spec, call_the_roll
         self._group: Callable[[], ProcessGroup | None] = lambda: None
         self._failure: str | None = None
 
-    def store(self, home: Store, index: int, patience: timedelta) -> Store:
-        """What the backend is to be constructed with."""
-        from rankgroups import _host
-
-        _by_token[self._token] = self
-        return _host.lazy_id_store(home, index, patience, _meet, self._token)
+    def callback(self) -> tuple[Callable[[int, str], Store], int]:
+        """What the C++ is to call, and the number to call it with."""
+        _by_token[token := next(_tokens)] = self
+        return _meet, token
 
     def attach(self, group: ProcessGroup) -> None:
         self._group, _by_group[group] = weakref.ref(group), self
@@ -44,11 +42,10 @@ class FirstUse:
         # The program may have changed the timeout since.
         timeout = (group and features.timeout_of(group)) or spec.timeout
         try:
-            store = self._call_the_roll(spec._replace(timeout=timeout), tuple(members))
+            return self._call_the_roll(spec._replace(timeout=timeout), tuple(members))
         except BaseException as error:
             self._failure = str(error) or type(error).__name__
             raise
-        return dist.PrefixStore(self._prefix, store)
 
 
 # The C++ holds only a number, since it cannot release a Python object wherever torch drops it.

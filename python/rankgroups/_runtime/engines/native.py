@@ -1,181 +1,122 @@
-"""Builds groups through c10d's C++ API. Import it only after ``load_host``."""
+"""Describes a call's groups to the C++ module, which builds them through c10d's API."""
 
-import contextlib
 from collections.abc import Sequence
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
-from torch.distributed import ProcessGroup, Store
+from torch.distributed import ProcessGroup
 
-from rankgroups import _core, _host
-from rankgroups._core import epoch_prefix, later_prefix
+import rankgroups
+from rankgroups import _core
+from rankgroups._layout import environment
+from rankgroups._runtime.communicator import Communicator, Step
 from rankgroups._runtime.engines import nccl
-from rankgroups._runtime.engines.base import (
-    WORLD_NAME,
-    Addresses,
-    Built,
-    Communicator,
-    RollCall,
-    Settings,
-    Step,
-    Venue,
-)
-from rankgroups._runtime.engines.first_use import FirstUse
-from rankgroups._runtime.store import network
-from rankgroups._runtime.store.calls import OpenStore
-from rankgroups._torch import features
+from rankgroups._runtime.engines.base import Built
+from rankgroups._runtime.engines.first_use import FirstUse, RollCall
+from rankgroups._runtime.request import Request
+from rankgroups._runtime.world import WORLD_NAME
+from rankgroups._torch import devices, features
 
-# A wait for NCCL's ids outlasts the call's deadline, whose error can name a rank.
-_MARGIN = timedelta(minutes=1)
-_HANDSHAKES: Step = ("gloo", "gloo's handshakes", None)
+if TYPE_CHECKING:
+    from rankgroups import _host
+
+_HANDSHAKES: Step = ("gloo", "gloo's handshakes", None, False)
 _TYPES = {"gloo": ProcessGroup.BackendType.GLOO, "nccl": ProcessGroup.BackendType.NCCL}
 
 
 @features.cached_by_backend
-def _served(backend: str) -> _host.Served:
+def _served(backend: str) -> "_host.Served":
     """NCCL goes last, which makes it the default backend."""
     served = sorted(features.backend_map(backend).items(), key=lambda pair: pair[1])
-    return _host.Served([(torch.device(kind), _TYPES[name], name) for kind, name in served])
+    return rankgroups._host.Served([(torch.device(kind), _TYPES[name]) for kind, name in served])
 
 
-def assemble(
-    spec: Communicator,
-    store: Store,
-    backends: dict[str, features.Backend],
-    device: torch.device | None,
-    lazy: bool,
-    checks_collectives: bool,
-) -> ProcessGroup:
-    """A group of these backends, by library. Unless it is ``lazy``, NCCL's init blocks here."""
-    bare = backends.get("nccl")
-    if checks_collectives:
-        for library, backend in backends.items():
-            own = dist.PrefixStore(f"{library}/", store)
-            backends[library] = features.debug_wrapped(backend, spec.name, own, spec.timeout)
+def fields(
+    request: Request, spec: Communicator, on_demand: bool, first_use: FirstUse | None
+) -> "_host.GroupFields":
+    device, of_nccl = spec.device, None
+    if "nccl" in spec.libraries:
+        device, is_lazy = nccl.device_for(request, spec), nccl.is_lazy(spec)
+        timeout = max(spec.timeout, request.connect_timeout)
+        of_nccl = (
+            nccl.maker(spec, device, timeout),
+            timeout + timedelta(seconds=_core.seconds("store_margin")),
+            is_lazy,
+            first_use.callback() if first_use else None,
+            is_lazy and not features.nccl_can_wait(),
+        )
     if device is not None and device.type not in features.backend_map(spec.backend):
         device = None
-    parts = store, spec.name, spec.description, _served(spec.backend), backends
-    if lazy and device is not None and not features.nccl_can_wait():
-        group = _host.assemble(*parts, None, False)
-        _host.bind_unconnected(group, device)
-    else:
-        group = _host.assemble(*parts, device, not lazy)
-    if bare is not None:
-        nccl.finish(spec, bare, lazy)
-    return group
+    return (
+        spec.name,
+        spec.description,
+        spec.ranks,
+        spec.ranks.index(request.world.rank),
+        spec.timeout,
+        on_demand,
+        _served(spec.backend),
+        device,
+        of_nccl,
+        features.debug_wrapped if request.checks_collectives else None,
+    )
 
 
 class NativeEngine:
     name = "native"
-    open_store: OpenStore = staticmethod(_host.open_store)
-    step = 0
+    placeholders: Sequence[ProcessGroup] = ()
 
     def __init__(
-        self,
-        settings: Settings,
-        communicators: Sequence[Communicator],
-        patience: timedelta,
-        call_the_roll: RollCall,
-        awaits_all: bool,
+        self, request: Request, specs: Sequence[Communicator], call_the_roll: RollCall
     ) -> None:
-        """``communicators`` are in connection order. None gives up on a peer within
-        ``patience``. If the call ``awaits_all``, every member has connected before any commits.
-        """
-        self._settings, self._communicators, self._patience = settings, communicators, patience
-        self._call_the_roll, self._awaits_all = call_the_roll, awaits_all
-        self._interfaces = interfaces = network.gloo_interfaces()
-        self._gloo = [spec for spec in communicators if "gloo" in spec.libraries]
-        self.steps: Sequence[Step] = [_HANDSHAKES, *(spec.step for spec in communicators)]
-        members = [spec.members for spec in self._gloo]
+        """``specs`` are in connection order."""
+        interfaces = environment.gloo_interfaces()
         transport = _core.getenv("GLOO_DEVICE_TRANSPORT") or "TCP"
         # gloo's TLS, UV and ibverbs transports cannot connect late.
-        connect = settings.connect if transport == "TCP" else "eager"
-        self._exchange = _core.Exchange(settings.rank, members, connect, _core.PREFETCH_LIMIT)
-        self._on_demand: dict[str, bool] = {}
-        self._batch: _host.Batch | None = None
-        self._built: dict[str, Built] = {}
-        self._store: Store | None = None
-        self.chooses_address = not interfaces
-        self.reads_store_later = self._exchange.reads_later()
-        self.starts_threads = settings.checks_collectives or features.uses_nccl(*settings.backends)
-        self.terms: tuple[tuple[str, str], ...] = (
-            ("gloo interfaces", str(len(interfaces) or 1)),
-            ("gloo transport", transport),
-        )
-        if settings.name != WORLD_NAME and features.uses_nccl(settings.backend):
-            # Separate jobs may run different versions of torch, whose classes cannot meet.
-            self.terms += (("torch's NCCL class", features.nccl_class().__name__),)
-
-    def prepare(self, address: str) -> Addresses:
-        settings, specs = self._settings, []
-        for spec, on_demand in zip(self._gloo, self._exchange.on_demand(), strict=True):
-            self._on_demand[spec.name] = on_demand
-            index = spec.ranks.index(settings.rank)
-            specs.append((spec.name, spec.ranks, index, on_demand, spec.timeout))
+        connect = request.connect if transport == "TCP" else "eager"
+        on_gloo = [spec.members for spec in specs if "gloo" in spec.libraries]
+        exchange = _core.Exchange(request.world.rank, on_gloo, connect, _core.PREFETCH_LIMIT)
+        on_demand, groups, steps = iter(exchange.on_demand()), [], [_HANDSHAKES]
+        self._planned: list[tuple[Communicator, bool, FirstUse | None]] = []
+        for spec in specs:
+            on_nccl, is_late = (
+                "nccl" in spec.libraries,
+                "gloo" in spec.libraries and next(on_demand),
+            )
+            first_use = FirstUse(spec, call_the_roll) if on_nccl and nccl.is_lazy(spec) else None
+            groups.append(fields(request, spec, is_late, first_use))
+            steps.append(spec.step(exchanges_ids=on_nccl and not first_use))
+            self._planned.append((spec, bool(first_use) if on_nccl else is_late, first_use))
         # With this set, gloo tells a device's connections apart by rank alone.
         by_rank = _core.getenv("GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER") in ("1", "True")
-        shares = settings.share_device and not by_rank
-        self._batch = batch = _host.Batch(specs, self._interfaces, address, shares)
-        return self._exchange, *batch.bundles()
-
-    def connect(self, venue: Venue, addresses: list[bytes]) -> None:
-        batch, self._store = self._batch, venue.store
-        assert batch is not None
-        gloo = iter(batch.connect(addresses, venue.store, venue.where, later_prefix(venue.epoch)))
-        built = {}
-        # One at a time, in the order that all ranks share: NCCL's initialisation blocks.
-        for step, spec in enumerate(self._communicators, 1):
-            if self._batch is not batch:
-                return
-            self.step = step
-            backends = {"gloo": next(gloo)} if "gloo" in spec.libraries else {}
-            built[spec.name] = self._assemble(spec, venue, backends)
-        self._built = built
-
-    def _assemble(
-        self, spec: Communicator, venue: Venue, backends: dict[str, features.Backend]
-    ) -> Built:
-        settings, prefix = self._settings, f"{epoch_prefix(venue.epoch)}/{spec.name}/"
-        store, device, first_use = dist.PrefixStore(prefix, venue.home), spec.device, None
-        on_demand, by_extension = self._on_demand.get(spec.name, False), True
-        if "gloo" in backends:
-            _host.set_store(backends["gloo"], store)
-        if "nccl" in spec.libraries:
-            place = (
-                store,
-                spec.ranks.index(settings.rank),
-                max(spec.timeout, self._patience) + _MARGIN,
-            )
-            if nccl.is_lazy(spec):
-                first_use = FirstUse(spec, f"{prefix}ids/", self._call_the_roll)
-                ids = first_use.store(*place)
-            else:
-                ids = _host.id_store(
-                    *place, dist.PrefixStore(f"{prefix}ids/", venue.ids(spec.name))
-                )
-            device = nccl.device_for(spec, settings)
-            backends["nccl"] = nccl.create(spec, ids, settings, device, self._patience)
-            on_demand, by_extension = bool(first_use), nccl.fallback_reason() is None
-        group = assemble(
-            spec, store, backends, device, bool(first_use), settings.checks_collectives
+        # Each thread has a current device of its own.
+        needs_device = request.checks_collectives or features.uses_nccl(*request.backends)
+        self._builder = rankgroups._host.Builder(
+            groups,
+            interfaces,
+            request.share_device and not by_rank,
+            transport == "TCP" and features.is_tested_release(),
+            devices.chosen_accelerator() if needs_device else None,
         )
-        if first_use is not None:
-            first_use.attach(group)
-        return Built(group, spec, on_demand, by_extension, store)
+        self.builder: object = self._builder
+        self.exchange: _core.Exchange | None = exchange
+        self.steps: Sequence[Step] = steps
+        terms = [("gloo interfaces", str(len(interfaces) or 1)), ("gloo transport", transport)]
+        if request.name != WORLD_NAME and features.uses_nccl(request.backend):
+            # Separate jobs may run different versions of torch, whose classes cannot meet.
+            terms.append(("torch's NCCL class", features.nccl_class().__name__))
+        self.terms: Sequence[tuple[str, str]] = terms
 
     def commit(self) -> dict[str, Built]:
-        batch, built, store = self._batch, self._built, self._store
-        assert batch is not None
-        assert store is not None
-        self._batch, self._built, self._store = None, {}, None
-        # These hold the addresses of further interfaces, which a slower peer has yet to read.
-        for key in batch.stray_keys() if self._awaits_all else ():
-            with contextlib.suppress(dist.DistError):
-                store.delete_key(key)
+        built = {}
+        for group, (spec, on_demand, first_use) in zip(
+            self._builder.take_groups(), self._planned, strict=True
+        ):
+            if first_use is not None:
+                first_use.attach(group)
+            by_extension = "nccl" not in spec.libraries or nccl.fallback_reason() is None
+            built[spec.name] = Built(group, spec, on_demand, by_extension)
         return built
 
     def cancel(self) -> None:
-        batch, self._batch, self._built, self._store = self._batch, None, {}, None
-        if batch is not None:
-            batch.cancel()
+        self._builder.cancel()

@@ -2,14 +2,13 @@
 
 import functools
 from datetime import timedelta
-from typing import cast
 
 import torch
 from torch.distributed import Store
 
 from rankgroups._build import loader
-from rankgroups._runtime import threads
-from rankgroups._runtime.engines.base import Communicator, Settings
+from rankgroups._runtime.communicator import Communicator
+from rankgroups._runtime.request import Request
 from rankgroups._torch import devices, features
 from rankgroups.errors import NativeUnavailable
 
@@ -24,14 +23,14 @@ def fallback_reason() -> str | None:
     return None
 
 
-def device_for(spec: Communicator, settings: Settings) -> torch.device | None:
+def device_for(request: Request, spec: Communicator) -> torch.device | None:
     """The device that this group is bound to. Newer versions of torch always have one."""
     if spec.device is not None or not features.binds_nccl_always():
         return spec.device
-    if settings.is_routed:
-        return features.torchs_gpu(settings.rank)
-    asked = settings.device if settings.device.type == "cuda" else torch.device("cuda")
-    devices.require(device := devices.choose(asked, settings.rank))
+    if request.is_routed:
+        return features.torchs_gpu(request.world.rank)
+    asked = request.device if request.device.type == "cuda" else torch.device("cuda")
+    devices.require(device := devices.choose(asked, request.world.rank))
     return device
 
 
@@ -41,42 +40,29 @@ def is_lazy(spec: Communicator) -> bool:
     return spec.lazy or getattr(spec.options, "lazy_init", False) or is_unbound
 
 
-def create(
-    spec: Communicator,
-    store: Store,
-    settings: Settings,
-    device: torch.device | None,
-    patience: timedelta,
-) -> features.Backend:
-    """Until ``finish``, it waits for its peers for at least ``patience``."""
-    timeout = max(spec.timeout, patience)
+def maker(spec: Communicator, device: torch.device | None, timeout: timedelta) -> object:
+    """What the C++ has make this backend, which then waits for its peers for ``timeout``."""
     options = features.nccl_options(spec.options, spec.name, spec.description, spec.ranks, timeout)
     if spec.lazy and hasattr(options, "lazy_init"):
         options.lazy_init = True
-    arguments = (store, spec.ranks.index(settings.rank), len(spec.ranks), options)
     if fallback_reason() is not None:
-        # A class that is always bound connects as it is made, and would guess the device.
-        place = [device] if features.binds_nccl_always() else []
-        return cast(features.Backend, features.nccl_class()(*arguments, *place))
+        return _TorchsMaker(options, device)
     from rankgroups import _nccl
 
-    return _nccl.create(*arguments)
+    return _nccl.maker(options, features.nccl_keeps_thread_state())
 
 
-def finish(spec: Communicator, backend: features.Backend, lazy: bool) -> None:
-    """Waits for a non-blocking init, and gives the backend its own timeout."""
-    if not lazy:
-        keep_thread_for(backend)
-        if fallback_reason() is not None:
-            features.await_nccl_init(backend)
-        else:
-            from rankgroups import _nccl
+class _TorchsMaker:
+    """As the C++'s ``NcclMaker``."""
 
-            _nccl.await_init(backend)
-    backend.set_timeout(spec.timeout)
+    def __init__(self, options: object, device: torch.device | None) -> None:
+        self._options, self._device = options, device
 
+    def create(self, ids: Store, index: int, size: int) -> object:
+        # A class that is always bound connects as it is made, and would guess the device.
+        place = [self._device] if features.binds_nccl_always() else []
+        return features.nccl_class()(ids, index, size, self._options, *place)
 
-def keep_thread_for(backend: features.Backend) -> None:
-    """Keeps the worker that has begun an init, if NCCL will read its storage later."""
-    if features.keeps_thread_state(backend):
-        threads.never_end()
+    def await_init(self, backend: object) -> bool:
+        features.await_nccl_init(backend)
+        return features.keeps_thread_state(backend)

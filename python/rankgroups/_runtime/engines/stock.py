@@ -11,101 +11,97 @@ from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core
 from rankgroups._layout import environment
-from rankgroups._runtime.engines import nccl
-from rankgroups._runtime.engines.base import Built, Communicator, Settings, Step, Venue
-from rankgroups._runtime.store.calls import OpenStore, open_stock_store
-from rankgroups._torch import features, patches, registry
+from rankgroups._runtime import communicator
+from rankgroups._runtime.communicator import Communicator, Step
+from rankgroups._runtime.engines.base import Built
+from rankgroups._runtime.request import Request
+from rankgroups._torch import devices, features, patches, registry
 from rankgroups.errors import Error, LayoutError
 
 
 class StockEngine:
     name = "torch"
-    chooses_address = reads_store_later = False
-    starts_threads = True
+    exchange: _core.Exchange | None = None
+    builder: object = None
 
-    def __init__(
-        self,
-        settings: Settings,
-        everyones: Sequence[_core.PlannedGroup],
-        makes_world: bool,
-        patience: timedelta,
-    ) -> None:
-        """``everyones`` are the groups of all ranks, in connection order. None gives up on a peer
-        within ``patience``.
-        """
-        self._settings, self._makes_world, self._patience = settings, makes_world, patience
+    def __init__(self, request: Request, everyones: Sequence[_core.PlannedGroup]) -> None:
+        """``everyones`` are the groups of all ranks, in connection order."""
+        self._request, rank = request, request.world.rank
         # On a bound world, even a rank outside a group takes part in NCCL's split for it.
-        self._splits = settings.bound and settings.device.type == "cuda"
+        self._splits = request.bound and request.device.type == "cuda"
         self._members_only: list[Communicator] = []
         self._collective: list[Communicator] = []
         for group in everyones:
             _require_expressible(group.ranks)
-            first, *twin = settings.communicators(group)
-            by_members = group.host_only and (self._splits or not settings.single)
+            first, *twin = communicator.of_group(request, group)
+            by_members = group.host_only and (self._splits or not request.mixed)
             (self._members_only if by_members else self._collective).append(first)
             self._members_only += twin
         entered = (
-            [settings.world()] * makes_world
-            + [spec for spec in self._members_only if settings.rank in spec.ranks]
-            + [spec for spec in self._collective if self._splits or settings.rank in spec.ranks]
+            [communicator.of_world(request)] * request.makes_world
+            + [spec for spec in self._members_only if rank in spec.ranks]
+            + [spec for spec in self._collective if self._splits or rank in spec.ranks]
         )
-        self.steps: Sequence[Step] = [spec.step for spec in entered]
+        self.steps: Sequence[Step] = [spec.step() for spec in entered]
         self._step_of = {spec.name: index for index, spec in enumerate(entered)}
-        self.step = 0
+        # Each thread has a current device of its own.
+        self._callers_device = devices.chosen_accelerator() or devices.CPU
+        self._rendezvous: _core.Rendezvous
         self._gate: Store | None = None
         self._made: list[tuple[Communicator | None, ProcessGroup]] = []
         self._connecting = self._cancelled = False
-        self.open_store: OpenStore = open_stock_store
         counters = registry.name_counters(bool(self._members_only))
-        self.terms: tuple[tuple[str, str], ...] = (("torch's groups", counters),)
-        #: One-rank groups that keep torch's counters level, and must live as long as the others.
-        self.stand_ins: list[ProcessGroup] = []
+        self.terms: Sequence[tuple[str, str]] = (("torch's groups", counters),)
+        self.placeholders: Sequence[ProcessGroup] = ()
 
-    def prepare(self, address: str) -> None:
-        self._cancelled = False
-
-    def connect(self, venue: Venue, addresses: list[bytes]) -> None:
-        settings, store, epoch = self._settings, venue.home, venue.epoch
-        self._connecting = True
+    def connect(self, rendezvous: _core.Rendezvous) -> None:
+        rank, store = self._request.world.rank, rendezvous.store
+        self._rendezvous, self._connecting = rendezvous, True
         try:
-            if self._makes_world:
-                self._make_world(dist.PrefixStore(_core.epoch_prefix(epoch), store))
+            devices.select(self._callers_device)
+            if self._request.makes_world:
+                self._make_world(dist.PrefixStore(rendezvous.prefix, store))
             if self._splits and (world := dist.group.WORLD) and world.bound_device_id:
-                nccl.keep_thread_for(features.backend_of(world, world.bound_device_id))
+                self._keep_thread_for(features.backend_of(world, world.bound_device_id))
             for spec in self._members_only:
                 # torch salts these names with a count of groups, which every rank must keep level.
-                member = settings.rank in spec.ranks
-                ranks = spec.ranks if member else [settings.rank]
+                member = rank in spec.ranks
+                ranks = spec.ranks if member else [rank]
                 group = self._new_group(spec, ranks, use_local_synchronization=True)
                 self._made.append((spec if member else None, group))
-            self._gate = gate = dist.PrefixStore(f"{_core.epoch_prefix(epoch)}/split", store)
+            self._gate = gate = dist.PrefixStore(f"{rendezvous.prefix}/split", store)
             for number, spec in enumerate(self._collective):
                 if self._splits:
                     self._await_everyone(gate, number, spec)
                 group = self._new_group(spec, spec.ranks)
-                if settings.rank in spec.ranks:
+                if rank in spec.ranks:
                     self._made.append((spec, group))
         finally:
             self._connecting = False
             if self._cancelled:
                 self.cancel()
 
+    def _require_live_call(self) -> None:
+        if self._cancelled:
+            raise Error("the call has already failed")
+
     def _await_everyone(self, gate: Store, number: int, spec: Communicator) -> None:
         """torch holds the GIL in a split for others' groups, where no deadline could end it."""
-        self.step = self._step_of[spec.name]
-        if gate.add("entered", 1) == (number + 1) * self._settings.world_size:
+        self._rendezvous.enter(self._step_of[spec.name])
+        if gate.add("entered", 1) == (number + 1) * self._request.world.size:
             gate.delete_key(str(number - 1))
             gate.set(str(number), "")
         gate.wait([str(number)])
 
     def _make_world(self, store: Store) -> None:
-        settings, world = self._settings, self._settings.world()
+        self._require_live_call()
+        world = communicator.of_world(self._request)
         with patches.unrouted():
             dist.init_process_group(
                 world.backend,
                 store=store,
-                rank=settings.rank,
-                world_size=settings.world_size,
+                rank=self._request.world.rank,
+                world_size=self._request.world.size,
                 timeout=self._timeout_to_connect(world),
                 device_id=world.device,
                 pg_options=copy.copy(world.options),
@@ -115,9 +111,9 @@ class StockEngine:
         self._finish(world, dist.group.WORLD)
 
     def _new_group(self, spec: Communicator, ranks: Sequence[int], **extra: Any) -> Any:
-        if self._cancelled:
-            raise Error("the call has already failed")
-        self.step = self._step_of.get(spec.name, self.step)
+        self._require_live_call()
+        if spec.name in self._step_of:
+            self._rendezvous.enter(self._step_of[spec.name])
         if list(ranks) != sorted(ranks):
             extra["sort_ranks"] = False
         with patches.unrouted():
@@ -137,18 +133,22 @@ class StockEngine:
     def _timeout_to_connect(self, spec: Communicator) -> timedelta:
         """Only gloo and NCCL are known to take another timeout later."""
         can_change = spec.libraries <= {"gloo", "nccl"}
-        return max(spec.timeout, self._patience) if can_change else spec.timeout
+        return max(spec.timeout, self._request.connect_timeout) if can_change else spec.timeout
 
     def _finish(self, spec: Communicator, group: ProcessGroup) -> None:
         if "nccl" in spec.libraries and group.bound_device_id is not None:
-            nccl.keep_thread_for(backend := features.backend_of(group, group.bound_device_id))
+            self._keep_thread_for(backend := features.backend_of(group, group.bound_device_id))
             features.await_nccl_init(backend)
         if self._timeout_to_connect(spec) != spec.timeout:
             for backend in features.backends_of(group):
                 backend.set_timeout(spec.timeout)
 
+    def _keep_thread_for(self, backend: object) -> None:
+        if features.keeps_thread_state(backend):
+            self._rendezvous.keep_thread()
+
     def commit(self) -> dict[str, Built]:
-        if self._splits and self._gate is not None and self._settings.rank == 0:
+        if self._splits and self._gate is not None and self._request.world.rank == 0:
             with contextlib.suppress(dist.DistError):
                 for key in ("entered", str(len(self._collective) - 1)):
                     self._gate.delete_key(key)
@@ -158,7 +158,7 @@ class StockEngine:
             if not lazy:
                 _delete_gloo_address(group)
             if spec is None:
-                self.stand_ins.append(group)
+                self.placeholders = [*self.placeholders, group]
                 continue
             on_demand = lazy if spec.libraries == {"gloo"} else group.bound_device_id is None
             built[spec.name] = Built(group, spec, on_demand, False)

@@ -2,31 +2,12 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Protocol
 
 import torch.distributed as dist
 from torch.distributed import Store
 
-#: For waits that a deadline of ours ends, however long this process is paused in them.
-ENDLESS = timedelta(days=20)
 
-
-class OpenStore(Protocol):
-    def __call__(
-        self,
-        address: str,
-        port: int,
-        serve: bool,
-        listener: int | None,
-        timeout: timedelta,
-        use_libuv: bool,
-        counted: bool,
-        /,
-    ) -> Store:
-        """A server takes over ``listener``. A ``counted`` client tells its server that it came."""
-
-
-def open_stock_store(
+def open_tcp_store(
     address: str,
     port: int,
     serve: bool,
@@ -35,6 +16,7 @@ def open_stock_store(
     use_libuv: bool = True,
     counted: bool = False,
 ) -> Store:
+    """A server takes over ``listener``. A ``counted`` client tells its server that it came."""
     return dist.TCPStore(
         address,
         port,
@@ -48,6 +30,14 @@ def open_stock_store(
     )
 
 
+def open_file_store(path: str, world_size: int) -> Store:
+    return dist.FileStore(path, world_size)
+
+
+def under(prefix: str | None, store: Store) -> Store:
+    return store if prefix is None else dist.PrefixStore(prefix, store)
+
+
 def root_store(store: Store) -> Store:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
@@ -59,11 +49,11 @@ def another_connection(store: Store) -> Store:
     return store.clone() if isinstance(root_store(store), dist.TCPStore) else store
 
 
-def may_block(store: Store) -> bool:
-    """Whether a blocked call leaves us a way to make others. A store of the program's own may
-    pass them all to one TCPStore.
-    """
-    return isinstance(root_store(store), (dist.TCPStore, dist.FileStore, dist.HashStore))
+def kind_of(root: Store) -> str:
+    """As the driver's ``StoreKind``."""
+    if isinstance(root, dist.TCPStore):
+        return "tcp"
+    return "local" if isinstance(root, (dist.FileStore, dist.HashStore)) else "custom"
 
 
 def peek(store: Store, key: str) -> bytes | None:

@@ -1,7 +1,7 @@
 """Works out this process's rank and where the store is, without touching the network."""
 
 import os
-from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from rankgroups import _core
@@ -12,12 +12,13 @@ from rankgroups.errors import LayoutError
 _FORMS = "use env://, tcp://host:port or file:///path"
 
 
-@dataclass(frozen=True)
-class TcpEndpoint:
+class TcpEndpoint(NamedTuple):
     host: str
     port: int
     #: Whether torchrun's agent serves there, so that every rank is a client.
     agent: bool = False
+    #: Whether the agent serves on that port, though perhaps of another host.
+    has_agents_port: bool = False
     use_libuv: bool = True
     #: Whether to behave as torch's rendezvous does: rank 0 listens everywhere, keys lie under
     #: torch's prefix, and clients are counted, in case rank 0 is torch's and waits for them.
@@ -27,19 +28,14 @@ class TcpEndpoint:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-@dataclass(frozen=True)
-class FileEndpoint:
+class FileEndpoint(NamedTuple):
     path: str
 
     def __str__(self) -> str:
         return self.path
 
-    def has_folder(self) -> bool:
-        return os.path.isdir(os.path.dirname(self.path) or ".")
 
-
-@dataclass(frozen=True)
-class HandlerEndpoint:
+class HandlerEndpoint(NamedTuple):
     """A scheme that the program has registered with ``torch.distributed.rendezvous``."""
 
     url: str
@@ -96,7 +92,9 @@ def _query(init_method: str) -> dict[str, str]:
 
 
 def _file(url: SplitResult, init_method: str, folder_may_come: bool) -> FileEndpoint:
-    if os.path.isdir(url.path) or not (folder_may_come or FileEndpoint(url.path).has_folder()):
+    if os.path.isdir(url.path) or not (
+        folder_may_come or os.path.isdir(os.path.dirname(url.path) or ".")
+    ):
         raise LayoutError(f"init_method {init_method!r} must name a file in an existing folder")
     return FileEndpoint(url.path)
 
@@ -105,10 +103,11 @@ def _tcp(host: str, port: int, what: str, use_libuv: bool) -> TcpEndpoint:
     if not 0 <= port < 65536:
         raise LayoutError(f"{what} is {port}; use a port from 1 to 65535")
     agent_host = os.environ.get("MASTER_ADDR", "").strip("[]")
-    return TcpEndpoint(host, port, has_agent_at(port) and same_host(host, agent_host), use_libuv)
+    is_agents = _has_agent_at(port)
+    return TcpEndpoint(host, port, is_agents and same_host(host, agent_host), is_agents, use_libuv)
 
 
-def has_agent_at(port: int) -> bool:
+def _has_agent_at(port: int) -> bool:
     """Whether torchrun's agent serves a store on this port, of some host."""
     in_use = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return in_use and os.environ.get("MASTER_PORT") == str(port)

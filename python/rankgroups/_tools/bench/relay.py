@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 
-from rankgroups._runtime.store import network
 from rankgroups._tools import launch
 
 
@@ -65,7 +64,7 @@ async def _serve(pipe: Connection, store_port: int, world_size: int, delay: floa
                 _forward(answers, writer, delay, on_answer),
             )
 
-        return await asyncio.start_server(link, sock=network.listen("127.0.0.1", 0))
+        return await asyncio.start_server(link, sock=launch.listen())
 
     servers = [await listen(rank) for rank in range(world_size)]
     pipe.send([server.sockets[0].getsockname()[1] for server in servers])

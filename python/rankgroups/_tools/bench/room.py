@@ -1,4 +1,4 @@
-"""Spreads light ranks over processes, within this machine's limits."""
+"""Spreads simulated ranks over processes, within this machine's limits."""
 
 import os
 import resource
@@ -36,18 +36,18 @@ def find(world_size: int, further_stores: int, groups: int) -> Room:
     needed = world_size + processes + _SPARE_DESCRIPTORS
     if needed > descriptors:
         raise LayoutError(
-            f"{world_size} light ranks need {needed} descriptors in the store's process, and the "
-            f"hard limit is {descriptors}; raise it with `ulimit -Hn`, or use a smaller mesh"
+            f"{world_size} simulated ranks need {needed} descriptors in the store's process, and "
+            f"the hard limit is {descriptors}; raise it with `ulimit -Hn`, or use a smaller mesh"
         )
     if needed > high - low:
         raise LayoutError(
-            f"{world_size} light ranks need {needed} local ports, and there are {high - low}; "
+            f"{world_size} simulated ranks need {needed} local ports, and there are {high - low}; "
             "widen net.ipv4.ip_local_port_range, or use a smaller mesh"
         )
     memory = world_size * per_rank * _BYTES_PER_CONNECTION + further_stores * _BYTES_PER_SERVER
     if memory > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
         raise LayoutError(
-            f"{world_size} light ranks and {further_stores} further stores need about "
+            f"{world_size} simulated ranks and {further_stores} further stores need about "
             f"{memory / 1e9:.0f} GB, which this machine lacks; raise --ranks-per-store, or use a "
             "smaller mesh"
         )

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rankgroups import _core
+from rankgroups import _bench, _core
 from rankgroups._layout.layout import Layout, Mesh, core_of
 from rankgroups._tools import launch
-from rankgroups._tools.bench import light, room
+from rankgroups._tools.bench import room, simulated
 from rankgroups._tools.bench.startup import spread
 from rankgroups._torch import features
 from rankgroups.errors import LayoutError
@@ -35,11 +35,11 @@ def layout_of(mesh: Mesh, groups: int) -> Layout:
 
 
 def script_for(
-    job: _core.Job, setup: str, ranks_per_store: int, ranks_per_id: int = _core.RANKS_PER_ID
-) -> _core.Script:
+    job: _bench.Job, setup: str, ranks_per_store: int, ranks_per_id: int = _bench.RANKS_PER_ID
+) -> _bench.Script:
     """For the NCCL class of this torch. Only ``init_dist`` builds gloo twins unasked."""
     twins, nccl = setup.startswith("native"), (features.uses_nccl2(), ranks_per_id)
-    return _core.Script(job, setup, ranks_per_store=ranks_per_store, twins=twins, nccl=nccl)
+    return _bench.Script(job, setup, ranks_per_store=ranks_per_store, twins=twins, nccl=nccl)
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,13 @@ def measure(
     case: Case, names: Sequence[str], rounds: int, timeout: float, progress: Callable[[str], None]
 ) -> dict[str, Any]:
     size, place = case.world_size, case.find_room()
-    job = _core.Job(core_of(layout_of(case.mesh, case.groups)), size, True, False)
+    job = _bench.Job(core_of(layout_of(case.mesh, case.groups)).to_bytes(), size, True, False)
 
     def turn(name: str) -> dict[str, Any]:
         script = script_for(job, "native" if name == WITHHELD else name, case.ranks_per_store)
         if name == WITHHELD:
             return _without_a_rank(script, place, timeout)
-        return _healthy(light.take_turn(script, place, timeout))
+        return _healthy(simulated.take_turn(script, place, timeout))
 
     turns: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
     failures: dict[str, dict[str, Any]] = {}
@@ -100,12 +100,12 @@ def _summary(turns: list[dict[str, Any]]) -> dict[str, Any]:
     return {"status": "ok", **middle, "rounds": seconds, "seconds": spread(seconds)}
 
 
-def _server(turn: light.Turn, port: int) -> dict[str, Any]:
-    counts = {count: sum(turn.per_rank(count, port)) for count in light.COUNTS}
+def _server(turn: simulated.Turn, port: int) -> dict[str, Any]:
+    counts = {count: sum(turn.per_rank(count, port)) for count in simulated.COUNTS}
     return {"cpu_seconds": turn.cpu_seconds[port], **counts}
 
 
-def _healthy(turn: light.Turn) -> dict[str, Any]:
+def _healthy(turn: simulated.Turn) -> dict[str, Any]:
     """Its seconds are the busiest server's CPU time."""
     busiest = max(turn.cpu_seconds, key=turn.cpu_seconds.__getitem__)
     return {
@@ -119,14 +119,14 @@ def _healthy(turn: light.Turn) -> dict[str, Any]:
     }
 
 
-def _without_a_rank(script: _core.Script, place: room.Room, timeout: float) -> dict[str, Any]:
+def _without_a_rank(script: _bench.Script, place: room.Room, timeout: float) -> dict[str, Any]:
     """Its seconds run from the deadline until the last rank has the error."""
     size = script.world_size
     absent, deadline = size // 2, max(size / _RANKS_PER_SECOND_OF_DEADLINE, _SHORTEST_DEADLINE)
-    turn = light.take_turn(script, place, timeout, (absent, deadline))
+    turn = simulated.take_turn(script, place, timeout, (absent, deadline))
     if wrong := [ending for ending in turn.endings if ending.missing_ranks != [absent]]:
         raise launch.RankFailed(
-            f"{len(wrong)} light ranks did not name rank {absent}; rank {wrong[0].rank} ended "
+            f"{len(wrong)} simulated ranks did not name rank {absent}; rank {wrong[0].rank} ended "
             f"after {wrong[0].seconds:.1f} s of {deadline:g} with: {wrong[0].error}"
         )
     return {

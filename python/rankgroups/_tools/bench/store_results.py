@@ -57,7 +57,7 @@ def render(result: dict[str, Any]) -> str:
         )
     axes = ",".join(f"{axis}={size}" for axis, size in result["mesh"].items())
     title = (
-        f"{axes}: {result['world_size']:,} light ranks with {result['groups']} groups each; "
+        f"{axes}: {result['world_size']:,} simulated ranks with {result['groups']} groups each; "
         "round trips are the most of any rank"
     )
     return "\n".join([title, *[table(_HEADER, rows)] * bool(rows), *notes])
@@ -81,7 +81,7 @@ def plot(results: dict[str, Any], path: str, ours: tuple[str, ...]) -> None:
         for name, points in lines.items():
             style, width = ("o-", 2.2) if name.startswith(ours) else ("s--", 1.2)
             axes.plot(list(points), list(map(value, points.values())), style, lw=width, label=name)
-        axes.set(xscale="log", yscale="log", xlabel="light ranks", ylabel=title)
+        axes.set(xscale="log", yscale="log", xlabel="simulated ranks", ylabel=title)
         axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
         axes.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
         axes.grid(alpha=0.3)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rankgroups import _core
+from rankgroups import _bench, _core
 from rankgroups._layout import values
 from rankgroups._layout.layout import Layout, Mesh, core_of, sized, unsized_mesh
 from rankgroups.errors import LayoutError
@@ -61,7 +61,7 @@ def _block_size(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of ranks; pass one, or 0 for none")
 
 
-def job_from(options: argparse.Namespace) -> tuple[Layout, int, _core.Job]:
+def job_from(options: argparse.Namespace) -> tuple[Layout, int, _bench.Job]:
     """The layout, the world's size and every rank's communicators."""
     layout = _read(options) if options.mesh is None else Layout(parse_mesh(options.mesh))
     if options.world_size is None and (mesh := unsized_mesh(layout)):
@@ -69,12 +69,16 @@ def job_from(options: argparse.Namespace) -> tuple[Layout, int, _core.Job]:
     size = values.integer(options.world_size or layout.smallest_world, "--world-size")
     layout = sized(layout, size)
     core_of(layout).check(size)
-    if size > _core.MAX_SIMULATED:
+    if size > _bench.MAX_SIMULATED:
         raise LayoutError(
             f"a world of {size} ranks is too large to list; this command takes up to "
-            f"{_core.MAX_SIMULATED}, and rankgroups.plan gives one rank's groups in any world"
+            f"{_bench.MAX_SIMULATED}, and rankgroups.plan gives one rank's groups in any world"
         )
-    return layout, size, _core.Job(core_of(layout), size, options.device == "cuda", options.mixed)
+    return (
+        layout,
+        size,
+        _bench.Job(core_of(layout).to_bytes(), size, options.device == "cuda", options.mixed),
+    )
 
 
 def _read(options: argparse.Namespace) -> Layout:

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from rankgroups._runtime.store import network
+from rankgroups import _core
+from rankgroups._layout import environment
 from rankgroups._tools.cli.common import Output
 from rankgroups._tools.tables import table
 from rankgroups.errors import NativeUnavailable
@@ -78,7 +79,7 @@ def _module(module: str, needed: bool) -> Finding:
 
 
 def _interface() -> Finding:
-    if names := network.gloo_interfaces():
+    if names := environment.gloo_interfaces():
         present = [name for _, name in socket.if_nameindex()]
         if absent := [name for name in names if name not in present]:
             cure = f"unset it, or choose from {', '.join(present)}"
@@ -91,7 +92,7 @@ def _interface() -> Finding:
             "interface", "note", "the one that routes to the store; set MASTER_ADDR to see it"
         )
     try:
-        source = network.source_for(network.resolve(store.strip("[]"))[0])
+        source = _core.source_for(store.strip("[]"))
     except OSError as error:
         cure = "set it to an address that this host can reach"
         return Finding("interface", "problem", f"no route to MASTER_ADDR={store} ({error}); {cure}")

@@ -7,7 +7,7 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from rankgroups import _core
+from rankgroups import _bench, _core
 from rankgroups._layout.layout import Mesh, core_of
 from rankgroups._tools.cli.common import Output, add_job_arguments, job_from
 from rankgroups._tools.tables import ranks_text, table
@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> Output:
     alike: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for rank, row in enumerate(zip(*(costs[kind] for kind in _COSTS), strict=True)):
         alike[row].append(rank)
-    hang = _core.members_only_hang(core_of(layout), world_size)
+    hang = _bench.members_only_hang(core_of(layout).to_bytes(), world_size)
 
     sections = [
         f"{_counted(len(groups), 'group')} in a world of {_counted(world_size, 'rank')}",

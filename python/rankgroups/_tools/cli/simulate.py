@@ -2,7 +2,7 @@
 
 import argparse
 
-from rankgroups import _core
+from rankgroups import _bench
 from rankgroups._layout.layout import Layout
 from rankgroups._tools.cli.common import Output, add_job_arguments, add_ranks_per_store, job_from
 from rankgroups._tools.tables import table
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> Output:
         )
     costs = {}
     for setup in _setups(layout, options.device):
-        script = _core.Script(
+        script = _bench.Script(
             job, setup, ranks_per_store=options.ranks_per_store, connect=options.connect
         )
         costs[setup] = {

@@ -14,7 +14,7 @@ from rankgroups._tools.tables import host_lines
 from rankgroups.errors import Error, LayoutError
 
 if TYPE_CHECKING:
-    from rankgroups._runtime.store.onlooker import Onlooker
+    from rankgroups._runtime.store.status_client import StatusClient
 
 _SHOWN_CALLS = 8
 
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Output:
     from rankgroups._runtime.store import endpoint
-    from rankgroups._runtime.store.onlooker import Onlooker
+    from rankgroups._runtime.store.status_client import StatusClient
     from rankgroups._tools.launch import quiet
 
     address = options.address if "://" in options.address else f"tcp://{options.address}"
@@ -46,23 +46,23 @@ def run(options: argparse.Namespace) -> Output:
         raise LayoutError(f"{options.address!r} is no TCP store; pass tcp://host:port")
     # torch prints a C++ stack for a store that fails.
     with quiet():
-        onlooker = Onlooker(place, options.timeout)
+        client = StatusClient(place, options.timeout)
     while options.watch:
-        output = _look(onlooker, options.group)
+        output = _look(client, options.group)
         if options.json:
             print(json.dumps(output.data), flush=True)
         else:
             print("\x1b[H\x1b[J" * sys.stdout.isatty() + output.text, end="\n\n", flush=True)
         time.sleep(options.watch)
-    return _look(onlooker, options.group)
+    return _look(client, options.group)
 
 
-def _look(onlooker: "Onlooker", group: str | None) -> Output:
+def _look(client: "StatusClient", group: str | None) -> Output:
     from rankgroups._tools.launch import quiet
 
     try:
         with quiet():
-            calls = list(map(_plain, onlooker.survey(group)))
+            calls = list(map(_plain, client.read(group)))
     except ValueError as damage:
         raise Error(str(damage)) from None
     stuck = [call for call in calls if call["state"] in ("gathering", "connecting")]
@@ -74,7 +74,7 @@ def _look(onlooker: "Onlooker", group: str | None) -> Output:
             awaited.setdefault(host, set()).update(ranks)
     causes = {host: sorted(ranks - waiting) for host, ranks in awaited.items() if ranks - waiting}
     sections = list(map(_text, calls[:_SHOWN_CALLS])) or [
-        f"The store at {onlooker} shows no call of rankgroups. One is listed once its lowest rank "
+        f"The store at {client} shows no call of rankgroups. One is listed once its lowest rank "
         "has come, or another has waited for a few seconds."
     ]
     if len(calls) > _SHOWN_CALLS:
@@ -82,7 +82,7 @@ def _look(onlooker: "Onlooker", group: str | None) -> Output:
     if len(stuck) > 1:
         ending = host_lines("awaited, and in no call", causes)
         sections.append("\n".join(ending) or "These calls wait for each other: a cycle.")
-    data = {"store": str(onlooker), "missing_ranks": _all(causes), "missing_hosts": causes}
+    data = {"store": str(client), "missing_ranks": _all(causes), "missing_hosts": causes}
     return Output("\n\n".join(sections), data | {"calls": calls})
 
 
@@ -90,7 +90,7 @@ def _all(by_host: dict[str, list[int]]) -> list[int]:
     return sorted(rank for ranks in by_host.values() for rank in ranks)
 
 
-def _plain(call: _core.Sighting) -> dict[str, Any]:
+def _plain(call: _core.CallStatus) -> dict[str, Any]:
     fields = ("subject", "state", "size", "started", "deadline", "error")
     places = {"arrived": values.by_host(call.arrived), "awaited": values.by_host(call.awaited)}
     return {field: getattr(call, field) for field in fields} | places

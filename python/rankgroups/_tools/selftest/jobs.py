@@ -13,14 +13,16 @@ import torch.distributed as dist
 from rankgroups import _core
 from rankgroups._core import Clock
 from rankgroups._layout import environment
+from rankgroups._runtime import arguments, call
 from rankgroups._runtime.store import endpoint
-from rankgroups._runtime.store.calls import open_stock_store, peek
+from rankgroups._runtime.store.calls import peek
 from rankgroups._runtime.store.connection import Connection
 from rankgroups._tools import launch
 from rankgroups._tools.bench.arena import Arena, ClusterArena, LocalArena
 from rankgroups._tools.selftest import facts
 from rankgroups._tools.selftest.facts import Facts
 from rankgroups._tools.selftest.results import Failed
+from rankgroups._torch import devices
 from rankgroups.errors import LayoutError
 
 _LEAST_LOCAL_RANKS = 4
@@ -107,7 +109,11 @@ class LaunchedJob:
         if self.world_size == 1:
             raise LayoutError("the job has 1 rank; start 2 or more, or leave out --init-method")
         self._place, self._timeout, self.reports = place, timeout, self._rank == 0
-        self._connection = Connection(place, self._rank, self.world_size)
+        limit, position = timedelta(seconds=timeout), (self._rank, self.world_size, place)
+        self._request = arguments.for_new_world(
+            "selftest", position, "gloo", devices.CPU, False, limit, limit
+        )
+        self._request.is_local, self._connection = True, self._request.world.connection
         self.connection: Connection | None = self._connection
         local = environment.local_rank(self._rank)
         on_host = None if local is None else environment.local_size(self._rank)
@@ -118,8 +124,7 @@ class LaunchedJob:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        limit = timedelta(seconds=self._timeout)
-        self._connection.open(open_stock_store, limit, Clock(self._timeout))
+        call.run(self._request, None, Clock(self._timeout))
         # From here on the store is served, so every child is a client, as under torchrun.
         os.environ.update(
             RANK=str(self._rank),

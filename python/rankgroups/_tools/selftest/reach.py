@@ -3,8 +3,9 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+from rankgroups import _core
+from rankgroups._layout import environment
 from rankgroups._layout.values import printable
-from rankgroups._runtime.store import network
 from rankgroups._runtime.store.connection import Connection
 from rankgroups._tools.selftest.facts import Facts
 from rankgroups._tools.selftest.jobs import Job
@@ -15,12 +16,13 @@ _PROBES_AT_ONCE = 128
 
 
 def check(job: Job, connection: Connection, ranks: list[Facts], timeout: float) -> str:
+    session, interface = connection.session, next(iter(environment.gloo_interfaces()), None)
     # The store's own host may have reached it over loopback, which is of no use to the others.
-    seen = job.gather("store", lambda _: connection.location(True).store_address, timeout)
+    seen = job.gather("store", lambda _: session.remote_store(), timeout)
     if remote := next(filter(None, seen), None):
-        connection.rebind(remote)
-    address = connection.listening_address() or connection.local_address()
-    with network.listen(address or None, 0) as listener:
+        session.rebind(remote)
+    address = session.listening_address(interface) or session.source()
+    with _listen(address) as listener:
         ports = job.gather("ports", lambda _: [address, listener.getsockname()[1]], timeout)
         # One rank speaks for all that share a host and an address.
         speakers: dict[tuple[str, str], int] = {}
@@ -32,9 +34,11 @@ def check(job: Job, connection: Connection, ranks: list[Facts], timeout: float) 
 
         def problem(own: Facts, peer: int) -> str | None:
             try:
-                network.probe(ports[peer][0], ports[peer][1], min(_PROBE_SECONDS, timeout / 2))
+                _core.first_listening(
+                    ports[peer][0], ports[peer][1], min(_PROBE_SECONDS, timeout / 2)
+                )
             except OSError as error:
-                return f"{place(own.rank)} cannot reach {place(peer)}: {error.strerror or error}"
+                return f"{place(own.rank)} cannot reach {place(peer)}: {error}"
             return None
 
         def problems(own: Facts) -> list[str]:
@@ -51,11 +55,14 @@ def check(job: Job, connection: Connection, ranks: list[Facts], timeout: float) 
     return f"each of {len(speakers)} hosts connects to every other"
 
 
+def _listen(address: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, 0), family=family, backlog=1 << 20)
+
+
 def interface_for_torch(connection: Connection) -> str | None:
     """The one that routes to the store, if torch would otherwise have gloo listen on loopback."""
-    address = connection.local_address()
-    if network.gloo_interfaces() or network.is_loopback(address) or network.torchs_address():
+    address = connection.session.source()
+    if environment.gloo_interfaces() or _core.is_loopback(address) or _core.torchs_address():
         return None
-    return next(
-        (name for _, name in socket.if_nameindex() if network.ipv4_of(name) == address), None
-    )
+    return next((name for _, name in socket.if_nameindex() if _core.ipv4_of(name) == address), None)

@@ -1,17 +1,12 @@
 //! An epoch's two counters. Each packs several counts into one integer, so that a single `add`
 //! changes one of them and reads them all.
 
-use super::Epoch;
-use super::keys::{Keys, Slot};
-use super::member::Member;
-use super::request::Request;
-
 /// Above any count of ranks.
 const FIELD: i64 = 1 << 26;
 
 /// Arrivals of followers, and whether the epoch still takes any.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Tickets(i64);
+pub(super) struct Tickets(pub i64);
 
 #[derive(Debug, Clone, Copy)]
 #[repr(i64)]
@@ -40,7 +35,7 @@ impl Tickets {
 
 /// Members that have connected, and followers that have read the outcome and left.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Tally(i64);
+pub(super) struct Tally(pub i64);
 
 #[derive(Debug, Clone, Copy)]
 #[repr(i64)]
@@ -57,20 +52,5 @@ impl Tally {
 
     pub fn left(self) -> u32 {
         (self.0 / FIELD).rem_euclid(FIELD) as u32
-    }
-}
-
-impl Member {
-    pub(super) async fn tickets(&self, epoch: Epoch, change: TicketChange) -> Tickets {
-        Tickets(self.add(epoch, Slot::Tickets, change as i64).await)
-    }
-
-    pub(super) async fn tally(&self, epoch: Epoch, change: TallyChange) -> Tally {
-        Tally(self.add(epoch, Slot::Tally, change as i64).await)
-    }
-
-    async fn add(&self, epoch: Epoch, slot: Slot, amount: i64) -> i64 {
-        let key = Keys::slot(epoch, slot);
-        self.ask(Request::Add { key, amount }).await.sum()
     }
 }

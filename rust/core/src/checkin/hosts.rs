@@ -4,9 +4,6 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::keys::Keys;
-use super::member::Member;
-use super::roll::Roll;
 use super::{Epoch, Identity};
 use crate::{Rank, ranks};
 
@@ -16,7 +13,7 @@ pub type Placement = Vec<(String, Vec<(Rank, Rank)>)>;
 #[derive(Debug, Clone, Default)]
 pub(super) struct Hosts {
     names: BTreeMap<Rank, String>,
-    /// Whether a roll's members have each named all the ranks of their host.
+    /// Whether a roster's members have each named all the ranks of their host.
     pub has_whole_hosts: bool,
 }
 
@@ -70,28 +67,5 @@ impl Hosts {
 
     pub fn knows(&self, rank: Rank) -> bool {
         self.names.contains_key(&rank)
-    }
-}
-
-impl Member {
-    /// From the store's directory, if that is this world's or there is no world yet; then from this
-    /// member, and from the roll.
-    pub(super) async fn hosts(&self, roll: &Roll) -> Hosts {
-        let directory: Option<Directory> = self.peek(Keys::hosts()).await.unwrap_or_default();
-        let applies = |d: &Directory| self.config.recurring || self.config.keys.is_in(d.epoch);
-        let placement = directory.filter(applies).map(|d| d.placement);
-        let mut hosts = Hosts::new(&placement.unwrap_or_default());
-        hosts.learn([(self.config.rank, &self.config.identity)].into_iter());
-        hosts.learn(roll.identities());
-        hosts.has_whole_hosts = self.config.recurring
-            && !roll.records.is_empty()
-            && roll.identities().all(|(_, who)| !who.neighbours.is_empty());
-        hosts
-    }
-
-    pub(super) async fn publish_hosts(&self, epoch: Epoch, hosts: &Hosts) {
-        let placement = hosts.placement();
-        self.set(Keys::hosts(), &Directory { epoch, placement })
-            .await;
     }
 }

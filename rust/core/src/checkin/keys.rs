@@ -2,11 +2,11 @@
 
 use super::Epoch;
 use crate::Rank;
-use crate::exchange::Shelf;
+use crate::exchange::AddressSet;
 use crate::name::digest;
 
 /// The meeting place of one call.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Keys {
     name: String,
     world: Option<Epoch>,
@@ -21,7 +21,7 @@ pub(super) enum Slot {
     Tickets,
     /// Counts members that have connected, and members that have left.
     Tally,
-    Roll,
+    Roster,
     /// Wakes the leader when every ticket is drawn.
     Full,
     /// Wakes the leader when every member has left.
@@ -53,6 +53,21 @@ impl Keys {
         self.world.is_some()
     }
 
+    pub(super) fn world(&self) -> Option<Epoch> {
+        self.world
+    }
+
+    /// Without the world's epoch.
+    pub(super) fn call_name(&self) -> &str {
+        let within = self.world.and(self.name.split_once('/'));
+        within.map_or(&self.name, |(_, name)| name)
+    }
+
+    /// Why a member has left a call that nobody will make again.
+    pub(super) fn abandoned(&self) -> String {
+        format!("rankgroups/{}/abandoned", self.name)
+    }
+
     pub(super) fn is_in(&self, world: Epoch) -> bool {
         self.world == Some(world)
     }
@@ -67,10 +82,10 @@ impl Keys {
     }
 
     /// Followed by a global rank, the key of that rank's addresses.
-    pub fn shelf(epoch: Epoch, shelf: Shelf) -> String {
-        let name = match shelf {
-            Shelf::Now => "now",
-            Shelf::Later => "later",
+    pub fn address_prefix(epoch: Epoch, set: AddressSet) -> String {
+        let name = match set {
+            AddressSet::Now => "now",
+            AddressSet::Later => "later",
         };
         format!("{}/{name}/", Self::prefix(epoch))
     }
@@ -90,13 +105,8 @@ impl Keys {
         "rankgroups/hosts".into()
     }
 
-    /// Where a rank lists the addresses that it has left for on-demand groups.
-    pub(super) fn ledger(rank: Rank) -> String {
-        format!("rankgroups/ledger/{rank}")
-    }
-
-    pub(super) fn addresses(epoch: Epoch, shelf: Shelf, rank: Rank) -> String {
-        format!("{}{rank}", Self::shelf(epoch, shelf))
+    pub(super) fn addresses(epoch: Epoch, set: AddressSet, rank: Rank) -> String {
+        format!("{}{rank}", Self::address_prefix(epoch, set))
     }
 
     pub(super) fn head(&self) -> String {
@@ -104,10 +114,10 @@ impl Keys {
     }
 
     /// Appears when the head has moved on from `epoch`. Without one, when there first is a head.
-    pub(super) fn door(&self, epoch: Option<Epoch>) -> String {
+    pub(super) fn opened(&self, epoch: Option<Epoch>) -> String {
         match epoch {
-            Some(epoch) => format!("{}/door", Self::prefix(epoch)),
-            None => format!("rankgroups/{}/door", self.name),
+            Some(epoch) => format!("{}/opened", Self::prefix(epoch)),
+            None => format!("rankgroups/{}/opened", self.name),
         }
     }
 
@@ -117,9 +127,9 @@ impl Keys {
 
     /// The keys of a quick check-in, up to *go* or through a commit.
     pub(super) fn quick(&self, committed: bool) -> impl Iterator<Item = String> {
-        use Slot::{Commit, Go, Gone, Roll, Tally, Tickets};
+        use Slot::{Commit, Go, Gone, Roster, Tally, Tickets};
         let epoch = self.quick_epoch();
-        let slots = [Roll, Go, Tickets, Commit, Tally, Gone].into_iter();
+        let slots = [Roster, Go, Tickets, Commit, Tally, Gone].into_iter();
         let slots = slots.take(if committed { 6 } else { 3 });
         slots.map(move |slot| Self::slot(epoch, slot))
     }
@@ -127,10 +137,10 @@ impl Keys {
     /// An epoch's shared keys, in batches that different members may delete at the same time.
     ///
     /// The first batch is ordered for stragglers: one that finds a decision gone can tell from
-    /// the roll, and one that draws a ticket from a fresh counter does not find an old *go*.
+    /// the roster, and one that draws a ticket from a fresh counter does not find an old *go*.
     pub(super) fn sweep(epoch: Epoch) -> impl Iterator<Item = Vec<String>> {
         let batches: [&[Slot]; 6] = [
-            &[Slot::Roll, Slot::Go, Slot::Commit, Slot::Tickets],
+            &[Slot::Roster, Slot::Go, Slot::Commit, Slot::Tickets],
             &[Slot::Tally],
             &[Slot::Full],
             &[Slot::Gone],

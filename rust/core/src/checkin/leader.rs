@@ -1,186 +1,229 @@
 //! The lowest member: opens an epoch, decides *go*, and leaves last.
 
+use super::action::Action;
 use super::counters::{TallyChange, TicketChange};
-use super::diagnosis::Stage;
 use super::hosts::Hosts;
 use super::keys::{Keys, Slot};
-use super::member::Member;
-use super::pace::{LINGER, NAP};
-use super::request::Request;
-use super::roll::Roll;
-use super::wire::{Decision, Head, Parcel, Progress};
-use super::{Failure, FailureKind, Outcome};
+use super::member::{Member, Stage};
+use super::roster::Roster;
+use super::wire::{Decision, Go, Head, Progress};
+use super::{Failure, FailureKind, Outcome, servers};
 use crate::ranks;
 
-impl Member {
-    /// Opens an epoch, and returns it with its *go* decision.
-    pub(super) async fn lead(&mut self) -> Result<(Head, Decision), Failure> {
-        let head = self.open().await?;
-        let go = self.gather(&head).await?;
-        Ok((head, go))
-    }
+/// Opens an epoch, and returns it with its *go* decision.
+pub(super) async fn lead(member: &mut Member<'_>) -> Result<(Head, Decision), Failure> {
+    let head = open(member).await?;
+    let go = gather(member, &head).await?;
+    Ok((head, go))
+}
 
-    async fn open(&mut self) -> Result<Head, Failure> {
-        let keys = self.config.keys.clone();
-        let old: Option<Head> = self.peek(keys.head()).await?;
-        let head = Head {
-            epoch: self.config.nonce,
-            previous: old.map(|old| old.epoch),
-            size: self.config.members.size(),
-            digest: self.config.terms.digest(),
-            leader: self.config.identity.clone(),
-            origin: self.config.origin.clone(),
-            pulse: self.pulse(),
-            leaves_last: self.config.hosts_store || !self.config.recurring,
-            commits: true,
-        };
-        if self.config.recurring {
-            let (key, value) = (Keys::waiters(), Vec::new());
-            self.ask(Request::Set { key, value }).await;
-        }
-        self.sign(&head).await;
-        self.set(keys.head(), &head).await;
-        self.enter(Some(&head));
-        if let Some(previous) = head.previous {
-            for slot in [Slot::Go, Slot::Commit, Slot::Full] {
-                self.wake(Keys::slot(previous, slot)).await;
-            }
-        }
-        self.wake(keys.door(head.previous)).await;
-        Ok(head)
+async fn open(member: &mut Member<'_>) -> Result<Head, Failure> {
+    let keys = member.request.keys.clone();
+    let old: Option<Head> = member.store.peek(keys.head()).await?;
+    let head = Head {
+        epoch: member.attempt.nonce,
+        previous: old.map(|old| old.epoch),
+        size: member.request.members.size(),
+        digest: member.request.terms.digest(),
+        leader: member.attempt.identity.clone(),
+        origin: member.request.origin.clone(),
+        poll_interval: member.pace.poll_interval(),
+        leaves_last: member.request.hosts_store() || !member.request.makes_world,
+        commits: true,
+    };
+    if member.request.makes_world {
+        let (key, value) = (Keys::waiters(), Vec::new());
+        member.attempt.ask(Action::Set { key, value }).await;
     }
-
-    async fn gather(&mut self, head: &Head) -> Result<Decision, Failure> {
-        let full = Keys::slot(head.epoch, Slot::Full);
-        loop {
-            if self.must_stop() {
-                return self
-                    .give_up(
-                        head,
-                        Stage::Gathering {
-                            leader_is_silent: false,
-                        },
-                    )
-                    .await;
-            }
-            if head.size == 1 || self.wait(&full, self.next_look()).await {
-                break;
-            }
-            if self.head_has_moved(head.epoch).await? {
-                return self.decide(head, Slot::Go, Decision::Superseded).await;
-            }
-            let mut roll = self.roll(head).await?;
-            self.publish_progress(head, &roll).await;
-            // While this leader was suspended, those that signed earlier may just have given up.
-            if !self.was_suspended() {
-                roll.fill_from(&self.config.signers.0);
-            }
-            let dead = self.find_dead(head.pulse, roll.identities()).await;
-            if !dead.is_empty() {
-                return self.fail(head, Slot::Go, self.death(&roll, &dead)).await;
-            }
-        }
-        self.judge(head).await
-    }
-
-    /// Decides *go*, once every ticket is drawn.
-    pub(super) async fn judge(&self, head: &Head) -> Result<Decision, Failure> {
-        let roll = match self.roll(head).await {
-            Ok(roll) => roll,
-            Err(damage) => return self.fail(head, Slot::Go, damage).await,
-        };
-        if let Some(failure) = self.objection(head, &roll).await {
-            return self.fail(head, Slot::Go, failure).await;
-        }
-        if self.config.recurring {
-            let mut hosts = Hosts::default();
-            hosts.learn(roll.identities());
-            self.publish_hosts(head.epoch, &hosts).await;
-        }
-        let parcel = Parcel {
-            lead: None,
-            servers: self.reachable_servers(&roll).await,
-            slowest: roll.slowest(),
-            addresses: roll.into_addresses(),
-        };
-        self.decide(head, Slot::Go, Decision::Go(parcel.into()))
-            .await
-    }
-
-    /// Only the leader reads the roll while waiting; its members read this summary.
-    async fn publish_progress(&mut self, head: &Head, roll: &Roll) {
-        let mut awaited = roll.absent(&self.config.members);
-        if awaited.is_empty() {
-            awaited = roll.never_heard_from(&[self.config.rank]);
-        }
-        let progress = Progress {
-            at: self.now(),
-            awaited: ranks::phrase(&awaited),
-            first_awaited: awaited.first().copied().unwrap_or(self.config.rank),
-        };
-        self.set(Keys::slot(head.epoch, Slot::Progress), &progress)
-            .await;
-        self.report_wait(Some(head.epoch), progress.first_awaited, &progress.awaited)
-            .await;
-    }
-
-    /// Stays, for a bounded time, until the members have read the outcome.
-    pub(super) async fn see_off(&mut self, head: &Head, outcome: &Outcome) {
-        match outcome {
-            Ok(()) if head.leaves_last => self.close_committed(head).await,
-            Ok(()) => {}
-            Err(failure) => self.close_failed(head, failure).await,
+    member.sign(&head).await;
+    member.store.set(keys.head(), &head).await;
+    member.enter(Some(&head));
+    if let Some(previous) = head.previous {
+        for slot in [Slot::Go, Slot::Commit, Slot::Full] {
+            member.store.wake(Keys::slot(previous, slot)).await;
         }
     }
+    member.store.wake(keys.opened(head.previous)).await;
+    Ok(head)
+}
 
-    async fn close_committed(&mut self, head: &Head) {
-        let gone = Keys::slot(head.epoch, Slot::Gone);
-        let all_gone = head.size == 1
-            || self
-                .wait(&gone, self.now() + LINGER.max(self.grace()))
+async fn gather(member: &mut Member<'_>, head: &Head) -> Result<Decision, Failure> {
+    let full = Keys::slot(head.epoch, Slot::Full);
+    loop {
+        if member.attempt.must_stop() {
+            return member
+                .give_up(
+                    head,
+                    Stage::Gathering {
+                        leader_is_silent: false,
+                    },
+                )
                 .await;
-        self.finish_wait().await;
-        if all_gone && !self.config.recurring {
-            let keys = &self.config.keys;
-            let mut stale = Vec::new();
-            if self.config.quick.is_none() {
-                stale.extend([keys.head(), keys.door(None)]);
-                stale.extend(Keys::sweep(head.epoch).flatten());
-            }
-            if keys.is_one_worlds() {
-                stale.extend(keys.quick(self.config.quick.is_some()));
-            }
-            for key in stale {
-                self.delete(key).await;
-            }
+        }
+        if head.size == 1 || member.waits.wait(&full, member.pace.next_look()).await {
+            break;
+        }
+        if member.store.head_has_moved(head.epoch).await? {
+            return member
+                .store
+                .decide(head, Slot::Go, Decision::Superseded)
+                .await;
+        }
+        if let Some(failure) = member.store.abandonment().await? {
+            return member.fail(head, Slot::Go, failure).await;
+        }
+        let mut roster = member.store.roster(head).await?;
+        publish_progress(member, head, &roster).await;
+        // While this leader was suspended, those that signed earlier may just have given up.
+        if !member.attempt.was_suspended() {
+            roster.fill_from(&member.attempt.signers.0);
+        }
+        let dead = member
+            .liveness
+            .find_dead(head.poll_interval, roster.identities())
+            .await;
+        if !dead.is_empty() {
+            return member
+                .fail(head, Slot::Go, member.diagnosis.death(&roster, &dead))
+                .await;
         }
     }
+    judge(member, head).await
+}
 
-    /// A latecomer cannot tell this failure from an earlier job's. It waits on *commit* instead,
-    /// and believes a failure that a live leader writes there after it came.
-    async fn close_failed(&mut self, head: &Head, failure: &Failure) {
-        if failure.kind == FailureKind::PeerFailed {
-            let until = (self.now() + LINGER).min(self.deadline());
-            while self.now() < until
-                && self.tickets(head.epoch, TicketChange::None).await.drawn() + 1 < head.size
-            {
-                self.nap(NAP).await;
-            }
-        }
-        let drawn = self.tickets(head.epoch, TicketChange::Close).await.drawn();
-        let arrived = drawn.min(head.size - 1);
-        let decision = match failure.kind {
-            FailureKind::Replaced => Decision::Superseded,
-            _ => Decision::Fail(failure.clone()),
-        };
-        self.append(Keys::slot(head.epoch, Slot::Commit), &decision)
+/// Decides *go*, once every ticket is drawn.
+pub(super) async fn judge(member: &Member<'_>, head: &Head) -> Result<Decision, Failure> {
+    let roster = match member.store.roster(head).await {
+        Ok(roster) => roster,
+        Err(damage) => return member.fail(head, Slot::Go, damage).await,
+    };
+    if let Some(failure) = member.diagnosis.objection(head, &roster).await {
+        return member.fail(head, Slot::Go, failure).await;
+    }
+    if member.request.makes_world {
+        let mut hosts = Hosts::default();
+        hosts.learn(roster.identities());
+        member.store.publish_hosts(head.epoch, &hosts).await;
+    }
+    let payload = Go {
+        lead: None,
+        servers: servers::reachable_servers(member.attempt, &roster).await,
+        slowest: roster.slowest(),
+        addresses: roster.into_addresses(),
+    };
+    member
+        .store
+        .decide(head, Slot::Go, Decision::Go(payload.into()))
+        .await
+}
+
+/// Only the leader reads the roster while waiting; its members read this summary.
+async fn publish_progress(member: &mut Member<'_>, head: &Head, roster: &Roster) {
+    let mut awaited = roster.absent(&member.request.members);
+    if awaited.is_empty() {
+        awaited = roster.never_heard_from(&[member.request.rank]);
+    }
+    let progress = Progress {
+        at: member.attempt.now(),
+        awaited: ranks::phrase(&awaited),
+        first_awaited: awaited.first().copied().unwrap_or(member.request.rank),
+    };
+    member
+        .store
+        .set(Keys::slot(head.epoch, Slot::Progress), &progress)
+        .await;
+    member
+        .reporter
+        .report_wait(Some(head.epoch), progress.first_awaited, &progress.awaited)
+        .await;
+}
+
+/// Stays, for a bounded time, until the members have read the outcome.
+pub(super) async fn see_off(member: &mut Member<'_>, head: &Head, outcome: &Outcome) {
+    match outcome {
+        Ok(()) if head.leaves_last => close_committed(member, head).await,
+        Ok(()) => {}
+        Err(failure) => close_failed(member, head, failure).await,
+    }
+}
+
+async fn close_committed(member: &mut Member<'_>, head: &Head) {
+    let gone = Keys::slot(head.epoch, Slot::Gone);
+    let all_gone = head.size == 1
+        || member
+            .waits
+            .wait(
+                &gone,
+                member.attempt.now() + member.pace.timing.linger.max(member.pace.grace()),
+            )
             .await;
-        let until = self.now() + self.grace();
-        while self.config.hosts_store
-            && self.now() < until
-            && self.tally(head.epoch, TallyChange::None).await.left() < arrived
-        {
-            self.nap(NAP).await;
+    member.waits.finish().await;
+    if all_gone && !member.request.makes_world {
+        let keys = &member.request.keys;
+        let mut stale = Vec::new();
+        if !member.attempt.is_quick {
+            stale.extend([keys.head(), keys.opened(None)]);
+            stale.extend(Keys::sweep(head.epoch).flatten());
         }
+        if keys.is_one_worlds() {
+            stale.extend(keys.quick(member.attempt.is_quick));
+        }
+        for key in stale {
+            member.store.delete(key).await;
+        }
+    }
+}
+
+/// A latecomer cannot tell this failure from an earlier job's. It waits on *commit* instead,
+/// and believes a failure that a live leader writes there after it came.
+async fn close_failed(member: &mut Member<'_>, head: &Head, failure: &Failure) {
+    if failure.kind == FailureKind::PeerFailed {
+        let until =
+            (member.attempt.now() + member.pace.timing.linger).min(member.attempt.deadline());
+        while member.attempt.now() < until
+            && member
+                .store
+                .tickets(head.epoch, TicketChange::None)
+                .await
+                .drawn()
+                + 1
+                < head.size
+        {
+            member
+                .attempt
+                .io
+                .sleep(member.pace.timing.shortest_poll)
+                .await;
+        }
+    }
+    let drawn = member
+        .store
+        .tickets(head.epoch, TicketChange::Close)
+        .await
+        .drawn();
+    let arrived = drawn.min(head.size - 1);
+    let decision = match failure.kind {
+        FailureKind::Replaced => Decision::Superseded,
+        _ => Decision::Fail(failure.clone()),
+    };
+    member
+        .store
+        .append(Keys::slot(head.epoch, Slot::Commit), &decision)
+        .await;
+    let until = member.attempt.now() + member.pace.grace();
+    while member.request.hosts_store()
+        && member.attempt.now() < until
+        && member
+            .store
+            .tally(head.epoch, TallyChange::None)
+            .await
+            .left()
+            < arrived
+    {
+        member
+            .attempt
+            .io
+            .sleep(member.pace.timing.shortest_poll)
+            .await;
     }
 }

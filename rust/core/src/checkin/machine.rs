@@ -1,22 +1,17 @@
 //! Turns the protocol, written as ordinary `async` code, into a machine that is stepped by hand.
 
 use std::future::{Future, poll_fn};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-use super::member::Member;
-use super::request::{Kind, Reply, Request, WrongReply};
-use super::{Config, Epoch, Outcome, Rank, Server, Signers, Slowest};
+use super::action::{Action, Kind, Loss, Reply, WrongReply};
+use super::quick::Signers;
+use super::{Epoch, Outcome, Request, Verdict, call};
 
-/// How long the store may be silent past the deadline, and once the outcome is known. Both are
-/// longer than the protocol then waits for any peer.
-const SILENCE: Duration = Duration::from_secs(2);
-const SILENCE_AT_THE_END: Duration = Duration::from_millis(4500);
-/// A distant store is given so many of its round trips on top.
+/// A distant store is given so many of its round trips on top of its silence.
 const TRIPS_OF_SILENCE: u32 = 8;
-const LONGEST_LAG: Duration = Duration::from_secs(5);
 
 /// The time since the call began, in two parts.
 #[derive(Debug, Clone, Copy, Default)]
@@ -27,24 +22,33 @@ pub struct Time {
     pub suspended: Duration,
 }
 
-/// What the driver and the protocol share.
+/// What the attempt under way has come to. It stands even if the store is then lost.
+#[derive(Default)]
+pub(super) struct Progress {
+    pub epoch: Option<Epoch>,
+    pub leaders_poll_interval: Option<Duration>,
+    /// With when it was known.
+    pub outcome: Option<(Outcome, Duration)>,
+    /// Why this member could not connect.
+    pub own_error: Option<String>,
+    pub signers: Signers,
+}
+
+/// What the machine and the protocol share.
 #[derive(Default)]
 pub(super) struct Mailbox {
-    request: Option<Request>,
+    action: Option<Action>,
     reply: Option<Reply>,
+    /// The driver's time at which the protocol's began. Only the latter is used in here.
+    pub origin: Duration,
     pub time: Time,
     pub deadline: Duration,
+    last_answer: Duration,
     /// How long the store has lately taken to answer.
     pub lag: Duration,
     pub abort: Option<String>,
-    /// Why this member could not connect.
-    pub own_error: Option<String>,
-    pub epoch: Option<Epoch>,
-    pub outcome: Option<Outcome>,
-    pub servers: Vec<Server>,
-    pub slowest: Option<Slowest>,
-    pub speaks: bool,
-    pub signers: Signers,
+    pub attempt: Progress,
+    pub verdict: Verdict,
 }
 
 #[derive(Clone, Default)]
@@ -57,48 +61,77 @@ impl Io {
             .expect("nothing panics while it holds the mailbox")
     }
 
-    pub async fn ask(&self, request: Request) -> Reply {
-        self.mailbox().request = Some(request);
+    pub fn now(&self) -> Duration {
+        self.mailbox().time.running
+    }
+
+    /// The time so far is no longer counted.
+    pub fn restart_clock(&self) {
+        let mailbox = &mut *self.mailbox();
+        mailbox.origin += std::mem::take(&mut mailbox.time.running);
+        (mailbox.last_answer, mailbox.lag) = Default::default();
+    }
+
+    pub async fn ask(&self, action: Action) -> Reply {
+        self.mailbox().action = Some(action);
         poll_fn(|_| {
-            self.mailbox()
-                .reply
-                .take()
-                .map_or(Poll::Pending, Poll::Ready)
+            let reply = self.mailbox().reply.take();
+            reply.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    pub async fn sleep(&self, length: Duration) {
+        let until = self.now() + length;
+        self.ask(Action::Sleep { until }).await;
+    }
+
+    pub async fn log(&self, message: String) {
+        self.ask(Action::Log { message }).await;
+    }
+
+    /// Drops `work` if any of its actions is answered with [`Reply::Lost`].
+    pub async fn unless_lost(&self, work: impl Future<Output = ()>) -> Result<(), Loss> {
+        let mut work = pin!(work);
+        poll_fn(|context| {
+            let is_loss = |reply: &mut Reply| matches!(reply, Reply::Lost(_));
+            let loss = self.mailbox().reply.take_if(is_loss);
+            match loss {
+                Some(Reply::Lost(loss)) => Poll::Ready(Err(loss)),
+                _ => work.as_mut().poll(context).map(Ok),
+            }
         })
         .await
     }
 }
 
+/// One member's whole call, with every retry and fallback.
 pub struct Machine {
+    request: Arc<Request>,
     io: Io,
     protocol: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
-    rank: Rank,
     asked: Option<Kind>,
-    last_answer: Duration,
-    decided: Option<Duration>,
 }
 
 impl Machine {
-    pub fn new(config: Config) -> Self {
-        let (io, rank) = (Io::default(), config.rank);
-        io.mailbox().deadline = config.timeout;
-        let protocol = Box::pin(Member::new(config, io.clone()).run());
+    pub fn new(request: Arc<Request>) -> Self {
+        let io = Io::default();
+        io.mailbox().deadline = request.startup_timeout;
         Self {
+            protocol: Some(Box::pin(call::run(request.clone(), io.clone()))),
+            request,
             io,
-            protocol: Some(protocol),
-            rank,
             asked: None,
-            last_answer: Duration::ZERO,
-            decided: None,
         }
     }
 
-    /// Takes the reply to the last request (`None` at first) and returns the next, if any.
+    /// Takes the reply to the last action (`None` at first) and returns the next, if any.
     pub fn resume(
         &mut self,
-        time: Time,
+        mut time: Time,
         reply: Option<Reply>,
-    ) -> Result<Option<Request>, WrongReply> {
+    ) -> Result<Option<Action>, WrongReply> {
+        time.running = time.running.saturating_sub(self.io.mailbox().origin);
         let asked = self.asked;
         match (asked, &reply) {
             (None, None) => {}
@@ -115,32 +148,35 @@ impl Machine {
         self.protocol
             .take_if(|protocol| protocol.as_mut().poll(&mut context).is_ready());
         let mut mailbox = self.io.mailbox();
-        if mailbox.outcome.is_some() {
-            self.decided.get_or_insert(time.running);
+        let mut action = mailbox.action.take();
+        self.asked = action.as_ref().map(Action::kind);
+        if let Some(until) = action.as_mut().and_then(Action::until) {
+            *until += mailbox.origin;
         }
-        self.asked = mailbox.request.as_ref().map(Request::kind);
-        Ok(mailbox.request.take())
+        Ok(action)
     }
 
     fn time_the_store(&mut self, asked: Kind, reply: &Reply, time: Time) {
-        if asked.is_round_trip() {
-            let mut mailbox = self.io.mailbox();
+        let mut mailbox = self.io.mailbox();
+        let is_lost = matches!(reply, Reply::Lost(_));
+        if asked.is_round_trip() && !is_lost {
             let took = time.running.saturating_sub(mailbox.time.running);
-            mailbox.lag = took.max(mailbox.lag * 3 / 4).min(LONGEST_LAG);
+            mailbox.lag = (took.max(mailbox.lag * 3 / 4)).min(self.request.timing.longest_lag);
         }
-        if asked.is_round_trip() || (asked == Kind::Block && *reply == Reply::Done) {
-            self.last_answer = time.running;
+        let has_returned = matches!((asked, reply), (Kind::Block, Reply::Done) | (Kind::Use, _));
+        if asked.is_round_trip() || has_returned || is_lost {
+            mailbox.last_answer = time.running;
         }
     }
 
-    /// When the driver should take the store for lost, unless it has answered again by then.
+    /// When the driver should reply [`Loss::Silent`], unless the store has answered again by then.
     pub fn store_is_lost_at(&self) -> Duration {
-        let mailbox = self.io.mailbox();
-        let (since, silence) = match self.decided {
-            Some(decided) => (decided, SILENCE_AT_THE_END),
-            None => (mailbox.deadline, SILENCE),
+        let (mailbox, timing) = (self.io.mailbox(), &self.request.timing);
+        let (since, silence) = match mailbox.attempt.outcome {
+            Some((_, decided)) => (decided, timing.silence_at_the_end),
+            None => (mailbox.deadline, timing.silence),
         };
-        since.max(self.last_answer) + silence + mailbox.lag * TRIPS_OF_SILENCE
+        mailbox.origin + since.max(mailbox.last_answer) + silence + mailbox.lag * TRIPS_OF_SILENCE
     }
 
     /// This member cannot go on. The machine tells its peers why, unless they have committed.
@@ -148,48 +184,14 @@ impl Machine {
         self.io.mailbox().abort.get_or_insert(reason);
     }
 
-    /// The epoch that this member has joined.
-    pub fn epoch(&self) -> Option<Epoch> {
-        self.io.mailbox().epoch
-    }
-
-    /// The further stores that came with *go*.
-    pub fn servers(&self) -> Vec<Server> {
-        self.io.mailbox().servers.clone()
-    }
-
-    /// What a quick check-in that has not succeeded passes on to the full one.
-    pub fn signers(&self) -> Signers {
-        self.io.mailbox().signers.clone()
-    }
-
-    pub fn slowest(&self) -> Option<Slowest> {
-        self.io.mailbox().slowest.clone()
-    }
-
-    /// Whether this member is one of the few that should print the failure in full.
-    pub fn speaks(&self) -> bool {
-        self.io.mailbox().speaks
-    }
-
-    /// Known before the last requests, which only tidy up: it stands even if they fail.
-    pub fn outcome(&self) -> Option<Outcome> {
+    /// A commit is known before the last actions, which only tidy up, and stands without them.
+    pub fn verdict(&self) -> Verdict {
         let mailbox = self.io.mailbox();
-        let mut outcome = mailbox.outcome.clone()?;
-        if let (Err(failure), Some(own)) = (&mut outcome, &mailbox.own_error) {
-            if !failure.message.contains(own) {
-                let rank = self.rank;
-                failure.message += &format!("\n  This process, rank {rank}, itself got: {own}");
-            }
+        let mut verdict = mailbox.verdict.clone();
+        verdict.epoch = mailbox.attempt.epoch.or(verdict.epoch);
+        if let Some((Ok(()), _)) = mailbox.attempt.outcome {
+            verdict.outcome = Some(Ok(()));
         }
-        if let (Err(failure), false) = (&mut outcome, mailbox.time.suspended.is_zero()) {
-            failure.message += &format!(
-                "\n  This process, rank {}, was itself suspended for {:.0} s during the call: it \
-                 was stopped, or starved of the CPU or of Python's lock.",
-                self.rank,
-                mailbox.time.suspended.as_secs_f64()
-            );
-        }
-        Some(outcome)
+        verdict
     }
 }

@@ -1,176 +1,97 @@
-//! What the machine asks of its driver, and the replies that it takes.
+//! One member's part in one call.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Beacon, Relay};
+use super::{Epoch, Keys, Origin, Server, Step, Terms};
+use crate::exchange::AddressSet;
+use crate::{Layout, Members, Rank, Timing};
 
-/// What the driver must do next.
-///
-/// `Wait`, `Fetch` and `Connect` block. Once `until` has passed, or the machine was aborted, they
-/// are answered with [`Reply::Late`] or [`Reply::Connecting`]. The operation is then still under
-/// way, and the same request resumes waiting for it. The machine sees to it that a late `Wait` or
-/// `Fetch` has returned before it starts another.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Request {
-    /// Whether a key exists: [`Reply::Found`].
-    Exists {
-        key: String,
-    },
-    /// Read a key that may be absent: [`Reply::Value`]. A `TCPStore` then wakes whoever waits for
-    /// that key even though it is absent, so a key that is waited for needs `Exists` first.
-    Peek {
-        key: String,
-    },
-    Set {
-        key: String,
-        value: Vec<u8>,
-    },
-    Append {
-        key: String,
-        value: Vec<u8>,
-    },
-    /// Write a key unless it exists, and return what it then holds: [`Reply::Value`].
-    SetOnce {
-        key: String,
-        value: Vec<u8>,
-    },
-    /// Add to a counter: [`Reply::Sum`].
-    Add {
-        key: String,
-        amount: i64,
-    },
-    Delete {
-        key: String,
-    },
-    /// Block until a key exists.
-    Wait {
-        key: String,
-        until: Duration,
-    },
-    /// Read the peers' addresses, blocking until they exist. The driver keeps them for `Connect`.
-    Fetch {
-        keys: Vec<String>,
-        until: Duration,
-    },
-    /// Build the communicators. The reply may be [`Reply::Failed`].
-    Connect {
-        /// The peers' addresses that came with *go*, in the first such request.
-        addresses: Vec<Vec<u8>>,
-        /// How to get the others, before building. It too is in the first request alone.
-        relay: Relay,
-        until: Duration,
-    },
-    /// Try to connect to each, briefly: [`Reply::Probed`].
-    Probe {
-        beacons: Vec<Beacon>,
-    },
-    Sleep {
-        until: Duration,
-    },
-    Log {
-        message: String,
-    },
+/// Who serves the job's store.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum StoreHost {
+    /// Rank 0, in this call or in the one that made the world.
+    Rank0,
+    /// torchrun's agent, which outlives the ranks.
+    Agent,
+    /// The program has opened it, or it is a file.
+    #[default]
+    Unknown,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Reply {
-    Done,
-    Late,
-    /// Still at work, on the step of this index.
-    Connecting(usize),
-    /// In the step of this index.
-    Failed {
-        step: usize,
-        reason: String,
-    },
-    Found(bool),
-    Sum(i64),
-    Value(Option<Vec<u8>>),
-    /// Per beacon, whether something listens there, if its host said.
-    Probed(Vec<Option<bool>>),
-}
+#[derive(Debug, Clone, Default)]
+pub struct Request {
+    /// Where the members meet.
+    pub keys: Keys,
+    /// What is being built, as in `waiting in {subject}`.
+    pub subject: String,
+    pub members: Members,
+    pub rank: Rank,
+    pub terms: Arc<Terms>,
+    pub origin: Origin,
+    /// Lets a diagnosis say which groups need a missing rank.
+    pub layout: Option<Arc<Layout>>,
 
-/// A request without its arguments.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Exists,
-    Read,
-    Add,
-    Delete,
-    Block,
-    Connect,
-    Probe,
-    /// Those to which the store gives no answer.
-    Unanswered,
-}
+    /// Later jobs meet at the keys of such a call, so the next one sweeps its epoch away. Otherwise
+    /// the leader does, once every member has left.
+    pub makes_world: bool,
+    /// Without it a member has finished once it has connected, and a failed call is not made again
+    /// under the same keys, as under torch.
+    pub all_or_nothing: bool,
+    /// For groups whose construction needs no peer: there is no check-in.
+    pub is_local: bool,
+    /// Why this member cannot take part. It then comes only to tell the others.
+    pub failure: Option<String>,
+    /// For a call that was routed from torch's: followed by a group rank, the key that a member
+    /// writes if it makes the call without routing. It is empty if there is no such key.
+    pub unrouted_key: Option<String>,
 
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("the check-in was given the reply {reply:?} to the request {asked:?}")]
-pub struct WrongReply {
-    pub asked: Option<Kind>,
-    pub reply: Option<Reply>,
+    /// The wall-clock time at which the call began. No deadline goes by it.
+    pub started: Duration,
+    /// How long the call may run, on the clock that the machine is given.
+    pub startup_timeout: Duration,
+    /// If set, members have this long from *go* to connect, even if that passes the deadline.
+    pub init_timeout: Option<Duration>,
+    pub timing: Arc<Timing>,
+
+    pub host: String,
+    pub pid: u32,
+    /// The ranks that the launcher started on this host, as the first and last of each run.
+    pub neighbours: Vec<(Rank, Rank)>,
+    /// A fresh random number, from which this member takes the epochs that it leads.
+    pub nonce: Epoch,
+    /// The epoch in which this process last failed this call. Its leader may still be there,
+    /// passing the failure on to latecomers, and a retry must not be taken for one.
+    pub failed_epoch: Option<Epoch>,
+
+    /// The job's store, for messages.
+    pub store_name: String,
+    pub store_host: StoreHost,
+    /// The world's further stores, and the indices of those that have ever failed to answer.
+    pub servers: Arc<[Server]>,
+    pub lost_servers: Vec<usize>,
+
+    /// The peers' addresses that this member needs.
+    pub wanted: Vec<(AddressSet, Rank)>,
+    /// Whether addresses may travel in the roster and in *go*: the call is small, and nobody
+    /// reads one after it.
+    pub carries: bool,
+    /// In the order in which the engine takes them.
+    pub steps: Vec<Step>,
 }
 
 impl Request {
-    pub(super) fn kind(&self) -> Kind {
-        match self {
-            Self::Exists { .. } => Kind::Exists,
-            Self::Peek { .. } | Self::SetOnce { .. } => Kind::Read,
-            Self::Add { .. } => Kind::Add,
-            Self::Delete { .. } => Kind::Delete,
-            Self::Wait { .. } | Self::Fetch { .. } => Kind::Block,
-            Self::Connect { .. } => Kind::Connect,
-            Self::Probe { .. } => Kind::Probe,
-            Self::Set { .. } | Self::Append { .. } | Self::Sleep { .. } | Self::Log { .. } => {
-                Kind::Unanswered
-            }
-        }
-    }
-}
-
-impl Kind {
-    pub(super) fn takes(self, reply: &Reply) -> bool {
-        matches!(
-            (self, reply),
-            (Self::Exists, Reply::Found(_))
-                | (Self::Read, Reply::Value(_))
-                | (Self::Add, Reply::Sum(_))
-                | (Self::Delete | Self::Unanswered, Reply::Done)
-                | (Self::Block, Reply::Done | Reply::Late)
-                | (
-                    Self::Connect,
-                    Reply::Done | Reply::Connecting(_) | Reply::Failed { .. }
-                )
-                | (Self::Probe, Reply::Probed(_))
-        )
+    /// Whether the store may die with this process, which must then leave last.
+    pub(super) fn hosts_store(&self) -> bool {
+        self.rank == 0 && self.store_host != StoreHost::Agent
     }
 
-    /// Whether the time that the reply takes is the store's distance.
-    pub(super) fn is_round_trip(self) -> bool {
-        matches!(self, Self::Exists | Self::Read | Self::Add | Self::Delete)
-    }
-}
-
-/// The machine has checked each reply against its request before these see it.
-impl Reply {
-    pub(super) fn sum(self) -> i64 {
-        let Self::Sum(sum) = self else {
-            unreachable!("{self:?} is no sum")
-        };
-        sum
+    /// Whether nobody will ever make another call under these keys.
+    pub(super) fn is_only_try(&self) -> bool {
+        !self.all_or_nothing && self.keys.is_one_worlds()
     }
 
-    pub(super) fn value(self) -> Option<Vec<u8>> {
-        let Self::Value(value) = self else {
-            unreachable!("{self:?} is no value")
-        };
-        value
-    }
-
-    pub(super) fn probed(self) -> Vec<Option<bool>> {
-        let Self::Probed(answers) = self else {
-            unreachable!("{self:?} answers no probe")
-        };
-        answers
+    pub(super) fn leads(&self) -> bool {
+        self.rank == self.members.lowest()
     }
 }

@@ -1,40 +1,29 @@
-//! A member's use of the store: decisions, waits, and plain reads and writes.
-
-use std::time::Duration;
+//! A member's use of the store: decisions, counters, and plain reads and writes.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::action::{Action, Reply};
+use super::attempt::Attempt;
+use super::counters::{Tally, TallyChange, TicketChange, Tickets};
+use super::hosts::{Directory, Hosts};
 use super::keys::{Keys, Slot};
-use super::member::Member;
-use super::request::{Reply, Request};
+use super::roster::Roster;
 use super::wire::{self, Decision, Head};
-use super::{Epoch, Failure};
+use super::{Epoch, Failure, Request};
 
-/// A request that was late, and still occupies the driver's connection.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum Blocking {
-    Wait(String),
-    Fetch(Vec<String>),
+#[derive(Clone, Copy)]
+pub(super) struct Store<'a> {
+    request: &'a Request,
+    attempt: &'a Attempt<'a>,
 }
 
-impl Blocking {
-    fn keys(&self) -> &[String] {
-        match self {
-            Self::Wait(key) => std::slice::from_ref(key),
-            Self::Fetch(keys) => keys,
-        }
+impl<'a> Store<'a> {
+    pub fn new(attempt: &'a Attempt) -> Self {
+        let request = attempt.request;
+        Self { request, attempt }
     }
 
-    fn request(&self, until: Duration) -> Request {
-        match self.clone() {
-            Self::Wait(key) => Request::Wait { key, until },
-            Self::Fetch(keys) => Request::Fetch { keys, until },
-        }
-    }
-}
-
-impl Member {
     /// Writes a decision unless there is one, and returns the one that holds.
     pub async fn decide(
         &self,
@@ -44,11 +33,11 @@ impl Member {
     ) -> Result<Decision, Failure> {
         let key = Keys::slot(head.epoch, slot);
         let value = wire::encode(&ours);
-        let request = Request::SetOnce {
+        let request = Action::SetOnce {
             key: key.clone(),
             value: value.clone(),
         };
-        let bytes = self.ask(request).await.value().unwrap_or_default();
+        let bytes = self.attempt.ask(request).await.value().unwrap_or_default();
         // Without libuv, torch's server wakes nobody for a key that is set this way.
         if bytes == value {
             self.wake(key.clone()).await;
@@ -58,9 +47,9 @@ impl Member {
         if ours != Decision::Superseded
             && self.head_has_moved(head.epoch).await?
             && self
-                .roll(head)
+                .roster(head)
                 .await?
-                .record(self.config.members.lowest())
+                .record(self.request.members.lowest())
                 .is_none()
         {
             self.set(key, &Decision::Superseded).await;
@@ -88,38 +77,44 @@ impl Member {
     }
 
     pub async fn head_has_moved(&self, epoch: Epoch) -> Result<bool, Failure> {
-        if self.config.quick.is_some() {
+        if self.attempt.is_quick {
             return Ok(false);
         }
-        let head: Option<Head> = self.peek(self.config.keys.head()).await?;
+        let head: Option<Head> = self.peek(self.request.keys.head()).await?;
         Ok(head.is_none_or(|head| head.epoch != epoch))
     }
 
-    /// Whether the key appeared by `until`.
-    pub async fn wait(&mut self, key: &str, until: Duration) -> bool {
-        self.block(Blocking::Wait(key.into()), until).await
+    /// Why a member has left this call for good, if one has.
+    pub async fn abandonment(&self) -> Result<Option<Failure>, Failure> {
+        match self.request.is_only_try() {
+            true => self.peek(self.request.keys.abandoned()).await,
+            false => Ok(None),
+        }
     }
 
-    /// Whether it returned by `until`.
-    pub async fn block(&mut self, blocking: Blocking, until: Duration) -> bool {
-        if self.unfinished.as_ref() != Some(&blocking) {
-            self.finish_wait().await;
-        }
-        let returned = self.ask(blocking.request(until)).await == Reply::Done;
-        self.was_slow |= !returned;
-        self.unfinished = (!returned).then_some(blocking);
-        returned
+    pub async fn roster(&self, head: &Head) -> Result<Roster, Failure> {
+        let key = Keys::slot(head.epoch, Slot::Roster);
+        let bytes = self.peek_bytes(key.clone()).await.unwrap_or_default();
+        Roster::parse(&key, &bytes)
     }
 
-    /// A store cannot cancel a wait, so this makes the awaited keys appear.
-    pub async fn finish_wait(&mut self) {
-        while let Some(blocking) = self.unfinished.take() {
-            for key in blocking.keys() {
-                self.wake(key.clone()).await;
-            }
-            let request = blocking.request(self.now() + self.grace());
-            self.unfinished = (self.ask(request).await != Reply::Done).then_some(blocking);
-        }
+    pub async fn tickets(&self, epoch: Epoch, change: TicketChange) -> Tickets {
+        Tickets(self.add(epoch, Slot::Tickets, change as i64).await)
+    }
+
+    pub async fn tally(&self, epoch: Epoch, change: TallyChange) -> Tally {
+        Tally(self.add(epoch, Slot::Tally, change as i64).await)
+    }
+
+    async fn add(&self, epoch: Epoch, slot: Slot, amount: i64) -> i64 {
+        let key = Keys::slot(epoch, slot);
+        self.attempt.ask(Action::Add { key, amount }).await.sum()
+    }
+
+    pub async fn publish_hosts(&self, epoch: Epoch, hosts: &Hosts) {
+        let placement = hosts.placement();
+        self.set(Keys::hosts(), &Directory { epoch, placement })
+            .await;
     }
 
     /// Makes a key exist, without changing a decision that it already holds.
@@ -127,17 +122,12 @@ impl Member {
         self.append(key, &Decision::Superseded).await;
     }
 
-    pub async fn nap(&self, length: Duration) {
-        let until = self.now() + length;
-        self.ask(Request::Sleep { until }).await;
-    }
-
     pub async fn exists(&self, key: String) -> bool {
-        self.ask(Request::Exists { key }).await == Reply::Found(true)
+        self.attempt.ask(Action::Exists { key }).await == Reply::Found(true)
     }
 
     pub async fn peek_bytes(&self, key: String) -> Option<Vec<u8>> {
-        self.ask(Request::Peek { key }).await.value()
+        self.attempt.ask(Action::Peek { key }).await.value()
     }
 
     pub async fn peek<T: DeserializeOwned>(&self, key: String) -> Result<Option<T>, Failure> {
@@ -147,15 +137,15 @@ impl Member {
 
     pub async fn set(&self, key: String, value: &impl Serialize) {
         let value = wire::encode(value);
-        self.ask(Request::Set { key, value }).await;
+        self.attempt.ask(Action::Set { key, value }).await;
     }
 
     pub async fn append(&self, key: String, value: &impl Serialize) {
         let value = wire::encode(value);
-        self.ask(Request::Append { key, value }).await;
+        self.attempt.ask(Action::Append { key, value }).await;
     }
 
     pub async fn delete(&self, key: String) {
-        self.ask(Request::Delete { key }).await;
+        self.attempt.ask(Action::Delete { key }).await;
     }
 }

@@ -6,12 +6,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::{Beacon, Epoch, Failure, FailureKind, Identity, Origin, Server, Slowest};
+use super::{Epoch, Failure, FailureKind, Identity, Origin, Port, Server, Slowest};
 use crate::Rank;
-use crate::exchange::Shelf;
+use crate::exchange::AddressSet;
 
 /// Changes with the protocol, so that different releases refuse each other.
-const MAGIC: &[u8; 4] = b"RGv5";
+const MAGIC: &[u8; 4] = b"RGv6";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Head {
@@ -23,7 +23,7 @@ pub(super) struct Head {
     pub leader: Identity,
     pub origin: Origin,
     /// How often the leader shows a sign of life while it waits.
-    pub pulse: Duration,
+    pub poll_interval: Duration,
     /// Whether the leader waits for its members to leave after a commit.
     pub leaves_last: bool,
     pub commits: bool,
@@ -32,31 +32,31 @@ pub(super) struct Head {
 /// The first frame under a decision's key counts; more may have been appended.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Decision {
-    Go(Box<Parcel>),
+    Go(Box<Go>),
     Commit,
     Fail(Failure),
     /// The head has moved on. This is also what wakes a waiter on any other key.
     Superseded,
 }
 
-pub(super) type Addresses = Vec<(Shelf, ByteBuf)>;
+pub(super) type Addresses = Vec<(AddressSet, ByteBuf)>;
 
 /// What comes with *go*.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Parcel {
-    /// What a quick check-in has no head for: the leader, the pulse and whether the call commits.
+pub(super) struct Go {
+    /// What a quick check-in has no head for: the leader, the poll interval and whether the call commits.
     pub lead: Option<(Identity, Duration, bool)>,
-    /// By ascending rank, those that members have put on the roll.
+    /// By ascending rank, those that members have put on the roster.
     pub addresses: Vec<(Rank, Addresses)>,
     pub servers: Vec<Server>,
     pub slowest: Option<Slowest>,
 }
 
-impl Parcel {
-    pub fn take(&mut self, shelf: Shelf, rank: Rank) -> Option<Vec<u8>> {
+impl Go {
+    pub fn take(&mut self, set: AddressSet, rank: Rank) -> Option<Vec<u8>> {
         let index = self.addresses.binary_search_by_key(&rank, |each| each.0);
         let mut own = self.addresses[index.ok()?].1.iter_mut();
-        let (_, value) = own.find(|each| each.0 == shelf)?;
+        let (_, value) = own.find(|each| each.0 == set)?;
         Some(std::mem::take(value).into_vec())
     }
 }
@@ -74,12 +74,12 @@ pub(super) struct Record {
     /// Why this member cannot go on.
     pub failure: Option<String>,
     pub addresses: Addresses,
-    pub serves: Option<Beacon>,
+    pub serves: Option<Port>,
 }
 
-/// What members append to the roll.
+/// What members append to the roster.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Signature {
+pub(super) enum RosterEntry {
     Arrived(Box<Record>),
     Note(Rank, Note),
 }
@@ -126,7 +126,7 @@ pub(super) struct Status {
     pub host: String,
     /// Nobody in particular, once it is connecting.
     pub awaits: Option<Rank>,
-    /// By the writer's wall clock. A waiting rank renews its status at every pulse.
+    /// By the writer's wall clock. A waiting rank renews its status at every poll interval.
     pub written: Duration,
 }
 
@@ -147,7 +147,7 @@ pub(super) struct Waiter {
     pub deadline: Duration,
 }
 
-pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
+pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
     let body = postcard::to_allocvec(value).expect("wire types are plain data");
     let length = (body.len() as u32).to_le_bytes();
     [
@@ -160,7 +160,7 @@ pub(super) fn encode(value: &impl Serialize) -> Vec<u8> {
 }
 
 /// The first frame of `bytes`.
-pub(super) fn decode<T: DeserializeOwned>(key: &str, mut bytes: &[u8]) -> Result<T, Failure> {
+pub(crate) fn decode<T: DeserializeOwned>(key: &str, mut bytes: &[u8]) -> Result<T, Failure> {
     take(&mut bytes).ok_or_else(|| damaged(key))
 }
 

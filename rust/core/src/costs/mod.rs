@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use crate::Rank;
 use crate::checkin::simulation::{Simulation, Traffic};
-use crate::checkin::{Beacon, Relay, store_for};
-use crate::exchange::{Exchange, PREFETCH_LIMIT, Shelf, neighbours};
+use crate::checkin::{Port, Relay, store_for};
+use crate::exchange::{AddressSet, Exchange, PREFETCH_LIMIT, neighbours};
 use job::Communicator;
 use script::{KEY_BYTES, address_bytes};
 
@@ -98,9 +98,9 @@ impl Script {
             nccl_inits: self.inits(rank),
             ..Costs::default()
         };
-        for (members, &shelf) in groups.iter().zip(&exchange.shelves) {
+        for (members, &set) in groups.iter().zip(&exchange.sets) {
             // One worker, and an I/O thread of its own if it connects on demand.
-            let on_demand = shelf == Shelf::Later;
+            let on_demand = set == AddressSet::Later;
             costs.threads += 1 + u64::from(on_demand);
             costs.sockets += match on_demand {
                 true => 1 + BTreeSet::from_iter(neighbours(members, rank)).len() as u64,
@@ -143,12 +143,12 @@ impl Script {
             }
             if first.number == 0 && servers.binary_search(&rank).is_ok() {
                 // The simulation takes a port for the number of a process.
-                let (address, port) = (call.config.identity.address.clone(), 1);
-                call.config.serves = Some(Beacon { address, port });
+                let (address, port) = (call.prepared.address.clone(), 1);
+                call.prepared.serves = Some(Port { address, port });
             }
             // The leader comes in the middle, so that half of the others have to wait for it.
             let delay = Duration::from_millis([1, 0, 2][index.min(1) + index % 2]);
-            simulation.spawn(call.config, delay, None);
+            simulation.spawn_prepared(call.request, call.prepared, delay, None);
         }
         while let Some(trace) = simulation.next_exit() {
             assert_eq!(trace.outcome, Some(Ok(())), "a healthy check-in commits");

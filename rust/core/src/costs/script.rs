@@ -1,16 +1,16 @@
 //! What each rank asks of the stores, in each way to start a job.
 //!
-//! The simulation counts a script, and the benchmark's light ranks carry it out.
+//! The simulation counts a script, and the benchmark's simulated ranks carry it out.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::ids::{Nccl, Op};
 use super::job::{Communicator, Job};
-use crate::checkin::{self, Config, Epoch, Identity, Keys, Quick, RANKS_PER_STORE, Route, Terms};
-use crate::exchange::{Exchange, Mode, PREFETCH_LIMIT, Shelf};
+use crate::checkin::{self, Epoch, Keys, Prepared, RANKS_PER_STORE, Request, Route, Terms};
+use crate::exchange::{AddressSet, Exchange, Mode, PREFETCH_LIMIT};
 use crate::name::digest;
-use crate::{Layout, Members, Rank};
+use crate::{Layout, Members, Rank, Timing};
 
 /// What gloo publishes: a host name and a socket address, and a number per peer if it is eager.
 const GLOO_ADDRESS_BYTES: u64 = 168;
@@ -18,8 +18,8 @@ const GLOO_BYTES_PER_PEER: u64 = 8;
 /// The same among our addresses, where runs of zeros are squeezed.
 const SQUEEZED_ADDRESS_BYTES: u64 = 32;
 const SQUEEZED_BYTES_PER_PEER: u64 = 3;
-/// The lengths and the checksum around the addresses of one shelf.
-const FRAME_BYTES: usize = 28;
+/// The frame around one set of addresses.
+const FRAME_BYTES: usize = 13;
 /// A group's name and gloo's own key, as the key of such a value.
 pub(super) const KEY_BYTES: u64 = 48;
 
@@ -63,7 +63,8 @@ impl std::str::FromStr for Setup {
 
 /// One member's part in one call of ours.
 pub struct Call {
-    pub config: Config,
+    pub request: Request,
+    pub prepared: Prepared,
     /// What chooses the further store of a later call.
     pub name: Option<String>,
     /// Per NCCL init, the name that chooses its further store, and the exchange of its ids.
@@ -81,6 +82,7 @@ pub struct Script {
     pub ranks_per_store: u32,
     pub timeout: Duration,
     terms: Arc<Terms>,
+    timing: Arc<Timing>,
 }
 
 impl Script {
@@ -94,6 +96,7 @@ impl Script {
             ranks_per_store: RANKS_PER_STORE,
             timeout: Duration::from_secs(1800),
             terms: Arc::new(Terms::new(&[], &Layout::default())),
+            timing: Arc::default(),
         }
     }
 
@@ -159,42 +162,42 @@ impl Script {
         };
         let gloo = Vec::from_iter(built.iter().filter(|c| c.gloo).map(|c| c.members.clone()));
         let exchange = Exchange::new(rank, &gloo, self.mode, PREFETCH_LIMIT);
-        let mut config = Config {
+        let prepared = Prepared {
+            address: "10.0.0.1".into(),
+            route: Route::Network("10.0.0.1".into()),
+            addresses: addresses(&gloo, &exchange),
+            ..Prepared::default()
+        };
+        let mut request = Request {
             keys: Keys::new("world"),
             members: first.members.clone(),
             rank,
             subject: "init_dist".into(),
             terms: self.terms.clone(),
             layout: Some(self.job.layout.clone()),
-            identity: Identity {
-                host: "node0001".into(),
-                pid: 100_000 + rank,
-                address: "10.0.0.1".into(),
-                route: Route::Network("10.0.0.1".into()),
-                ..Identity::default()
-            },
+            host: "node0001".into(),
+            pid: 100_000 + rank,
             nonce: WORLD_EPOCH,
-            timeout: self.timeout,
-            recurring: true,
-            addresses: addresses(&gloo, &exchange),
+            startup_timeout: self.timeout,
+            timing: self.timing.clone(),
+            makes_world: true,
+            all_or_nothing: true,
             carries: exchange.carries(&first.members),
             wanted: exchange.wanted,
-            ..Config::default()
+            ..Request::default()
         };
         let name = (first.number > 0).then(|| first.name.clone());
         if let Some(name) = &name {
-            config.keys = Keys::in_world(WORLD_EPOCH, name);
-            config.subject = "new_group".into();
-            (config.nonce, config.recurring) = (digest(name), false);
-            config.quick = Some(Quick {
-                commits: false,
-                on_further_store: (1..self.job.size()).contains(&self.ranks_per_store),
-            });
+            request.keys = Keys::in_world(WORLD_EPOCH, name);
+            request.subject = "new_group".into();
+            (request.nonce, request.makes_world) = (digest(name), false);
+            request.all_or_nothing = false;
         }
         let inits = built.into_iter().filter(|c| self.initialises(c));
         let inits = inits.map(|c| (c.name.clone(), self.nccl.under_us(WORLD_EPOCH, c, rank)));
         Call {
-            config,
+            request,
+            prepared,
             name,
             inits: inits.collect(),
         }
@@ -202,18 +205,22 @@ impl Script {
 }
 
 /// Values as long as those that gloo's addresses would make.
-fn addresses(groups: &[Members], exchange: &Exchange) -> Vec<(Shelf, Vec<u8>)> {
-    let value = |shelf: Shelf| {
-        let shelved = groups.iter().zip(&exchange.shelves);
-        let shelved = shelved.filter(|&(_, &own)| own == shelf);
-        let per_peer = SQUEEZED_BYTES_PER_PEER * u64::from(shelf == Shelf::Now);
-        let bytes = shelved.map(|(members, _)| {
+fn addresses(groups: &[Members], exchange: &Exchange) -> Vec<(AddressSet, Vec<u8>)> {
+    let value = |set: AddressSet| {
+        let with_sets = groups.iter().zip(&exchange.sets);
+        let with_sets = with_sets.filter(|&(_, &own)| own == set);
+        let per_peer = SQUEEZED_BYTES_PER_PEER * u64::from(set == AddressSet::Now);
+        let bytes = with_sets.map(|(members, _)| {
             KEY_BYTES + SQUEEZED_ADDRESS_BYTES + per_peer * u64::from(members.size())
         });
         let bytes = bytes.sum::<u64>() as usize;
-        (bytes > 0).then(|| (shelf, vec![0; FRAME_BYTES + bytes]))
+        (bytes > 0).then(|| (set, vec![0; FRAME_BYTES + bytes]))
     };
-    Vec::from_iter([Shelf::Now, Shelf::Later].into_iter().filter_map(value))
+    Vec::from_iter(
+        [AddressSet::Now, AddressSet::Later]
+            .into_iter()
+            .filter_map(value),
+    )
 }
 
 pub(super) fn address_bytes(members: &Members) -> u64 {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rankgroups_core::checkin::simulation::{Fault, Trace};
-use rankgroups_core::checkin::{Config, FailureKind};
+use rankgroups_core::checkin::{FailureKind, Request};
 
 use crate::culprits::{connecting, run};
 use crate::{failure, steady};
@@ -71,8 +71,8 @@ fn a_member_that_dies_leads_before_those_that_lost_it() {
                 simulation.firewall = firewall;
                 run(simulation, |rank| {
                     let crash = (rank == victim).then_some((step, Fault::Crash));
-                    let config = connecting(rank, true, MINUTE);
-                    (config, Duration::ZERO, crash.or(others.clone()))
+                    let request = connecting(rank, true, MINUTE);
+                    (request, Duration::ZERO, crash.or(others.clone()))
                 })
             };
             let died = beside(Some((0, Fault::SlowLink(MINUTE))))[victim as usize].elapsed;
@@ -96,8 +96,8 @@ fn a_member_that_dies_leads_before_those_that_lost_it() {
 fn lost_peers_without_a_cause_say_so_by_the_deadline() {
     for timeout in [Duration::from_secs(2), MINUTE] {
         let traces = run(steady(), |rank| {
-            let config = connecting(rank, true, timeout);
-            (config, Duration::ZERO, fails(1_500, LOST))
+            let request = connecting(rank, true, timeout);
+            (request, Duration::ZERO, fails(1_500, LOST))
         });
         for trace in &traces {
             assert_eq!(failure(trace).kind, FailureKind::PeerFailed);
@@ -111,13 +111,13 @@ fn lost_peers_without_a_cause_say_so_by_the_deadline() {
 fn an_init_with_a_timeout_of_its_own_outlasts_the_check_ins() {
     let start = |delay: u64, init: u64| {
         run(steady(), |rank| {
-            let config = Config {
+            let request = Request {
                 init_timeout: Some(MINUTE),
                 ..connecting(rank, false, Duration::from_secs(3))
             };
             let delay = Duration::from_secs(if rank == 2 { delay } else { 0 });
             let slow = (0, Fault::SlowLink(Duration::from_secs(init)));
-            (config, delay, (rank == 1).then_some(slow))
+            (request, delay, (rank == 1).then_some(slow))
         })
     };
     assert!(start(2, 59).iter().all(|t| t.outcome == Some(Ok(()))));

@@ -4,28 +4,28 @@ use std::time::Duration;
 
 use rankgroups_core::Rank;
 use rankgroups_core::checkin::simulation::{Fault, Simulation, Trace};
-use rankgroups_core::checkin::{Config, FailureKind, Keys, Machine, Origin, Reply, Step, Time};
-use rankgroups_core::exchange::Shelf;
+use rankgroups_core::checkin::{FailureKind, Keys, Machine, Origin, Reply, Request, Step, Time};
+use rankgroups_core::exchange::AddressSet;
 
 use crate::{DEADLINE, drain, failure, member, steady, terms};
 
 const SIZE: u32 = 4;
 /// More than any member takes in a quick call.
-const STEPS: u64 = 24;
+const STEPS: u64 = 26;
 const NEVER: Duration = Duration::from_secs(1800);
 
 /// A rank of a call that makes the world, or of a later one. Its process number is its rank.
-pub fn connecting(rank: Rank, recurring: bool, timeout: Duration) -> Config {
+pub fn connecting(rank: Rank, makes_world: bool, timeout: Duration) -> Request {
     let peers = (0..SIZE).filter(|&peer| peer != rank);
-    Config {
-        keys: if recurring {
+    Request {
+        keys: if makes_world {
             Keys::new("world")
         } else {
             Keys::in_world(1, "group")
         },
-        wanted: peers.map(|peer| (Shelf::Now, peer)).collect(),
-        recurring,
-        timeout,
+        wanted: peers.map(|peer| (AddressSet::Now, peer)).collect(),
+        makes_world,
+        startup_timeout: timeout,
         ..member(SIZE, rank, rank.into(), &terms("native"))
     }
 }
@@ -33,11 +33,11 @@ pub fn connecting(rank: Rank, recurring: bool, timeout: Duration) -> Config {
 /// Each rank's trace. `plan` gives a rank's settings, its delay and its fault.
 pub fn run(
     mut simulation: Simulation<impl FnMut() -> Duration>,
-    plan: impl Fn(Rank) -> (Config, Duration, Option<(u64, Fault)>),
+    plan: impl Fn(Rank) -> (Request, Duration, Option<(u64, Fault)>),
 ) -> Vec<Trace> {
     simulation.keep_addresses = true;
-    for (config, delay, fault) in (0..SIZE).map(plan) {
-        simulation.spawn(config, delay, fault);
+    for (request, delay, fault) in (0..SIZE).map(plan) {
+        simulation.spawn(request, delay, fault);
     }
     let mut traces = drain(&mut simulation);
     traces.sort_by_key(|trace| trace.process);
@@ -50,13 +50,13 @@ pub fn run(
 
 fn every_strike() -> impl Iterator<Item = (Rank, u64, bool)> {
     let steps = (0..SIZE).flat_map(|victim| (0..STEPS).map(move |step| (victim, step)));
-    steps.flat_map(|(victim, step)| [false, true].map(|recurring| (victim, step, recurring)))
+    steps.flat_map(|(victim, step)| [false, true].map(|makes_world| (victim, step, makes_world)))
 }
 
 #[test]
 fn a_paused_member_splits_nobody_is_blamed_alone_and_says_so() {
     let mut failures = 0;
-    for (victim, step, recurring) in every_strike() {
+    for (victim, step, makes_world) in every_strike() {
         for (pause, own_timeout) in [
             (1, 8),
             (7, 8),
@@ -69,11 +69,15 @@ fn a_paused_member_splits_nobody_is_blamed_alone_and_says_so() {
             let [pause, own_timeout] = [pause, own_timeout].map(Duration::from_secs);
             let traces = run(steady(), |rank| match rank == victim {
                 true => (
-                    connecting(rank, recurring, own_timeout),
+                    connecting(rank, makes_world, own_timeout),
                     Duration::ZERO,
                     Some((step, Fault::Pause(pause))),
                 ),
-                false => (connecting(rank, recurring, DEADLINE), Duration::ZERO, None),
+                false => (
+                    connecting(rank, makes_world, DEADLINE),
+                    Duration::ZERO,
+                    None,
+                ),
             });
             let case = format!("rank {victim} paused for {pause:?} at step {step}");
             let committed = traces.iter().filter(|t| t.outcome == Some(Ok(()))).count();
@@ -119,17 +123,17 @@ fn a_job_that_is_suspended_as_a_whole_goes_on() {
 #[test]
 fn a_death_after_signing_is_raised_within_seconds() {
     let mut prompt = 0;
-    for (victim, step, recurring) in every_strike() {
+    for (victim, step, makes_world) in every_strike() {
         let traces = run(steady(), |rank| {
             let fault = (rank == victim).then_some((step, Fault::Crash));
-            (connecting(rank, recurring, NEVER), Duration::ZERO, fault)
+            (connecting(rank, makes_world, NEVER), Duration::ZERO, fault)
         });
         for trace in traces.iter().filter(|t| matches!(t.outcome, Some(Err(_)))) {
             let message = &failure(trace).message;
             assert!(message.contains(&format!("rank {victim}")), "{message}");
             // Nothing is known of a rank that has not signed, and a world's leader may come again.
             if message.contains("never arrived")
-                || (victim == 0 && recurring && message.contains("no longer answers"))
+                || (victim == 0 && makes_world && message.contains("no longer answers"))
             {
                 assert_eq!(failure(trace).missing_ranks(), [victim]);
             } else {
@@ -209,14 +213,15 @@ fn a_stalled_step_is_named_with_whoever_has_not_entered_the_next() {
         name: name.into(),
         what: format!("the init of {name}"),
         group: None,
+        exchanges_ids: false,
     };
     let traces = run(steady(), |rank| {
-        let config = Config {
+        let request = Request {
             steps: vec![step("the world"), step("tp")],
             ..connecting(rank, true, DEADLINE)
         };
         (
-            config,
+            request,
             Duration::ZERO,
             (rank == 2).then_some((0, Fault::SlowLink(NEVER))),
         )
@@ -244,7 +249,7 @@ fn another_job_is_refused_and_another_launch_is_logged() {
             let usual = launched(job, "7");
             let origin = if rank == 2 { odd.clone() } else { usual };
             (
-                Config {
+                Request {
                     origin,
                     ..connecting(rank, true, DEADLINE)
                 },
@@ -276,7 +281,7 @@ fn another_job_is_refused_and_another_launch_is_logged() {
 
 #[test]
 fn a_reply_that_does_not_fit_its_request_is_an_error() {
-    let mut machine = Machine::new(connecting(1, true, DEADLINE));
+    let mut machine = Machine::new(connecting(1, true, DEADLINE).into());
     assert!(machine.resume(Time::default(), Some(Reply::Done)).is_err());
     assert!(machine.resume(Time::default(), None).is_ok());
     let value = Some(Reply::Value(None));
@@ -292,8 +297,8 @@ fn a_failure_reaches_a_peer_that_comes_just_after_it() {
         (1, 10, Some((0, Fault::Abort))),
         (2, 1_500, None),
     ] {
-        let config = member(3, rank, rank.into(), &terms);
-        simulation.spawn(config, Duration::from_millis(delay), fault);
+        let request = member(3, rank, rank.into(), &terms);
+        simulation.spawn(request, Duration::from_millis(delay), fault);
     }
     for trace in drain(&mut simulation) {
         assert!(

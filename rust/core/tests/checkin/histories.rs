@@ -6,14 +6,21 @@ use std::time::Duration;
 use fastrand::Rng;
 use rankgroups_core::Rank;
 use rankgroups_core::checkin::simulation::{Fault, Simulation, Trace};
-use rankgroups_core::checkin::{Config, Epoch, FailureKind, Keys, Leases, Outcome, Quick};
-use rankgroups_core::exchange::Shelf;
+use rankgroups_core::checkin::{Epoch, FailureKind, Keys, Outcome, Request};
+use rankgroups_core::exchange::AddressSet;
 
-use crate::{DEADLINE, drain, member, steady, terms};
+use crate::{DEADLINE, drain, further_store, member, terms};
 
 const SCHEDULES: u64 = 20_000;
 /// How long a member may stay past its deadline, to diagnose and to see its peers off.
 const OVERRUN: Duration = Duration::from_secs(5);
+
+/// How a later call of a world of ours is made.
+#[derive(Clone, Copy)]
+struct Later {
+    all_or_nothing: bool,
+    has_further_store: bool,
+}
 
 /// An outcome without what a suspended member adds about itself.
 fn shared_part(outcome: &Outcome) -> Outcome {
@@ -30,15 +37,14 @@ struct History {
     rng: Rng,
     simulation: Simulation<Box<dyn FnMut() -> Duration>>,
     size: u32,
-    recurring: bool,
-    /// For a later call of a world of ours.
-    quick: Option<Quick>,
+    makes_world: bool,
+    later: Option<Later>,
     world: Epoch,
     carries: bool,
     /// Where addresses lie: on-demand groups' outlive the call.
-    shelf: Shelf,
+    set: AddressSet,
     /// By process number.
-    started: Vec<(Config, Option<Fault>)>,
+    started: Vec<(Request, Option<Fault>)>,
     traces: Vec<Trace>,
 }
 
@@ -51,17 +57,17 @@ impl History {
         let mut simulation = Simulation::new(latency);
         simulation.keep_addresses = true;
         simulation.firewall = rng.u8(..4) == 0;
-        let recurring = rng.bool();
-        let quick = Quick {
-            commits: rng.bool(),
-            on_further_store: rng.bool(),
+        let makes_world = rng.bool();
+        let later = Later {
+            all_or_nothing: rng.bool(),
+            has_further_store: rng.bool(),
         };
         Self {
             seed,
-            shelf: rng.choice([Shelf::Now, Shelf::Later]).unwrap(),
+            set: rng.choice([AddressSet::Now, AddressSet::Later]).unwrap(),
             size: rng.u32(1..6),
-            recurring,
-            quick: (!recurring && rng.bool()).then_some(quick),
+            makes_world,
+            later: (!makes_world && rng.bool()).then_some(later),
             world: 0,
             carries: rng.bool(),
             rng,
@@ -79,16 +85,21 @@ impl History {
             "native"
         };
         let peers = (0..self.size).filter(|&peer| peer != rank);
-        let config = Config {
-            wanted: peers.map(|peer| (self.shelf, peer)).collect(),
-            addresses: vec![(self.shelf, self.started.len().to_le_bytes().into())],
-            recurring: self.recurring,
-            avoid,
-            keys: match self.quick {
+        let request = Request {
+            wanted: peers.map(|peer| (self.set, peer)).collect(),
+            makes_world: self.makes_world,
+            failed_epoch: avoid,
+            keys: match self.later {
                 Some(_) => Keys::in_world(self.world, "call"),
                 None => Keys::new("world"),
             },
-            quick: self.quick.filter(|_| avoid.is_none()),
+            all_or_nothing: self.later.is_none_or(|later| later.all_or_nothing),
+            servers: self
+                .later
+                .iter()
+                .filter(|later| later.has_further_store)
+                .map(|_| further_store())
+                .collect(),
             carries: self.carries,
             ..member(self.size, rank, self.started.len() as u64, &terms(engine))
         };
@@ -109,21 +120,25 @@ impl History {
             Fault::BadLink,
         ];
         let fault = rng.choice(faults).filter(|_| troubled && rng.u8(..4) == 0);
-        let strike = fault.clone().map(|fault| (rng.u64(..26), fault));
-        self.simulation.spawn(config.clone(), delay, strike);
-        self.started.push((config, fault));
+        let strike = fault.clone().map(|fault| (rng.u64(..28), fault));
+        self.simulation.spawn(request.clone(), delay, strike);
+        self.started.push((request, fault));
     }
 
-    /// A world's call is made again only if it has committed nowhere.
+    /// A world's call is made again only if it has committed nowhere, and one of torch's never.
     fn move_on(&mut self) {
         let committed = |trace: &Trace| trace.outcome == Some(Ok(()));
-        self.world += u64::from(self.traces.iter().any(committed));
+        self.world += u64::from(self.has_one_try() || self.traces.iter().any(committed));
+    }
+
+    fn has_one_try(&self) -> bool {
+        self.later.is_some_and(|later| !later.all_or_nothing)
     }
 
     fn troubled_job(&mut self) {
         self.move_on();
         // Only the processes that made a world know its keys.
-        let most = if self.quick.is_some() { 1 } else { 2 };
+        let most = if self.later.is_some() { 1 } else { 2 };
         for rank in 0..self.size {
             for _ in 0..self
                 .rng
@@ -135,7 +150,8 @@ impl History {
         }
         let mut retries = self.rng.u32(..2 * self.size);
         while let Some(trace) = self.simulation.next_exit() {
-            let can_retry = trace.outcome.is_some() || self.quick.is_none();
+            let can_retry =
+                (trace.outcome.is_some() || self.later.is_none()) && !self.has_one_try();
             if retries > 0 && can_retry && trace.outcome != Some(Ok(())) {
                 retries -= 1;
                 let avoid = trace.epoch.filter(|_| trace.outcome.is_some());
@@ -168,7 +184,7 @@ impl History {
         let mut outcomes = HashMap::new();
         let mut seats = HashMap::new();
         for trace in &self.traces {
-            let (config, fault) = &self.started[trace.process];
+            let (request, fault) = &self.started[trace.process];
             let paused = match fault {
                 Some(Fault::Pause(length)) => *length,
                 _ => Duration::ZERO,
@@ -178,7 +194,7 @@ impl History {
                 "seed {seed}: overran the deadline"
             );
             assert!(!trace.lost_the_store, "seed {seed}: blamed a healthy store");
-            for (address, &(_, rank)) in trace.connected_to.iter().zip(&config.wanted) {
+            for (address, &(_, rank)) in trace.connected_to.iter().zip(&request.wanted) {
                 let Some(&id) = address.first_chunk() else {
                     continue;
                 };
@@ -186,7 +202,7 @@ impl History {
                 let (theirs, _) = &self.started[peer];
                 assert_eq!(
                     (theirs.rank, &theirs.terms),
-                    (rank, &config.terms),
+                    (rank, &request.terms),
                     "seed {seed}"
                 );
                 if trace.outcome == Some(Ok(())) {
@@ -201,7 +217,7 @@ impl History {
             match (&trace.outcome, trace.epoch) {
                 (Some(Err(failure)), _) if failure.kind == FailureKind::Replaced => {}
                 // Without a commit, a member that has connected owes nothing to those that fail.
-                (Some(Ok(())), _) if config.quick.is_some_and(|quick| !quick.commits) => {}
+                (Some(Ok(())), _) if !request.all_or_nothing => {}
                 (Some(outcome), Some(epoch)) => {
                     let first = outcomes.entry(epoch).or_insert(shared_part(outcome));
                     assert_eq!(
@@ -214,7 +230,7 @@ impl History {
             }
             if trace.outcome == Some(Ok(())) {
                 let seated = *seats
-                    .entry((trace.epoch, config.rank))
+                    .entry((trace.epoch, request.rank))
                     .or_insert(trace.process);
                 assert_eq!(
                     seated, trace.process,
@@ -249,19 +265,19 @@ fn attempts_never_mix_members_agree_and_a_healthy_job_finishes() {
 #[test]
 fn finished_attempts_leave_no_pile_of_keys() {
     // A world leaves twelve shared keys, and an address per rank, until the next replaces them.
-    let quick = Some(Quick {
-        commits: true,
-        on_further_store: false,
+    let later = Some(Later {
+        all_or_nothing: true,
+        has_further_store: false,
     });
-    for (recurring, quick, most) in [(true, None, 12 + 4), (false, None, 0), (false, quick, 0)] {
+    for (makes_world, later, most) in [(true, None, 12 + 4), (false, None, 0), (false, later, 0)] {
         let mut history = History::new(1);
-        history.quick = quick;
-        (history.size, history.recurring, history.shelf) = (4, recurring, Shelf::Now);
+        history.later = later;
+        (history.size, history.makes_world, history.set) = (4, makes_world, AddressSet::Now);
         for _ in 0..200 {
             history.healthy_job();
             let mut keys: Vec<_> = history.simulation.store.values.keys().collect();
             // All slow later calls are listed in this one key.
-            keys.retain(|key| recurring || *key != "rankgroups/waiters");
+            keys.retain(|key| makes_world || *key != "rankgroups/waiters");
             assert!(keys.len() <= most, "{keys:?}");
         }
     }
@@ -295,53 +311,5 @@ fn any_damage_to_any_value_ends_in_an_outcome() {
                 .all(|t| t.outcome.is_some()),
             "seed {seed}"
         );
-    }
-}
-
-#[test]
-fn on_demand_addresses_stay_while_their_groups_live_and_no_longer() {
-    let (mut simulation, terms) = (steady(), terms("native"));
-    let mut rng = Rng::with_seed(7);
-    for world in 1..20 {
-        let mut live: Vec<Epoch> = Vec::new();
-        for call in 0..rng.u64(1..12) {
-            let (expired, kept) = live.iter().partition(|_| rng.u8(..3) == 0);
-            let (epoch, leases) = (
-                world * 100 + call,
-                Leases {
-                    holder: world,
-                    live: kept,
-                    expired,
-                },
-            );
-            for rank in 0..3 {
-                let config = Config {
-                    keys: match call {
-                        0 => Keys::new("world"),
-                        _ => Keys::in_world(world, &call.to_string()),
-                    },
-                    recurring: call == 0,
-                    addresses: vec![(Shelf::Later, vec![1])],
-                    leases: leases.clone(),
-                    ..member(3, rank, epoch, &terms)
-                };
-                simulation.spawn(config, Duration::from_millis(rng.u64(..5)), None);
-            }
-            assert!(
-                drain(&mut simulation)
-                    .iter()
-                    .all(|t| t.outcome == Some(Ok(())))
-            );
-            live = leases.live;
-            live.extend((call > 0).then_some(epoch));
-            let keys = simulation.store.values.keys().cloned();
-            let mut found: Vec<String> = keys.filter(|key| key.contains("/later/")).collect();
-            found.sort();
-            let epochs = std::iter::once(world * 100).chain(live.iter().copied());
-            let shelves = epochs.map(|epoch| Keys::shelf(epoch, Shelf::Later));
-            let expected =
-                shelves.flat_map(|shelf| (0..3).map(move |rank| format!("{shelf}{rank}")));
-            assert_eq!(found, Vec::from_iter(expected));
-        }
     }
 }

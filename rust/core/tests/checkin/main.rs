@@ -2,6 +2,7 @@
 
 mod causes;
 mod culprits;
+mod fallbacks;
 mod histories;
 mod scale;
 
@@ -9,8 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankgroups_core::checkin::simulation::{Simulation, Trace};
-use rankgroups_core::checkin::{Config, Failure, Identity, Keys, Terms};
-use rankgroups_core::exchange::Shelf;
+use rankgroups_core::checkin::{Failure, Keys, Port, Request, Server, Terms};
 use rankgroups_core::{Layout, Members, Rank};
 
 const DEADLINE: Duration = Duration::from_secs(8);
@@ -22,26 +22,34 @@ fn terms(engine: &str) -> Arc<Terms> {
     ))
 }
 
-/// A member whose address is its `id`, and that reads nobody's.
-fn member(size: u32, rank: Rank, id: u64, terms: &Arc<Terms>) -> Config {
-    Config {
+/// A member that reads nobody's address.
+fn member(size: u32, rank: Rank, id: u64, terms: &Arc<Terms>) -> Request {
+    Request {
         keys: Keys::new("world"),
         members: Members::World(size),
         rank,
         subject: "init_dist".into(),
         terms: terms.clone(),
-        identity: Identity {
-            host: format!("node{}", rank / 8),
-            pid: id as u32,
-            ..Identity::default()
-        },
-        store: "node0:29500".into(),
+        host: format!("node{}", rank / 8),
+        pid: id as u32,
+        store_name: "node0:29500".into(),
         nonce: id,
-        timeout: DEADLINE,
-        recurring: true,
-        hosts_store: rank == 0,
-        addresses: vec![(Shelf::Now, id.to_le_bytes().into())],
-        ..Config::default()
+        startup_timeout: DEADLINE,
+        makes_world: true,
+        all_or_nothing: true,
+        ..Request::default()
+    }
+}
+
+fn further_store() -> Server {
+    let (address, host) = ("10.0.0.2".into(), "node7".into());
+    Server {
+        rank: 63,
+        host,
+        port: Port {
+            address,
+            port: 4000,
+        },
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use rankgroups_core::checkin::{Beacon, Config, Keys, Quick, serves};
-use rankgroups_core::exchange::Shelf;
+use rankgroups_core::checkin::{Keys, Port, Prepared, Request, serves};
+use rankgroups_core::exchange::AddressSet;
 
 use crate::{drain, failure, member, steady, terms};
 
@@ -13,11 +13,11 @@ fn round_trips_do_not_follow_the_number_of_ranks() {
         let (mut simulation, terms) = (steady(), terms("native"));
         for restart in 0..2 {
             for rank in 0..size {
-                let config = Config {
-                    wanted: vec![(Shelf::Now, (rank + 1) % size)],
+                let request = Request {
+                    wanted: vec![(AddressSet::Now, (rank + 1) % size)],
                     ..member(size, rank, restart, &terms)
                 };
-                simulation.spawn(config, Duration::ZERO, None);
+                simulation.spawn(request, Duration::ZERO, None);
             }
             let most = drain(&mut simulation)
                 .iter()
@@ -37,18 +37,15 @@ fn a_quick_call_without_a_commit_takes_three_round_trips() {
     for size in [2, 64, 4096] {
         let (mut simulation, terms) = (steady(), terms("native"));
         for rank in 0..size {
-            let config = Config {
+            let request = Request {
                 keys: Keys::in_world(1, "call"),
-                quick: Some(Quick {
-                    commits: false,
-                    on_further_store: false,
-                }),
-                recurring: false,
+                all_or_nothing: false,
+                makes_world: false,
                 carries: size <= 64,
-                wanted: vec![(Shelf::Now, (rank + 1) % size)],
+                wanted: vec![(AddressSet::Now, (rank + 1) % size)],
                 ..member(size, rank, rank.into(), &terms)
             };
-            simulation.spawn(config, Duration::ZERO, None);
+            simulation.spawn(request, Duration::ZERO, None);
         }
         for trace in drain(&mut simulation) {
             assert_eq!(trace.outcome, Some(Ok(())));
@@ -65,19 +62,20 @@ fn go_lists_the_further_stores_that_the_leader_can_reach() {
         simulation.firewall = firewall;
         for rank in 0..64 {
             let address = if rank == 63 { "127.0.0.1" } else { "10.0.0.1" };
-            let port = Beacon {
+            let port = Port {
                 address: address.into(),
                 port: rank as u16,
             };
-            let config = Config {
+            let prepared = Prepared {
                 serves: serves(rank, 64, 16).then_some(port),
-                ..member(64, rank, rank.into(), &terms)
+                ..Prepared::default()
             };
-            simulation.spawn(config, Duration::ZERO, None);
+            let request = member(64, rank, rank.into(), &terms);
+            simulation.spawn_prepared(request, prepared, Duration::ZERO, None);
         }
         for trace in drain(&mut simulation) {
             assert_eq!(
-                Vec::from_iter(trace.servers.iter().map(|s| s.rank)),
+                Vec::from_iter(trace.relay.servers.iter().map(|s| s.rank)),
                 expected
             );
         }
@@ -88,11 +86,11 @@ fn go_lists_the_further_stores_that_the_leader_can_reach() {
 fn a_diagnosis_at_100_000_ranks_is_short_and_made_once() {
     let (mut simulation, terms) = (steady(), terms("native"));
     for rank in (0..100_000).filter(|rank| !(512..1024).contains(rank)) {
-        let config = Config {
-            timeout: Duration::from_secs(60),
+        let request = Request {
+            startup_timeout: Duration::from_secs(60),
             ..member(100_000, rank, rank.into(), &terms)
         };
-        simulation.spawn(config, Duration::ZERO, None);
+        simulation.spawn(request, Duration::ZERO, None);
     }
     let traces = drain(&mut simulation);
     let first = failure(&traces[0]);

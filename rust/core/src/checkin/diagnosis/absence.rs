@@ -1,11 +1,11 @@
 //! Members that have not checked in by the deadline.
 
+use super::Diagnosis;
 use super::{INSPECTED, hosts_of_absent, locate_all, timeout};
 use crate::checkin::counters::Tickets;
 use crate::checkin::hosts::Hosts;
 use crate::checkin::keys::{Keys, Slot};
-use crate::checkin::member::Member;
-use crate::checkin::roll::Roll;
+use crate::checkin::roster::Roster;
 use crate::checkin::wire::{Decision, Head, Status};
 use crate::checkin::{Epoch, Failure};
 use crate::{Rank, ranks};
@@ -14,71 +14,69 @@ use crate::{Rank, ranks};
 const REACH: u32 = 32;
 const ROUTING_CURE: &str = "Set RANKGROUPS_INSTALL=1 for every rank, or for none.";
 
-impl Member {
+impl Diagnosis<'_> {
     /// The deadline passed before *go*, with so many tickets drawn.
-    pub(super) async fn absence(
+    pub async fn absence(
         &self,
         head: &Head,
         tickets: Tickets,
         leader_is_silent: bool,
     ) -> Result<Failure, Failure> {
-        let (leader, rank) = (self.config.members.lowest(), self.config.rank);
-        let roll = self.roll(head).await?;
-        let mut culprits = roll.absent(&self.config.members);
+        let (leader, rank) = (self.request.members.lowest(), self.request.rank);
+        let roster = self.store.roster(head).await?;
+        let mut culprits = roster.absent(&self.request.members);
         let behind = head.size.saturating_sub(tickets.drawn() + 1) as usize;
         let mut lines = vec![self.headline(
             culprits.len().max(behind),
             "checked in",
-            self.config.timeout,
+            self.attempt.timeout,
         )];
-        let hosts = self.hosts(&roll).await;
-        if self.config.recurring {
-            self.publish_hosts(head.epoch, &hosts).await;
+        let hosts = self.hosts(&roster).await;
+        if self.request.makes_world {
+            self.store.publish_hosts(head.epoch, &hosts).await;
         }
         lines.extend(self.whereabouts(&culprits, &hosts).await);
         if self.has_outwaited(&culprits).await {
             culprits = vec![rank];
         }
         if culprits.is_empty() && behind > 0 {
-            culprits = roll.never_heard_from(&[leader, rank]);
+            culprits = roster.never_heard_from(&[leader, rank]);
             if culprits.is_empty() {
-                culprits.extend(roll.last_arrival);
+                culprits.extend(roster.last_arrival);
             }
             lines.push(format!(
                 "{}: began to check in, and then fell silent or ran out of time.",
-                locate_all(&roll, &culprits)
+                locate_all(&roster, &culprits)
             ));
         }
-        if !self.leads() && (leader_is_silent || culprits.is_empty()) {
+        if !self.request.leads() && (leader_is_silent || culprits.is_empty()) {
             culprits.push(leader);
             lines.push(format!(
                 "{}: opened this attempt but no longer answers. It has died, is stopped or cut \
                  off, or belongs to an earlier job.",
-                locate_all(&roll, &[leader])
+                locate_all(&roster, &[leader])
             ));
         }
-        lines.extend(self.disagreements(head, &roll).await);
+        lines.extend(self.disagreements(head, &roster).await);
         Ok(timeout(&culprits, &hosts, lines))
     }
 
     /// Whether these ranks came, and left again, while this one was suspended.
     async fn has_outwaited(&self, absent: &[Rank]) -> bool {
-        let here = self.config.keys.head();
-        match absent.first().filter(|_| self.was_suspended()) {
+        let here = self.request.keys.head();
+        match absent.first().filter(|_| self.attempt.was_suspended()) {
             Some(&rank) => self.status(rank).await.is_some_and(|s| s.place.0 == here),
             None => false,
         }
     }
 
     /// The deadline passed, or this member failed, with no live epoch to join.
-    pub async fn leaderless(&mut self, found: Option<Epoch>) -> Failure {
-        if let Some(reason) = self.abort_reason() {
+    pub async fn leaderless(&self, found: Option<Epoch>) -> Failure {
+        if let Some(reason) = self.attempt.abort_reason() {
             return self.local_failure(&reason);
         }
-        let (members, rank) = (self.config.members.clone(), self.config.rank);
+        let (members, rank) = (self.request.members.clone(), self.request.rank);
         let leader = members.lowest();
-        self.report_wait(found, leader, &format!("rank {leader}"))
-            .await;
         let mut culprits = vec![leader];
         if found.is_none() && members.size() <= REACH {
             for peer in members
@@ -86,21 +84,21 @@ impl Member {
                 .filter(|&peer| peer != leader && peer != rank)
             {
                 let place = self.status(peer).await.map(|status| status.place);
-                if place != Some((self.config.keys.head(), found)) {
+                if place != Some((self.request.keys.head(), found)) {
                     culprits.push(peer);
                 }
             }
         }
         let culprits = ranks::sorted(&culprits);
         // Each member is on its own here, and the directory of a large job is large.
-        let hosts = match self.roll_is_cheap() || self.watches_leader() {
-            true => self.hosts(&Roll::default()).await,
+        let hosts = match self.attempt.roster_is_cheap() || self.attempt.watches_leader() {
+            true => self.hosts(&Roster::default()).await,
             false => Hosts::default(),
         };
         let mut lines = vec![format!(
             "rank {leader}, which leads {}, opened no attempt for rank {rank} within {} s.",
-            self.config.subject,
-            super::seconds(self.config.timeout)
+            self.request.subject,
+            super::seconds(self.attempt.timeout)
         )];
         if let Some(epoch) = found {
             lines.push(format!(
@@ -108,12 +106,14 @@ impl Member {
                  attempt, or a duplicate rank {rank} took the place."
             ));
             for slot in [Slot::Go, Slot::Commit] {
-                if let Ok(Some(Decision::Fail(earlier))) = self.decision_if_any(epoch, slot).await {
+                if let Ok(Some(Decision::Fail(earlier))) =
+                    self.store.decision_if_any(epoch, slot).await
+                {
                     lines.push(format!(
                         "It failed: {}",
                         earlier.message.replace('\n', "\n  ")
                     ));
-                    if self.was_suspended() {
+                    if self.attempt.was_suspended() {
                         return timeout(&[rank], &hosts, lines);
                     }
                     break;
@@ -136,7 +136,7 @@ impl Member {
         let (inspected, others) = absent.split_at(absent.len().min(INSPECTED));
         for &rank in inspected {
             match self.status(rank).await {
-                Some(status) if status.place.0 == self.config.keys.head() => gone.push(rank),
+                Some(status) if status.place.0 == self.request.keys.head() => gone.push(rank),
                 Some(status) => {
                     let (line, end) = self.elsewhere(rank, status).await;
                     lines.push(line);
@@ -160,7 +160,7 @@ impl Member {
             lines.push(format!(
                 "{}: made this call, but missed this attempt or gave up before rank {} opened it.",
                 ranks::phrase(&gone),
-                self.config.members.lowest()
+                self.request.members.lowest()
             ));
         }
         if !unrouted.is_empty() {
@@ -191,11 +191,11 @@ impl Member {
                     ranks::phrase(&strangers)
                 ));
             }
-            let store = &self.config.store;
+            let store = &self.attempt.store_name;
             lines.push(format!(
                 "Check that {its} started, made this call and can reach the store at {store}."
             ));
-            if self.config.unrouted_key.is_some() {
+            if self.request.unrouted_key.is_some() {
                 lines.push(format!(
                     "It may also have started without routing. {ROUTING_CURE}"
                 ));
@@ -206,11 +206,11 @@ impl Member {
 
     async fn is_unrouted(&self, rank: Rank) -> bool {
         match (
-            &self.config.unrouted_key,
-            self.config.members.index_of(rank),
+            &self.request.unrouted_key,
+            self.request.members.index_of(rank),
         ) {
             (Some(key), Some(index)) if !key.is_empty() => {
-                self.exists(format!("{key}{index}")).await
+                self.store.exists(format!("{key}{index}")).await
             }
             _ => false,
         }
@@ -228,12 +228,12 @@ impl Member {
         };
         let mut line = format!("rank {rank} on {host}: waiting in {subject} for rank {awaits}");
         let mut seen = vec![rank];
-        let here = self.config.keys.head();
+        let here = self.request.keys.head();
         while !seen.contains(&awaits) && seen.len() < REACH as usize {
             seen.push(awaits);
             match self.status(awaits).await {
-                Some(next) if next.place.0 == here || awaits == self.config.rank => {
-                    let subject = &self.config.subject;
+                Some(next) if next.place.0 == here || awaits == self.request.rank => {
+                    let subject = &self.request.subject;
                     return (
                         format!("{line}, which waits in {subject} for rank {rank}: a cycle."),
                         None,
@@ -258,13 +258,13 @@ impl Member {
 
     /// What a rank has said of itself since this call began.
     async fn status(&self, rank: Rank) -> Option<Status> {
-        let status: Status = self.peek(Keys::status(rank)).await.ok()??;
-        (status.written >= self.config.started).then_some(status)
+        let status: Status = self.store.peek(Keys::status(rank)).await.ok()??;
+        (status.written >= self.attempt.started).then_some(status)
     }
 
     fn groups_needing(&self, rank: Rank) -> String {
         let groups = self
-            .config
+            .request
             .layout
             .iter()
             .flat_map(|layout| layout.groups_of(rank));

@@ -3,9 +3,9 @@
 //! A member that fails closes its connections, and its peers may report that before it has said
 //! why. So a failure that only tells of a lost peer never leads while another cause is known.
 
+use super::Diagnosis;
 use super::{INSPECTED, failure, locate, locate_all};
-use crate::checkin::member::Member;
-use crate::checkin::roll::Roll;
+use crate::checkin::roster::Roster;
 use crate::checkin::wire::ConnectError;
 use crate::checkin::{Failure, FailureKind};
 use crate::{Rank, ranks};
@@ -27,22 +27,22 @@ impl ConnectError {
     }
 }
 
-impl Member {
+impl Diagnosis<'_> {
     /// `None` if no member has failed. `silent` are those that should have spoken by now.
-    pub(super) fn first_cause(&self, roll: &Roll, silent: &[Rank]) -> Option<Failure> {
-        let subject = &self.config.subject;
+    pub(super) fn first_cause(&self, roster: &Roster, silent: &[Rank]) -> Option<Failure> {
+        let subject = &self.request.subject;
         let (effects, causes): (Vec<_>, Vec<_>) =
-            (roll.errors.iter()).partition(|(_, error)| error.is_lost_peer());
+            (roster.errors.iter()).partition(|(_, error)| error.is_lost_peer());
         let (rank, error) = causes.first().or(effects.first())?;
         let mut lines = vec![format!(
             "{} failed in {subject}: {}",
-            locate_one(roll, *rank),
+            locate_one(roster, *rank),
             error.reason
         )];
         lines.extend(error.step.iter().map(|step| format!("It was in {step}.")));
-        lines.extend(others(roll, causes.get(1..).unwrap_or_default()));
+        lines.extend(others(roster, causes.get(1..).unwrap_or_default()));
         if !silent.is_empty() {
-            let who = locate_all(roll, silent);
+            let who = locate_all(roster, silent);
             let line = format!("{who}: checked in, then fell silent, which may be the cause.");
             lines.insert(if causes.is_empty() { 0 } else { lines.len() }, line);
         }
@@ -64,15 +64,15 @@ impl Member {
     }
 }
 
-fn locate_one(roll: &Roll, rank: Rank) -> String {
-    match roll.record(rank) {
+fn locate_one(roster: &Roster, rank: Rank) -> String {
+    match roster.record(rank) {
         Some(record) => locate(rank, &record.identity),
         None => ranks::phrase(&[rank]),
     }
 }
 
 /// A line for each of the first few reasons, with all the ranks that gave it.
-fn others(roll: &Roll, errors: &[&(Rank, ConnectError)]) -> Vec<String> {
+fn others(roster: &Roster, errors: &[&(Rank, ConnectError)]) -> Vec<String> {
     let (mut reasons, mut rest) = (Vec::<(&str, Vec<Rank>)>::new(), Vec::new());
     for (rank, error) in errors {
         match reasons.iter().position(|(text, _)| *text == error.reason) {
@@ -81,7 +81,7 @@ fn others(roll: &Roll, errors: &[&(Rank, ConnectError)]) -> Vec<String> {
             None => rest.push(*rank),
         }
     }
-    let who = |ranks: &[Rank]| locate_all(roll, &ranks::sorted(ranks));
+    let who = |ranks: &[Rank]| locate_all(roster, &ranks::sorted(ranks));
     let lines = (reasons.iter()).map(|(text, ranks)| format!("{} failed too: {text}", who(ranks)));
     let last = (!rest.is_empty()).then(|| format!("{} failed in other ways.", who(&rest)));
     lines.chain(last).collect()

@@ -1,49 +1,49 @@
 //! Members that are all there, but must not connect.
 
+use super::Diagnosis;
 use super::{failure, locate};
 use crate::checkin::keys::{Keys, Slot};
-use crate::checkin::member::Member;
-use crate::checkin::roll::Roll;
+use crate::checkin::roster::Roster;
 use crate::checkin::terms::only_in;
 use crate::checkin::wire::{self, Head, Record};
 use crate::checkin::{Failure, FailureKind, Route};
 use crate::{Rank, ranks};
 
-impl Member {
+impl Diagnosis<'_> {
     /// The leader's reason not to go, once every ticket is drawn.
-    pub async fn objection(&self, head: &Head, roll: &Roll) -> Option<Failure> {
-        let mut records = roll.records.iter();
+    pub async fn objection(&self, head: &Head, roster: &Roster) -> Option<Failure> {
+        let mut records = roster.records.iter();
         if let Some((record, reason)) = records.find_map(|r| Some((r, r.failure.as_ref()?))) {
             return Some(self.failure_of(record.rank, &record.identity, reason));
         }
-        let lines = self.disagreements(head, roll).await;
+        let lines = self.disagreements(head, roster).await;
         if !lines.is_empty() {
             return Some(failure(FailureKind::Mismatch, lines));
         }
-        if !roll.is_complete(&self.config.members) {
-            return Some(wire::damaged(&Keys::slot(head.epoch, Slot::Roll)));
+        if !roster.is_complete(&self.request.members) {
+            return Some(wire::damaged(&Keys::slot(head.epoch, Slot::Roster)));
         }
-        if let Some([v4, v6]) = roll.mixed_families() {
+        if let Some([v4, v6]) = roster.mixed_families() {
             return Some(mixed_families(v4, v6));
         }
-        if roll.strands_loopback() {
-            return Some(stranded(roll.store_address()));
+        if roster.strands_loopback() {
+            return Some(stranded(roster.store_address()));
         }
-        let mut records = roll.records.iter();
+        let mut records = roster.records.iter();
         if let Some(warning) =
             records.find_map(|r| self.odd_origin(head, r.rank, r.origin.as_ref()?))
         {
-            self.log(warning).await;
+            self.attempt.io.log(warning).await;
         }
         None
     }
 
-    pub(super) async fn disagreements(&self, head: &Head, roll: &Roll) -> Vec<String> {
-        let subject = &self.config.subject;
-        if let Some(lines) = self.strangers(head, roll) {
+    pub(super) async fn disagreements(&self, head: &Head, roster: &Roster) -> Vec<String> {
+        let subject = &self.request.subject;
+        if let Some(lines) = self.origins_differ(head, roster) {
             return lines;
         }
-        if let Some([a, b]) = roll.duplicate() {
+        if let Some([a, b]) = roster.duplicate() {
             let [a_id, b_id] = [&a.identity, &b.identity];
             return vec![
                 format!("two processes claim rank {} in {subject}.", a.rank),
@@ -54,22 +54,24 @@ impl Member {
                 "Give each process its own rank, and end what an earlier job left running.".into(),
             ];
         }
-        let dissenters = roll.dissenters(head.digest);
+        let dissenters = roster.dissenters(head.digest);
         if dissenters.is_empty() {
             return Vec::new();
         }
-        let leader = self.config.members.lowest();
+        let leader = self.request.members.lowest();
         let who = ranks::phrase(&dissenters);
         let mut lines = vec![format!(
             "{who} and rank {leader} disagree on what to build."
         )];
-        let dissent = self.peek::<(Rank, Vec<String>)>(Keys::slot(head.epoch, Slot::Dissent));
+        let dissent = self
+            .store
+            .peek::<(Rank, Vec<String>)>(Keys::slot(head.epoch, Slot::Dissent));
         if let (Ok(Some((rank, theirs))), true) =
-            (dissent.await, self.config.terms.digest() == head.digest)
+            (dissent.await, self.request.terms.digest() == head.digest)
         {
-            let ours = self.config.terms.excerpt();
+            let ours = self.request.terms.excerpt();
             for (rank, own, other) in [(leader, &ours, &theirs), (rank, &theirs, &ours)] {
-                let who = roll
+                let who = roster
                     .record(rank)
                     .map_or_else(|| format!("rank {rank}"), |r| locate(rank, &r.identity));
                 lines.push(format!("{who} has {}", only_in(own, other)));

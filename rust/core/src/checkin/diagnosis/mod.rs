@@ -3,33 +3,31 @@
 mod absence;
 mod cause;
 mod mismatch;
+mod origins;
 mod stall;
-mod strangers;
+pub mod unavailable;
 
 use std::time::Duration;
 
-use super::counters::TicketChange;
-use super::hosts::Hosts;
-use super::keys::{Keys, Slot};
-use super::member::Member;
-use super::roll::Roll;
-use super::wire::{Decision, Head};
-use super::{Failure, FailureKind, Identity};
+use super::attempt::Attempt;
+use super::hosts::{Directory, Hosts};
+use super::keys::Keys;
+use super::pace::Pace;
+use super::roster::Roster;
+use super::store::Store;
+use super::{Failure, FailureKind, Identity, Request};
 use crate::{Rank, ranks};
 
 /// How many ranks, hosts or steps are looked into one by one.
 const INSPECTED: usize = 4;
 
-/// Where a member is when it can wait no longer.
-#[derive(Debug, Clone, Copy)]
-pub(super) enum Stage {
-    Gathering {
-        leader_is_silent: bool,
-    },
-    /// With whether every live member has had the time to say where it is.
-    Connecting {
-        all_had_time: bool,
-    },
+/// Reads what the store holds on a call, and changes nothing that decides it.
+#[derive(Clone, Copy)]
+pub(super) struct Diagnosis<'a> {
+    request: &'a Request,
+    attempt: &'a Attempt<'a>,
+    store: Store<'a>,
+    pace: Pace<'a>,
 }
 
 fn failure(kind: FailureKind, lines: Vec<String>) -> Failure {
@@ -73,8 +71,8 @@ fn locate(rank: Rank, identity: &Identity) -> String {
 }
 
 /// The ranks as a phrase, with their hosts.
-fn locate_all(roll: &Roll, ranks: &[Rank]) -> String {
-    let records = ranks.iter().filter_map(|&rank| roll.record(rank));
+fn locate_all(roster: &Roster, ranks: &[Rank]) -> String {
+    let records = ranks.iter().filter_map(|&rank| roster.record(rank));
     let mut hosts: Vec<&str> = records
         .map(|record| record.identity.host.as_str())
         .collect();
@@ -88,64 +86,39 @@ fn locate_all(roll: &Roll, ranks: &[Rank]) -> String {
     format!("{} on {}{rest}", ranks::phrase(ranks), hosts.join(", "))
 }
 
-impl Member {
-    /// Ends a stage that this member can wait in no longer, and returns the decision that holds.
-    pub(super) async fn give_up(&mut self, head: &Head, stage: Stage) -> Result<Decision, Failure> {
-        let slot = match stage {
-            Stage::Gathering { .. } => Slot::Go,
-            Stage::Connecting { .. } => Slot::Commit,
-        };
-        let tickets = self.tickets(head.epoch, TicketChange::Seal).await;
-        if let Some(reason) = self.abort_reason() {
-            return self.conclude(head, slot, self.local_failure(&reason)).await;
+impl<'a> Diagnosis<'a> {
+    pub fn new(attempt: &'a Attempt) -> Self {
+        Self {
+            request: attempt.request,
+            attempt,
+            store: Store::new(attempt),
+            pace: Pace::new(attempt),
         }
-        // The first to seal reads the roll, on behalf of all. If the last member has only just
-        // come, the leader is about to decide.
-        let all_came = slot == Slot::Go && tickets.drawn() + 1 >= head.size;
-        if all_came && self.leads() {
-            return self.judge(head).await;
-        }
-        let key = Keys::slot(head.epoch, slot);
-        if (tickets.seals() > 1 || all_came) && self.wait(&key, self.now() + self.grace()).await {
-            return self.decision(head.epoch, slot).await;
-        }
-        let failure = match stage {
-            Stage::Gathering { leader_is_silent } => {
-                self.absence(head, tickets, leader_is_silent).await?
-            }
-            Stage::Connecting { all_had_time } => self.stall(head, all_had_time).await?,
-        };
-        self.conclude(head, slot, failure).await
     }
 
-    /// Ends a stage with a failure, unless it has been decided. Returns the decision that holds.
-    pub(super) async fn fail(
-        &self,
-        head: &Head,
-        slot: Slot,
-        failure: Failure,
-    ) -> Result<Decision, Failure> {
-        self.tickets(head.epoch, TicketChange::Seal).await;
-        self.conclude(head, slot, failure).await
+    /// From the store's directory, if that is this world's or there is no world yet; then from this
+    /// member, and from the roster.
+    async fn hosts(&self, roster: &Roster) -> Hosts {
+        let directory: Option<Directory> = self.store.peek(Keys::hosts()).await.unwrap_or_default();
+        let applies = |d: &Directory| self.request.makes_world || self.request.keys.is_in(d.epoch);
+        let placement = directory.filter(applies).map(|d| d.placement);
+        let mut hosts = Hosts::new(&placement.unwrap_or_default());
+        hosts.learn([(self.request.rank, &self.attempt.identity)].into_iter());
+        hosts.learn(roster.identities());
+        hosts.has_whole_hosts = self.request.makes_world
+            && !roster.records.is_empty()
+            && roster
+                .identities()
+                .all(|(_, who)| !who.neighbours.is_empty());
+        hosts
     }
 
-    async fn conclude(
-        &self,
-        head: &Head,
-        slot: Slot,
-        failure: Failure,
-    ) -> Result<Decision, Failure> {
-        let decision = self.decide(head, slot, Decision::Fail(failure)).await;
-        self.wake(Keys::slot(head.epoch, Slot::Full)).await;
-        decision
-    }
-
-    fn local_failure(&self, reason: &str) -> Failure {
-        self.failure_of(self.config.rank, &self.config.identity, reason)
+    pub fn local_failure(&self, reason: &str) -> Failure {
+        self.failure_of(self.request.rank, &self.attempt.identity, reason)
     }
 
     fn failure_of(&self, rank: Rank, identity: &Identity, reason: &str) -> Failure {
-        let subject = &self.config.subject;
+        let subject = &self.request.subject;
         let lines = vec![
             format!("{} failed in {subject}: {reason}", locate(rank, identity)),
             "Mend the cause there, then start every member again.".into(),
@@ -154,11 +127,11 @@ impl Member {
     }
 
     pub(super) fn replaced(&self) -> Failure {
-        let leader = self.config.members.lowest();
+        let leader = self.request.members.lowest();
         let lines = vec![
             format!(
                 "a newer attempt at {} replaced this one.",
-                self.config.subject
+                self.request.subject
             ),
             format!("Either rank {leader} started again, or two processes claim rank {leader}."),
             "Give each process its own rank, and each job its own store.".into(),
@@ -167,11 +140,11 @@ impl Member {
     }
 
     fn headline(&self, behind: usize, did: &str, limit: Duration) -> String {
-        let size = self.config.members.size() as usize;
+        let size = self.request.members.size() as usize;
         let (done, seconds) = (size.saturating_sub(behind), seconds(limit));
         format!(
             "{done} of {size} ranks of {} {did} within {seconds} s.",
-            self.config.subject
+            self.request.subject
         )
     }
 }

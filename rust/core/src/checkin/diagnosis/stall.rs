@@ -2,30 +2,30 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use super::Diagnosis;
 use super::{INSPECTED, failure, locate_all, timeout};
-use crate::checkin::member::Member;
-use crate::checkin::roll::Roll;
+use crate::checkin::roster::Roster;
 use crate::checkin::wire::Head;
 use crate::checkin::{Failure, FailureKind};
 use crate::{Rank, ranks};
 
-impl Member {
+impl Diagnosis<'_> {
     /// The deadline passed between *go* and *commit*, or this member has failed there.
-    pub(super) async fn stall(&self, head: &Head, all_had_time: bool) -> Result<Failure, Failure> {
-        let roll = self.roll(head).await?;
-        let (mut silent, connecting) = roll.unconnected();
-        silent.retain(|&rank| rank != self.config.rank);
-        if let Some(failure) = self.first_cause(&roll, if all_had_time { &silent } else { &[] }) {
+    pub async fn stall(&self, head: &Head, all_had_time: bool) -> Result<Failure, Failure> {
+        let roster = self.store.roster(head).await?;
+        let (mut silent, connecting) = roster.unconnected();
+        silent.retain(|&rank| rank != self.request.rank);
+        if let Some(failure) = self.first_cause(&roster, if all_had_time { &silent } else { &[] }) {
             return Ok(failure);
         }
-        let hosts = self.hosts(&roll).await;
-        let (behind, limit) = (silent.len() + connecting.len(), self.time_to_connect());
+        let hosts = self.hosts(&roster).await;
+        let (behind, limit) = (silent.len() + connecting.len(), self.pace.time_to_connect());
         let mut lines = vec![self.headline(behind, "connected", limit)];
         if !all_had_time || (silent.is_empty() && connecting.is_empty()) {
-            let last = Vec::from_iter(roll.last_arrival);
+            let last = Vec::from_iter(roster.last_arrival);
             lines.push(format!(
                 "{}: was the last to arrive. Nothing shows that any rank has failed.",
-                locate_all(&roll, &last)
+                locate_all(&roster, &last)
             ));
             lines.push("Raise startup_timeout.".into());
             return Ok(timeout(&last, &hosts, lines));
@@ -33,10 +33,10 @@ impl Member {
         if !silent.is_empty() {
             lines.push(format!(
                 "{}: checked in, then fell silent.",
-                locate_all(&roll, &silent)
+                locate_all(&roster, &silent)
             ));
         }
-        let stuck = blocked_steps(&roll, &connecting, &mut lines);
+        let stuck = blocked_steps(&roster, &connecting, &mut lines);
         let (culprits, advice) = match silent.is_empty() {
             false => (
                 silent,
@@ -52,9 +52,9 @@ impl Member {
         Ok(timeout(&culprits, &hosts, lines))
     }
 
-    pub fn death(&self, roll: &Roll, dead: &[Rank]) -> Failure {
+    pub fn death(&self, roster: &Roster, dead: &[Rank]) -> Failure {
         let lines = vec![
-            format!("{} died in {}.", locate_all(roll, dead), self.config.subject),
+            format!("{} died in {}.", locate_all(roster, dead), self.request.subject),
             "It checked in and then fell silent, and its host says that its ports are closed.".into(),
             "Look at its log and at the kernel's out-of-memory killer, then start every member again.".into(),
         ];
@@ -63,8 +63,8 @@ impl Member {
 }
 
 /// Says who is in which step, and returns the ranks whose step waits for no other.
-fn blocked_steps(roll: &Roll, connecting: &[Rank], lines: &mut Vec<String>) -> Vec<Rank> {
-    let positions = roll.positions();
+fn blocked_steps(roster: &Roster, connecting: &[Rank], lines: &mut Vec<String>) -> Vec<Rank> {
+    let positions = roster.positions();
     let unreached: HashSet<u64> = positions.values().flat_map(|p| p.ahead.clone()).collect();
     // The steps that hold the others up sort first.
     let mut steps: BTreeMap<(bool, Option<u64>), Vec<Rank>> = BTreeMap::new();
@@ -74,7 +74,7 @@ fn blocked_steps(roll: &Roll, connecting: &[Rank], lines: &mut Vec<String>) -> V
         steps.entry((waits, step)).or_default().push(rank);
     }
     for (&(waits, step), inside) in steps.iter().take(INSPECTED) {
-        let mut line = format!("{}: still connecting", locate_all(roll, inside));
+        let mut line = format!("{}: still connecting", locate_all(roster, inside));
         if let Some(position) = positions.get(&inside[0]) {
             line += &format!(", in {}", position.title);
         }

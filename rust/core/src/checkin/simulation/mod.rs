@@ -1,17 +1,20 @@
 //! Runs check-in machines as their driver would, against a store in memory, on a simulated clock.
 //!
-//! A process's number is its beacon's port. Where addresses are kept, it is also the first eight
+//! A process's number is its liveness port's port. Where addresses are kept, it is also the first eight
 //! bytes of each address that it publishes.
 
 mod store;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashSet};
+use std::ops::Range;
 use std::time::Duration;
 
 use super::{
-    Beacon, Config, Epoch, FailureKind, Machine, Outcome, Relay, Reply, Request, Server, Time,
+    Action, Epoch, Loss, Machine, Outcome, Port, Prepared, Refusal, Relay, Reply, Request, Route,
+    Time,
 };
+use crate::exchange::AddressSet;
 
 pub use store::{Store, Traffic};
 
@@ -26,6 +29,8 @@ pub enum Fault {
     /// The process stops with the store's answer in hand, and then goes on.
     Pause(Duration),
     Abort,
+    /// Its engine cannot be prepared.
+    NoInterface,
     /// The attempt to connect fails.
     BadLink,
     /// Connecting takes this long, in the first step.
@@ -34,36 +39,46 @@ pub enum Fault {
     FailsAfter(Duration, &'static str),
 }
 
+/// A time for which a store does not answer.
+#[derive(Debug, Clone)]
+pub struct Outage {
+    pub is_further: bool,
+    pub during: Range<Duration>,
+    /// Whether its process is stopped. Otherwise it is gone, and another with no keys follows it.
+    pub is_stopped: bool,
+}
+
 /// What one process did.
 #[derive(Debug, Clone, Default)]
 pub struct Trace {
     pub process: usize,
-    /// `None` if it crashed, or lost the store, first.
+    /// `None` if it crashed first.
     pub outcome: Option<Outcome>,
-    /// Whether it took the store, which never fails here, for lost.
+    /// Whether it took a store for lost because that was silent.
     pub lost_the_store: bool,
     pub epoch: Option<Epoch>,
-    pub servers: Vec<Server>,
     /// How long it ran.
     pub elapsed: Duration,
     /// The addresses that it was told to connect to, if `Simulation::keep_addresses`.
     pub connected_to: Vec<Vec<u8>>,
     pub logs: Vec<String>,
     pub traffic: Traffic,
-    /// What it asked of further stores, which are not simulated.
+    /// What it asked of further stores for its addresses, which is not simulated.
     pub relay: Relay,
 }
 
 /// What a process does at its next event.
 enum Next {
     Resume(Option<Reply>),
-    Send(Request),
+    Send(Action),
 }
 
 struct Process {
     machine: Machine,
-    /// What it goes on with if its quick check-in does not succeed.
-    full: Option<Config>,
+    prepared: Prepared,
+    /// Whether it has turned to a further store, and when it opened the store that it is on.
+    is_on_further_store: bool,
+    opened: Option<Duration>,
     start: Duration,
     suspended: Duration,
     /// Strikes when so many steps have been taken.
@@ -92,10 +107,13 @@ impl Process {
 
 pub struct Simulation<Latency> {
     pub store: Store,
+    /// Stands for all further stores.
+    pub further_store: Store,
+    pub outage: Option<Outage>,
     pub now: Duration,
     /// Whether traces hold the addresses connected to, and connecting waits for those peers.
     pub keep_addresses: bool,
-    /// Whether every beacon refuses connections, as behind a firewall.
+    /// Whether every liveness port refuses connections, as behind a firewall.
     pub firewall: bool,
     latency: Latency,
     processes: Vec<Option<Box<Process>>>,
@@ -110,6 +128,8 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
     pub fn new(latency: Latency) -> Self {
         Self {
             store: Store::default(),
+            further_store: Store::default(),
+            outage: None,
             now: Duration::ZERO,
             keep_addresses: false,
             firewall: false,
@@ -124,23 +144,40 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
     /// Starts a process after `delay`, and returns its number.
     pub fn spawn(
         &mut self,
-        mut config: Config,
+        request: Request,
+        delay: Duration,
+        fault: Option<(u64, Fault)>,
+    ) -> usize {
+        let set = request
+            .wanted
+            .first()
+            .map_or(AddressSet::Now, |each| each.0);
+        let prepared = Prepared {
+            addresses: vec![(set, self.processes.len().to_le_bytes().into())],
+            ..Prepared::default()
+        };
+        self.spawn_prepared(request, prepared, delay, fault)
+    }
+
+    pub fn spawn_prepared(
+        &mut self,
+        mut request: Request,
+        mut prepared: Prepared,
         delay: Duration,
         fault: Option<(u64, Fault)>,
     ) -> usize {
         let id = self.processes.len();
-        config.started = self.now + delay;
-        config.identity.beacon = u16::try_from(id).ok().map(|port| Beacon {
+        request.started = self.now + delay;
+        prepared.liveness_port = u16::try_from(id).ok().map(|port| Port {
             address: "10.0.0.1".into(),
             port,
         });
         let mut process = Box::new(Process {
-            start: config.started,
-            full: config.quick.map(|_| Config {
-                quick: None,
-                ..config.clone()
-            }),
-            machine: Machine::new(config),
+            start: request.started,
+            machine: Machine::new(request.into()),
+            prepared,
+            is_on_further_store: false,
+            opened: None,
             suspended: Duration::ZERO,
             fault,
             steps: 0,
@@ -170,10 +207,10 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
             let alive = self.step(&mut process);
             self.wake_waiters();
             if !alive {
+                let verdict = process.machine.verdict();
                 return Some(Trace {
-                    outcome: process.machine.outcome(),
-                    epoch: process.machine.epoch(),
-                    servers: process.machine.servers(),
+                    outcome: verdict.outcome,
+                    epoch: verdict.epoch,
                     elapsed: self.now - process.start,
                     ..process.trace
                 });
@@ -183,15 +220,15 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
         None
     }
 
-    /// Serves the pending request and takes the next. False if the process has ended.
+    /// Serves the pending action and takes the next. False if the process has ended.
     fn step(&mut self, process: &mut Process) -> bool {
-        if self.now > process.at(process.machine.store_is_lost_at()) {
-            process.trace.lost_the_store = true;
-            return false;
-        }
         let reply = match std::mem::replace(&mut process.next, Next::Resume(None)) {
             Next::Resume(reply) => reply,
-            Next::Send(request) => match self.serve(process, request) {
+            Next::Send(_) if self.now > process.at(process.machine.store_is_lost_at()) => {
+                process.trace.lost_the_store = true;
+                Some(self.lose(process, Loss::Silent))
+            }
+            Next::Send(action) => match self.reach(process, action) {
                 None => return true,
                 reply => reply,
             },
@@ -218,55 +255,94 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
             running: self.now - process.at(Duration::ZERO),
             suspended: process.suspended,
         };
-        let request = process.machine.resume(time, reply);
-        let Some(request) = request.expect("each reply fits its request") else {
+        let action = process.machine.resume(time, reply);
+        let Some(action) = action.expect("each reply fits its action") else {
             assert!(process.blocked.is_none(), "a connection was left blocked");
-            let not_quick = |o: Outcome| o.is_err_and(|f| f.kind == FailureKind::NotQuick);
-            if !process.machine.outcome().is_some_and(not_quick) {
-                return false;
-            }
-            let mut full = process.full.take().expect("it was quick");
-            full.signers = process.machine.signers();
-            process.machine = Machine::new(full);
-            if let Some((_, Fault::Abort)) = process
-                .fault
-                .take_if(|f| f.1 == Fault::Abort && f.0 < process.steps)
-            {
-                process.machine.abort("simulated failure".into());
-            }
-            self.schedule(process, self.now);
-            return true;
+            return false;
         };
-        let due = match &request {
-            Request::Sleep { until } => process.at(*until).max(self.now),
-            Request::Connect { .. } | Request::Probe { .. } | Request::Log { .. } => self.now,
-            _ => self.now + (self.latency)(),
+        let due = match &action {
+            Action::Sleep { until } => process.at(*until).max(self.now),
+            _ if is_for_the_store(&action) => self.now + (self.latency)(),
+            _ => self.now,
         };
-        process.next = Next::Send(request);
+        process.next = Next::Send(action);
         self.schedule(process, due);
         true
     }
 
-    /// `None` if the process has to wait.
-    fn serve(&mut self, process: &mut Process, request: Request) -> Option<Reply> {
-        let (until, reply) = match &request {
-            Request::Wait { key, until } => {
-                (*until, self.block(process, std::slice::from_ref(key)))
+    /// As `serve`, unless an outage is in the way.
+    fn reach(&mut self, process: &mut Process, action: Action) -> Option<Reply> {
+        if let Action::Use { further, .. } = action {
+            process
+                .opened
+                .take_if(|_| process.is_on_further_store != further.is_some());
+            process.is_on_further_store = further.is_some();
+        }
+        let opens = matches!(action, Action::Use { .. }) && process.opened.is_none();
+        let outage = self.outage.clone().filter(|outage| {
+            let applies = outage.is_further == process.is_on_further_store;
+            applies && self.now >= outage.during.start && (opens || is_for_the_store(&action))
+        });
+        let Some(Outage {
+            during, is_stopped, ..
+        }) = outage
+        else {
+            return self.serve(process, action);
+        };
+        if is_stopped && self.now < during.end {
+            let lost_at = process.at(process.machine.store_is_lost_at()) + Duration::from_nanos(1);
+            (process.parked, process.next) = (false, Next::Send(action));
+            self.schedule(process, lost_at.min(during.end));
+            return None;
+        }
+        if !is_stopped
+            && (self.now < during.end || process.opened.is_some_and(|at| at < during.start))
+        {
+            if self.now < during.end {
+                self.store_of(process).values.clear();
             }
-            Request::Fetch { keys, until } => {
+            return Some(match opens {
+                true => Reply::Refused(Refusal::Unreachable("connection refused".into())),
+                false => self.lose(process, Loss::Failed("connection reset".into())),
+            });
+        }
+        self.serve(process, action)
+    }
+
+    fn lose(&mut self, process: &mut Process, loss: Loss) -> Reply {
+        self.store_of(process).forget(process.trace.process);
+        (process.blocked, process.parked) = (None, false);
+        Reply::Lost(loss)
+    }
+
+    fn store_of(&mut self, process: &Process) -> &mut Store {
+        match process.is_on_further_store {
+            true => &mut self.further_store,
+            false => &mut self.store,
+        }
+    }
+
+    /// `None` if the process has to wait.
+    fn serve(&mut self, process: &mut Process, action: Action) -> Option<Reply> {
+        let (until, reply) = match &action {
+            Action::Wait { key, until } => (*until, self.block(process, std::slice::from_ref(key))),
+            Action::Fetch { keys, until } => {
                 let reply = self.block(process, keys);
                 if reply == Reply::Done {
-                    let addresses = self.store.read(keys, &mut process.trace.traffic);
+                    let addresses = self
+                        .store_of(process)
+                        .read(keys, &mut process.trace.traffic);
                     if self.keep_addresses {
                         process.fetched = addresses;
                     }
                 }
                 (*until, reply)
             }
-            Request::Connect {
+            Action::Connect {
                 addresses,
                 relay,
                 until,
+                ..
             } => {
                 if process.connecting.is_none() {
                     process.trace.relay = relay.clone();
@@ -276,21 +352,51 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
                 }
                 (*until, self.connect(process))
             }
-            Request::Probe { beacons } => {
-                let closed = |beacon: &Beacon| self.processes[usize::from(beacon.port)].is_none();
+            Action::Probe { ports } => {
+                let closed = |liveness_port: &Port| {
+                    self.processes[usize::from(liveness_port.port)].is_none()
+                };
                 return Some(Reply::Probed(
-                    beacons
+                    ports
                         .iter()
                         .map(|b| Some(!self.firewall && !closed(b)))
                         .collect(),
                 ));
             }
-            Request::Sleep { .. } => return Some(Reply::Done),
-            Request::Log { message } => {
+            Action::Use { .. } => {
+                process.opened.get_or_insert(self.now);
+                return Some(Reply::Done);
+            }
+            Action::Close => {
+                process.opened = None;
+                return Some(Reply::Done);
+            }
+            Action::Prepare { builds: true }
+                if matches!(process.fault, Some((_, Fault::NoInterface))) =>
+            {
+                return Some(failed(0, "no such interface"));
+            }
+            Action::Prepare { .. } => {
+                return Some(Reply::Prepared(process.prepared.clone().into()));
+            }
+            Action::Rebind { address } => {
+                let route = &mut process.prepared.route;
+                if let (Route::Loopback, Some(address)) = (&route, address) {
+                    *route = Route::Network(address.clone());
+                }
+                return Some(Reply::Found(*route != Route::Loopback));
+            }
+            Action::Sleep { .. } => return Some(Reply::Done),
+            Action::Log { message } => {
                 process.trace.logs.push(message.clone());
                 return Some(Reply::Done);
             }
-            _ => return Some(self.store.serve(request, &mut process.trace.traffic)),
+            _ => {
+                return Some(
+                    self.store_of(process)
+                        .serve(action, &mut process.trace.traffic),
+                );
+            }
         };
         process.parked = false;
         let wake = match reply {
@@ -301,7 +407,7 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
         if wake <= self.now {
             return Some(reply);
         }
-        (process.parked, process.next) = (reply == Reply::Late, Next::Send(request));
+        (process.parked, process.next) = (reply == Reply::Late, Next::Send(action));
         self.schedule(process, wake);
         None
     }
@@ -310,9 +416,11 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
         let id = process.trace.process;
         match &process.blocked {
             Some(blocked) => assert_eq!(blocked, keys, "one connection cannot wait twice"),
-            None => self.store.block(id, keys, &mut process.trace.traffic),
+            None => self
+                .store_of(process)
+                .block(id, keys, &mut process.trace.traffic),
         }
-        process.blocked = self.store.blocks(id).then(|| keys.to_vec());
+        process.blocked = self.store_of(process).blocks(id).then(|| keys.to_vec());
         match process.blocked {
             Some(_) => Reply::Late,
             None => Reply::Done,
@@ -337,7 +445,9 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
             Some((_, Fault::FailsAfter(_, reason))) => return failed(0, reason),
             _ => self.dialled.insert(id),
         };
-        let mut reply = Reply::Done;
+        let mut reply = Reply::Connected {
+            spent_keys: Vec::new(),
+        };
         for address in &process.trace.connected_to {
             let peer = address
                 .first_chunk()
@@ -355,6 +465,7 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
     }
 
     fn wake_waiters(&mut self) {
+        self.store.woken.append(&mut self.further_store.woken);
         for id in std::mem::take(&mut self.store.woken) {
             if let Some(mut process) = self.processes[id].take_if(|process| process.parked) {
                 let due = self.now + (self.latency)();
@@ -370,6 +481,22 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
         self.events
             .push(Reverse((time, process.event, process.trace.process)));
     }
+}
+
+fn is_for_the_store(action: &Action) -> bool {
+    use Action::{Add, Append, Delete, Exists, Fetch, Peek, Set, SetOnce, Wait};
+    matches!(
+        action,
+        Exists { .. }
+            | Peek { .. }
+            | Set { .. }
+            | Append { .. }
+            | SetOnce { .. }
+            | Add { .. }
+            | Delete { .. }
+            | Wait { .. }
+            | Fetch { .. }
+    )
 }
 
 fn failed(step: usize, reason: &str) -> Reply {

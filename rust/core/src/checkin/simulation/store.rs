@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::checkin::{Reply, Request};
+use crate::checkin::{Action, Reply};
 
 /// As a `TCPStore` would count it.
 #[derive(Debug, Clone, Copy, Default)]
@@ -35,30 +35,30 @@ pub struct Store {
 
 impl Store {
     /// Serves a request that does not block.
-    pub(super) fn serve(&mut self, request: Request, traffic: &mut Traffic) -> Reply {
+    pub(super) fn serve(&mut self, request: Action, traffic: &mut Traffic) -> Reply {
         match request {
-            Request::Exists { key } => {
+            Action::Exists { key } => {
                 traffic.add(1, 1, key.len() + 1);
                 Reply::Found(self.values.contains_key(&key))
             }
-            Request::Peek { key } => {
+            Action::Peek { key } => {
                 // Even if it is absent.
                 self.wake(&key);
                 let value = self.values.get(&key).cloned();
                 traffic.add(1, 1, key.len() + value.as_ref().map_or(0, Vec::len));
                 Reply::Value(value)
             }
-            Request::Set { key, value } => {
+            Action::Set { key, value } => {
                 traffic.add(1, 0, key.len() + value.len());
                 *self.entry(key) = value;
                 Reply::Done
             }
-            Request::Append { key, value } => {
+            Action::Append { key, value } => {
                 traffic.add(1, 0, key.len() + value.len());
                 self.entry(key).extend(value);
                 Reply::Done
             }
-            Request::SetOnce { key, value } => {
+            Action::SetOnce { key, value } => {
                 traffic.add(1, 1, key.len() + 2 * value.len());
                 let held = self.entry(key);
                 if held.is_empty() {
@@ -66,14 +66,14 @@ impl Store {
                 }
                 Reply::Value(Some(held.clone()))
             }
-            Request::Add { key, amount } => {
+            Action::Add { key, amount } => {
                 traffic.add(1, 1, key.len() + 16);
                 let held = self.entry(key);
                 let sum = held.first_chunk().map_or(0, |&b| i64::from_le_bytes(b)) + amount;
                 *held = sum.to_le_bytes().into();
                 Reply::Sum(sum)
             }
-            Request::Delete { key } => {
+            Action::Delete { key } => {
                 traffic.add(1, 1, key.len() + 8);
                 self.values.remove(&key);
                 Reply::Done
@@ -88,6 +88,13 @@ impl Store {
         for key in keys.iter().filter(|key| !self.values.contains_key(*key)) {
             self.waiters.entry(key.clone()).or_default().push(process);
             *self.lacking.entry(process).or_default() += 1;
+        }
+    }
+
+    pub(super) fn forget(&mut self, process: usize) {
+        self.lacking.remove(&process);
+        for waiters in self.waiters.values_mut() {
+            waiters.retain(|&waiter| waiter != process);
         }
     }
 

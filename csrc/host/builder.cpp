@@ -1,0 +1,103 @@
+#include "host/builder.h"
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "gloo/lean_gloo.h"
+#include "store/id_store.h"
+
+namespace rankgroups {
+namespace {
+
+StorePtr under(const std::string& prefix, const StorePtr& store) {
+  return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
+}
+
+}  // namespace
+
+std::shared_ptr<Batch> Builder::swap_batch(std::shared_ptr<Batch> batch) {
+  std::lock_guard lock(mutex_);
+  TORCH_CHECK(!batch || !is_cancelled_, "the call was cancelled");
+  return std::exchange(batch_, std::move(batch));
+}
+
+std::array<std::string, 2> Builder::prepare(const std::string& address) {
+  swap_batch(nullptr);
+  std::vector<GlooSpec> specs;
+  for (const auto& spec : specs_) {
+    if (spec.served.has(BackendType::GLOO)) {
+      specs.push_back(spec);
+    }
+  }
+  const auto batch = std::make_shared<Batch>(std::move(specs), gloo_, address);
+  swap_batch(batch);
+  return {batch->addresses(false), batch->addresses(true)};
+}
+
+std::vector<std::string> Builder::connect(const Rendezvous& rendezvous, Progress& progress) {
+  std::unique_lock lock(mutex_);
+  const auto batch = batch_;
+  lock.unlock();
+  TORCH_CHECK(batch, "the call was cancelled");
+  if (current_device_) {
+    c10::impl::getDeviceGuardImpl(current_device_->type())->setDevice(*current_device_);
+  }
+  auto backends = batch->connect(rendezvous.addresses, rendezvous.remote);
+  auto gloo = std::make_move_iterator(backends.begin());
+  std::vector<GroupPtr> groups;
+  // One at a time, in the order that all ranks share: NCCL's initialisation blocks.
+  for (const auto& spec : specs_) {
+    TORCH_CHECK(!is_cancelled_, "the call was cancelled");
+    ++progress.step;
+    auto own = spec.served.has(BackendType::GLOO) ? *gloo++ : BackendPtr();
+    groups.push_back(build(spec, std::move(own), rendezvous, progress));
+  }
+  swap_batch(nullptr);
+  if (std::lock_guard guard(mutex_); !is_cancelled_) {
+    groups_ = std::move(groups);
+  }
+  return batch->stray_keys();
+}
+
+GroupPtr Builder::build(const GroupSpec& spec, BackendPtr gloo, const Rendezvous& rendezvous,
+                        Progress& progress) const {
+  const auto prefix = c10::str(rendezvous.prefix, "/", spec.name, "/");
+  const auto store = under(prefix, rendezvous.home);
+  if (gloo) {
+    static_cast<LeanGloo&>(*gloo).set_store(store);
+  }
+  StorePtr ids;
+  if (spec.nccl) {
+    const auto roll_call = spec.nccl->roll_call;
+    const auto met_in = roll_call ? StorePtr() : rendezvous.ids.at(progress.step);
+    ids = id_store(store, spec.index, spec.nccl->patience, [=](const std::string& pair) {
+      return under(prefix + "ids/", roll_call ? roll_call(pair) : met_in);
+    });
+  }
+  return assemble(spec, store, std::move(gloo), ids, progress.needs_its_thread);
+}
+
+std::vector<GroupPtr> Builder::take_groups() {
+  std::lock_guard lock(mutex_);
+  return std::exchange(groups_, {});
+}
+
+void Builder::cancel() {
+  is_cancelled_ = true;
+  if (const auto batch = swap_batch(nullptr)) {
+    batch->cancel();
+  }
+  take_groups();
+}
+
+GroupPtr build_unchecked(const GroupSpec& spec, const StorePtr& store,
+                         const std::vector<std::string>& interfaces, Millis patience,
+                         std::atomic<bool>& needs_its_thread) {
+  BackendPtr gloo;
+  if (spec.served.has(BackendType::GLOO)) {
+    gloo = gloo_without_exchange(store, spec.index, static_cast<int>(spec.ranks.size()), interfaces,
+                                 spec.on_demand, patience, spec.timeout);
+  }
+  return assemble(spec, store, std::move(gloo), under("cuda/", store), needs_its_thread);
+}
+
+}  // namespace rankgroups

@@ -1,0 +1,10 @@
+// This module's side of driver.h.
+#pragma once
+
+#include "driver.h"
+
+namespace rankgroups {
+
+const Functions& driver_functions();
+
+}  // namespace rankgroups

@@ -1,1 +1,0 @@
-"""Runs the check-in that the Rust core decides."""

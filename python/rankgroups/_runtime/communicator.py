@@ -1,0 +1,103 @@
+"""The process groups that a request comes to."""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+
+from rankgroups import _core
+from rankgroups._runtime.request import Override, Request
+from rankgroups._runtime.world import WORLD_NAME
+from rankgroups._torch import features
+
+#: Something that blocks until all its members have entered it: a name that they share, what it
+#: is, the label and members of the group that it is for, and whether it exchanges NCCL's ids.
+Step = tuple[str, str, tuple[str | None, int | Sequence[int]] | None, bool]
+
+_AS_USUAL = Override()
+_GLOO = frozenset({"gloo"})
+
+
+class Communicator(NamedTuple):
+    """One process group to build."""
+
+    name: str
+    description: str
+    ranks: Sequence[int]
+    #: In torch's notation: "gloo", "nccl" or "cpu:gloo,cuda:nccl"; and the libraries in that.
+    backend: str
+    libraries: frozenset[str]
+    timeout: timedelta
+    #: The device that it is bound to, and connects on at once.
+    device: torch.device | None = None
+    options: object = None
+    #: Whether its NCCL communicator is asked to wait for its first use.
+    lazy: bool = False
+
+    @property
+    def label(self) -> str | None:
+        return None if self.description == "undefined" else self.description
+
+    @property
+    def members(self) -> int | Sequence[int]:
+        """As the Rust core takes them: a world by its size alone."""
+        return len(self.ranks) if self.name == WORLD_NAME else self.ranks
+
+    @property
+    def title(self) -> str:
+        return _core.group_title(self.label, self.ranks)
+
+    def step(self, exchanges_ids: bool = False) -> Step:
+        what = "the NCCL init" if "nccl" in self.libraries else "the set-up"
+        return self.name, what, (self.label, self.members), exchanges_ids
+
+
+def of_world(request: Request) -> Communicator:
+    name, ranks = request.name, range(request.world.size)
+    description = "default_pg" if name == WORLD_NAME else name
+    return _device_group(request, name, description, ranks, _AS_USUAL, "world", "world")
+
+
+def of_group(request: Request, group: _core.PlannedGroup) -> list[Communicator]:
+    """The device group, then its twin if it has one."""
+    name, label, ranks = group.name, group.label, group.ranks
+    description = label or request.description
+    if group.host_only:
+        return [_host_group(request, name, description, ranks)]
+    override = request.overrides.get(label, _AS_USUAL) if request.overrides else _AS_USUAL
+    first = _device_group(request, name, description, ranks, override, description, label, ranks)
+    if request.mixed:
+        return [first]
+    return [first, _host_group(request, group.twin or "", f"{description}:cpu", ranks)]
+
+
+def _host_group(
+    request: Request, name: str, description: str, ranks: Sequence[int]
+) -> Communicator:
+    return Communicator(name, description, ranks, "gloo", _GLOO, request.timeout_for("gloo"))
+
+
+def _device_group(
+    request: Request,
+    name: str,
+    description: str,
+    ranks: Sequence[int],
+    override: Override,
+    lazy_label: str,
+    *option_keys: object,
+) -> Communicator:
+    backend, lazy, options = override.backend or request.backend, request.lazy, request.pg_options
+    if options is not None and isinstance(options, Mapping):
+        options = next((options[key] for key in reversed(option_keys) if key in options), None)
+    return Communicator(
+        name,
+        description,
+        ranks,
+        backend,
+        features.libraries(backend),
+        override.timeout or request.timeout_for(backend),
+        request.device if request.bound else None,
+        options,
+        lazy if isinstance(lazy, bool) else lazy_label in lazy,
+    )

@@ -1,0 +1,153 @@
+"""Finding, compiling and refusing the C++ module. scripts/check_installs.py compiles for real."""
+
+import os
+import signal
+import sys
+import time
+import warnings
+
+import harness
+import pytest
+from checks import all_are, check_groups, raised
+
+import rankgroups as rg
+from rankgroups._build import cache, loader, recipe
+
+# Another flag makes another fingerprint, for which nothing has been compiled.
+UNSEEN = {"RANKGROUPS_CXXFLAGS": "-DUNSEEN"}
+
+COMPILER = """#!/bin/sh
+echo run >> {folder}/runs
+while [ -e {folder}/hold ]; do sleep 0.05; done
+if [ -e {folder}/broken ]; then echo "all.cpp:1: error: out of luck" >&2; exit 1; fi
+while [ "$1" != -o ]; do shift; done
+cp {module} "$2"
+"""
+
+
+@pytest.fixture
+def env(tmp_path):
+    """A compiler that counts its runs, and hands out a copy of the real module."""
+    compiler = tmp_path / "compiler"
+    compiler.write_text(COMPILER.format(folder=tmp_path, module=rg.load_native().path))
+    compiler.chmod(0o755)
+    return {**UNSEEN, "CXX": str(compiler), "RANKGROUPS_CACHE_DIR": str(tmp_path / "cache")}
+
+
+def obtain(_rank):
+    return cache.obtain(loader.recipe_for("host"))
+
+
+def await_a_run(folder):
+    while not (folder / "runs").exists():
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_racing_ranks_compile_once(job, env, tmp_path, broken):
+    def main(rank):
+        harness.gather_ranks()
+        try:
+            return obtain(rank).name
+        except recipe.BuildError as error:
+            return str(error)
+
+    for name in ["hold", *["broken"] * broken]:
+        (tmp_path / name).touch()
+    ranks = [job.start(main, rank, 8, **env) for rank in range(8)]
+    await_a_run(tmp_path)
+    time.sleep(1)
+    (tmp_path / "hold").unlink()
+    (outcome,) = set(harness.results(ranks))
+    assert outcome.endswith("out of luck" if broken else ".so")
+    assert (tmp_path / "runs").read_text() == "run\n"
+
+
+def test_a_killed_compile_leaves_no_lock_and_no_module(job, env, tmp_path):
+    (tmp_path / "hold").touch()
+    process = harness.spawn([sys.executable, "-m", "rankgroups", "build", "--no-nccl"], **env)
+    await_a_run(tmp_path)
+    os.killpg(process.pid, signal.SIGKILL)
+    harness.finish(process)
+    assert not list((tmp_path / "cache").glob("*.so"))
+    (tmp_path / "hold").unlink()
+    (path,) = job.run(1, obtain, **env)
+    assert sorted((tmp_path / "cache").iterdir()) == [path.with_suffix(".lock"), path]
+
+
+def test_an_unwritable_home_falls_back_to_a_private_folder(job, env, tmp_path):
+    def main(rank):
+        import tempfile
+
+        tempfile.tempdir = str(tmp_path)
+        return obtain(rank)
+
+    env.update(RANKGROUPS_CACHE_DIR="", XDG_CACHE_HOME="/proc/no-home")
+    (path,) = job.run(1, main, **env)
+    assert path.parent == tmp_path / f"rankgroups-{os.getuid()}"
+    assert path.parent.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("mode", [0o777, 0o770])
+def test_a_default_folder_that_others_can_write_to_is_never_loaded(job, env, tmp_path, mode):
+    def main(rank):
+        import tempfile
+
+        tempfile.tempdir = str(tmp_path)
+        first = obtain(rank)
+        first.parent.chmod(mode)
+        return first, obtain(rank)
+
+    env.update(RANKGROUPS_CACHE_DIR="", XDG_CACHE_HOME=str(tmp_path / "home"))
+    ((first, second),) = job.run(1, main, **env)
+    assert first.parent == tmp_path / "home/rankgroups"
+    assert second.parent == tmp_path / f"rankgroups-{os.getuid()}"
+
+
+@pytest.mark.parametrize(
+    ("change", "cure"),
+    [({"CXX": "no-such-c++"}, "install g++"), ({"RANKGROUPS_NO_COMPILE": "1"}, "rankgroups build")],
+)
+def test_without_a_module_auto_warns_once_and_native_raises(job, env, change, cure):
+    def main(rank):
+        loader._load.cache_clear()
+        all_are([raised(rg.init_dist, [], engine="native")], rg.NativeUnavailable, cure)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(2):
+                groups = rg.init_dist([(0,)])
+        assert [cure in str(warning.message) for warning in caught] == [True]
+        assert groups.engine == "torch"
+        assert cure in groups.report.fallbacks[0]
+        check_groups(groups)
+
+    job.run(1, main, **{**env, **change})
+
+
+def test_a_class_of_another_size_is_refused(tmp_path, monkeypatch):
+    """The guard's header alone, over a class that torch has bound at another size."""
+    (folder := tmp_path / "csrc/probe").mkdir(parents=True)
+    (folder / "module.cpp").write_text("""
+        #include <pybind11/pybind11.h>
+        #include <c10/util/StringUtil.h>
+        #include <c10/util/Type.h>
+        #include "size_guard.h"
+        namespace c10d { struct Store { char other[3]; }; }
+        PYBIND11_MODULE(_probe, module) { rankgroups::require_same_sizes<c10d::Store>(); }
+    """)
+    guard = (harness.ROOT / "csrc/size_guard.h").read_text()
+    (folder / "size_guard.h").write_text(guard)
+    (folder / "torch_compat.h").write_text("namespace rankgroups { namespace py = pybind11; }")
+    build = recipe.Recipe(
+        recipe.Torch.installed(),
+        folder.parent,
+        ("probe",),
+        (),
+        loader.recipe_for("host").includes,
+        (),
+    )
+    monkeypatch.setenv("RANKGROUPS_CXXFLAGS", "-O0")
+    build.compile(tmp_path / "_probe.so")
+    result = harness.command("-c", "import torch.distributed, _probe", PYTHONPATH=str(tmp_path))
+    assert "ImportError: c10d::Store has" in result.stderr
+    assert "but 3 by the headers used" in result.stderr
