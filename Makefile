@@ -4,7 +4,7 @@ VENV ?= .venv
 # Which torch a new $(VENV) gets, as a pip requirement.
 TORCH ?= torch
 # How many Python tests run at once. They mostly wait for deadlines.
-JOBS ?= 2
+JOBS ?= 5
 TORCH_VERSIONS ?= 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
 
 # torch's older NCCL class is tested here, and the newer one in $(VENV).
@@ -15,35 +15,45 @@ NCCL_LIBRARY := build/nccl/lib/libnccl.so.2
 
 BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
-SOURCES := pyproject.toml CMakeLists.txt Cargo.toml Cargo.lock \
-	$(shell find csrc python rust -type f -not -path '*/__pycache__/*')
+NATIVE_SOURCES := pyproject.toml CMakeLists.txt Cargo.toml Cargo.lock python/rankgroups.pth \
+	python/_rankgroups_hook.py $(shell find csrc rust -type f -not -path '*/tests/*')
+SOURCES := $(NATIVE_SOURCES) $(shell find python -type f -not -path '*/__pycache__/*')
+# `make check` replaces this with an editable install, in which only native code is rebuilt.
+INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-rust test-python test-gpu test-nccl test-rocm test-placement nccl-tests \
+.PHONY: demo check quick-tests test test-rust test-python test-gpu test-nccl test-rocm test-placement nccl-tests \
 	rocm-build test-torches test-installs test-megatron test-sglang \
 	test-frameworks test-conformance test-asan test-tsan offline-bundle test-bundle soak lint format
 
-demo: $(VENV)/.installed
+demo: $(INSTALLED)
 	$(BIN)/rankgroups demo --engine native
+
+check:
+	$(MAKE) --jobs 2 --output-sync lint test-rust quick-tests INSTALLED=$(VENV)/.editable
+
+quick-tests: $(INSTALLED)
+	$(BIN)/pytest --quiet tests/unit tests/ranks/test_entry_points.py
 
 test: test-rust test-python
 
 test-rust:
 	cargo test --locked
 
-test-python: $(VENV)/.installed
+test-python: $(INSTALLED)
 	$(BIN)/pytest --numprocesses $(JOBS)
 
 # The NCCL tests on real GPUs; one is enough.
-test-gpu: $(VENV)/.installed
-	RANKGROUPS_TEST_GPU=1 $(BIN)/pytest $(addprefix tests/test_,nccl.py nccl_routing.py nccl_lazy.py between_jobs.py)
+test-gpu: $(INSTALLED)
+	RANKGROUPS_TEST_GPU=1 $(BIN)/pytest tests/ranks/test_between_jobs.py \
+		$(addprefix tests/nccl/test_,nccl.py nccl_routing.py nccl_lazy.py)
 
 # The NCCL tests with NCCL's own library connecting the ranks, under both of torch's classes.
 test-nccl: nccl-tests
 	$(MAKE) nccl-tests $(OLDEST)
 
-nccl-tests: $(NCCL_LIBRARY) $(VENV)/.installed
+nccl-tests: $(NCCL_LIBRARY) $(INSTALLED)
 	RANKGROUPS_TEST_NCCL=$(abspath $(NCCL_LIBRARY)) $(BIN)/pytest --numprocesses $(JOBS) -m nccl \
-		--ignore tests/test_bench_store.py
+		--ignore tests/tools/test_bench_store.py
 
 $(NCCL_LIBRARY):
 	@command -v micromamba >/dev/null || { \
@@ -57,12 +67,12 @@ $(NCCL_LIBRARY):
 test-rocm: rocm-build
 	$(MAKE) rocm-build $(OLDEST)
 
-rocm-build: $(VENV)/.installed
+rocm-build: $(INSTALLED)
 	$(BIN)/python scripts/compile_for_rocm.py
 
 # Every combination of launcher, device and entry point; `make test` has every pair.
-test-placement: $(VENV)/.installed
-	RANKGROUPS_TEST_PLACEMENTS=all $(BIN)/pytest --numprocesses $(JOBS) tests/test_placement.py
+test-placement: $(INSTALLED)
+	RANKGROUPS_TEST_PLACEMENTS=all $(BIN)/pytest --numprocesses $(JOBS) tests/nccl/test_placement.py
 
 # The Python tests on every minor release of torch, each in a new environment.
 test-torches:
@@ -81,7 +91,7 @@ test-frameworks: $(patsubst %,.venv-%/.routed,frameworks $(FRAMEWORK_VENVS))
 	.venv-frameworks/bin/python scripts/frameworks/check.py $(FRAMEWORKS)
 
 # connect_group against SGLang's own function, with only the packages that importing it takes.
-test-sglang: $(VENV)/.installed
+test-sglang: $(INSTALLED)
 	$(BIN)/pip install --quiet --upgrade --target $(VENV)/sglang --no-deps sglang==1.0.1
 	$(BIN)/pip install --quiet --upgrade --target $(VENV)/sglang \
 		aiohttp meteorjson msgspec psutil pybase64 pyzmq requests
@@ -102,7 +112,7 @@ test-megatron:
 	touch $@
 
 # torch's own distributed tests, on stock groups and on ours.
-test-conformance: $(VENV)/.installed
+test-conformance: $(INSTALLED)
 	$(BIN)/pip install --quiet expecttest
 	$(BIN)/python scripts/check_conformance.py --ranks 4
 	$(BIN)/python scripts/check_conformance.py --ranks 6
@@ -116,13 +126,14 @@ TSAN = $(call sanitized,thread,libtsan.so) \
 	TSAN_OPTIONS='halt_on_error=1 ignore_noninstrumented_modules=1 die_after_fork=0 report_thread_leaks=0'
 SHORT_SOAK := scripts/soak.py --count 100 --faults 0.7
 
-test-asan: $(VENV)/.installed
+test-asan: $(INSTALLED)
 	$(ASAN) $(BIN)/pytest --numprocesses $(JOBS) \
-		$(addprefix tests/test_,failures.py on_demand.py parity.py new_group.py ordinary.py pauses.py workers.py)
+		$(addprefix tests/faults/test_,failures.py interpreter.py pauses.py) \
+		$(addprefix tests/ranks/test_,on_demand.py parity.py new_group.py ordinary.py workers.py)
 	$(ASAN) $(BIN)/python $(SHORT_SOAK)
 
-test-tsan: $(VENV)/.installed
-	$(TSAN) $(BIN)/pytest --numprocesses $(JOBS) tests/test_on_demand.py
+test-tsan: $(INSTALLED)
+	$(TSAN) $(BIN)/pytest --numprocesses $(JOBS) tests/ranks/test_on_demand.py
 	$(TSAN) $(BIN)/python $(SHORT_SOAK)
 
 # For a machine that has torch, pytest and a C++ compiler, but no network and no cargo.
@@ -137,10 +148,10 @@ test-bundle: offline-bundle
 	cd build/bundle && unshare --map-root-user --net sh -c \
 		'ip link set lo up && bin/python rankgroups-offline/run.py --stand-in'
 
-soak: $(VENV)/.installed
+soak: $(INSTALLED)
 	$(BIN)/python scripts/soak.py
 
-lint: $(VENV)/.installed
+lint: $(INSTALLED) $(VENV)/.no-warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -148,9 +159,12 @@ lint: $(VENV)/.installed
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
-	$(BIN)/python scripts/compile_strictly.py
 
-format: $(VENV)/.installed
+$(VENV)/.no-warnings: $(filter csrc/%,$(CXX_SOURCES)) | $(INSTALLED)
+	$(BIN)/python scripts/compile_strictly.py
+	touch $@
+
+format: $(INSTALLED)
 	$(BIN)/ruff check --fix --select I
 	$(BIN)/ruff format
 	cargo fmt --all
@@ -163,5 +177,11 @@ $(VENV)/.torch:
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.torch $(SOURCES)
+	rm -f $(VENV)/.editable
 	$(BIN)/pip install --quiet '.[test,lint]'
+	touch $@
+
+$(VENV)/.editable: $(VENV)/.torch $(NATIVE_SOURCES)
+	rm -f $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable '.[test,lint]'
 	touch $@

@@ -5,7 +5,7 @@ message is lost, and that nothing grows.
 """
 
 import argparse
-import contextlib
+import functools
 import gc
 import os
 import random
@@ -14,7 +14,6 @@ import sys
 import time
 from collections import Counter
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -142,46 +141,31 @@ class Rank:
         return {kind: count - self._at_birth[kind] for kind, count in held().items()}
 
 
-class Job:
+class Job(launch.Processes):
     def __init__(self, world_size: int, port: int) -> None:
+        super().__init__()
         self.size, self.port = world_size, port
-        self.ranks: dict[int, tuple[BaseProcess, Connection]] = {}
 
-    def start(self, rank: int) -> None:
-        def serve(pipe: Connection) -> None:
-            torch.set_num_threads(1)
+    def start_missing_ranks(self) -> None:
+        def serve(rank: int, pipe: Connection) -> None:
             own = Rank(rank, self.size, self.port)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             while True:
                 method, *arguments = pipe.recv()
                 pipe.send(getattr(own, method)(*arguments))
 
-        self.ranks[rank] = launch.fork(serve)
+        for rank in range(self.size):
+            if rank not in self:
+                self.start(rank, functools.partial(serve, rank))
 
-    def end(self, rank: int) -> None:
-        launch.end([self.ranks.pop(rank)])
-
-    def signal(self, rank: int, number: int) -> None:
-        os.kill(self.ranks[rank][0].pid or 0, number)
-
-    def tell(self, *order: object) -> None:
-        for _, pipe in self.ranks.values():
-            pipe.send(order)
+    def order(self, *order: object) -> None:
+        self.tell(order)
 
     def outcomes(self) -> dict[int, Any]:
-        found, deadline = {}, time.monotonic() + ROUND_SECONDS
-        for rank, (process, pipe) in self.ranks.items():
-            if not pipe.poll(max(deadline - time.monotonic(), 0)):
-                raise RuntimeError(f"rank {rank} hangs")
-            try:
-                found[rank] = pipe.recv()
-            except EOFError:
-                process.join()
-                raise RuntimeError(f"rank {rank} ended with status {process.exitcode}") from None
-        return found
+        return dict(self.answers(ROUND_SECONDS))
 
     def ask(self, *order: object) -> dict[int, Any]:
-        self.tell(*order)
+        self.order(*order)
         return self.outcomes()
 
 
@@ -192,14 +176,14 @@ def play_first_uses(job: Job, seed: int, share: float) -> str:
     fault, victim = rng.choice(faults) if rng.random() < share else None, rng.randrange(job.size)
     may_fail = fault not in (None, "short pause")
     job.ask("renew", SHORT_SECONDS if may_fail else 30)
-    job.tell("use_first", seed, victim if fault == "absence" else None)
+    job.order("use_first", seed, victim if fault == "absence" else None)
     time.sleep(rng.uniform(0, 0.015))
     if fault == "kill":
         job.end(victim)
     elif fault in ("short pause", "long pause"):
-        job.signal(victim, signal.SIGSTOP)
+        job.send_signal(victim, signal.SIGSTOP)
         time.sleep(rng.uniform(0.5, 2) * SHORT_SECONDS)
-        job.signal(victim, signal.SIGCONT)
+        job.send_signal(victim, signal.SIGCONT)
     failures = {rank: text for rank, text in job.outcomes().items() if text != "delivered"}
     if failures and not may_fail:
         raise RuntimeError(f"after {fault} of rank {victim}, first uses were lost: {failures}")
@@ -213,18 +197,18 @@ def play_round(job: Job, seed: int, share: float) -> list[str]:
         rng.choice(["short pause"] * 6 + ["long pause", "kill"]) if rng.random() < share else None
     )
     victim = rng.randrange(job.size)
-    job.tell("start_up", seed, STARTUP_SECONDS if fault in ("long pause", "kill") else 30)
+    job.order("start_up", seed, STARTUP_SECONDS if fault in ("long pause", "kill") else 30)
     time.sleep(rng.uniform(0.005, 0.04) if fault else 0)
     if fault == "kill":
         job.end(victim)
     elif fault:
-        job.signal(victim, signal.SIGSTOP)
+        job.send_signal(victim, signal.SIGSTOP)
         time.sleep(
             rng.uniform(0, 0.3)
             if fault == "short pause"
             else STARTUP_SECONDS + rng.uniform(-1.5, 2.5)
         )
-        job.signal(victim, signal.SIGCONT)
+        job.send_signal(victim, signal.SIGCONT)
     outcomes = job.outcomes()
     errors = [outcome for outcome in outcomes.values() if outcome != "committed"]
     if errors and (len(errors) < len(outcomes) or fault in (None, "short pause")):
@@ -240,10 +224,8 @@ def play_round(job: Job, seed: int, share: float) -> list[str]:
     job.ask("end")
     # As the errors ask: a rank that may hold a stuck thread is started again.
     stuck = [rank for rank, outcome in outcomes.items() if not getattr(outcome, "retryable", True)]
-    for rank in stuck:
-        job.end(rank)
-    for rank in {*range(job.size)} - {*job.ranks}:
-        job.start(rank)
+    job.end(*stuck)
+    job.start_missing_ranks()
     return endings
 
 
@@ -286,11 +268,8 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.update(RES_OPTIONS="attempts:0", TORCH_CPP_LOG_LEVEL="ERROR")
     rg.load_native()
-    with launch.local_store() as port, contextlib.ExitStack() as stack:
-        job = Job(options.ranks, port)
-        stack.callback(lambda: launch.end(list(job.ranks.values())))
-        for rank in range(options.ranks):
-            job.start(rank)
+    with launch.local_store() as port, Job(options.ranks, port) as job:
+        job.start_missing_ranks()
         soak(job, options)
 
 

@@ -1,4 +1,6 @@
+import fcntl
 import os
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,7 @@ pytest.register_assert_rewrite("harness", "checks", "hosts")
 
 import gpu  # noqa: E402
 import harness  # noqa: E402
+import programs  # noqa: E402
 import torch  # noqa: E402
 from hosts import hosts  # noqa: E402, F401
 
@@ -45,7 +48,18 @@ def stand_in(tmp_path_factory):
         pytest.skip("torch has no GPU support")
     # Compiles if need be. It raises, so no test passes on the fallback by accident.
     loader.load_nccl()
-    return None if gpu.REAL else gpu.build_stand_in(tmp_path_factory.mktemp("standin"))
+    if gpu.REAL:
+        return None
+    own = tmp_path_factory.getbasetemp()
+    # pytest-xdist's workers share the folder above theirs, and one of them compiles.
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "standin"
+    folder.mkdir(exist_ok=True)
+    with (folder / "built").open("a+") as built:
+        fcntl.flock(built, fcntl.LOCK_EX)
+        built.seek(0)
+        if not (library := built.read()):
+            built.write(library := str(gpu.build_stand_in(folder)))
+    return Path(library)
 
 
 @pytest.fixture
@@ -67,9 +81,11 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="session")
 def nccl_class(request, stand_in):
-    """The variable that chooses one of this torch's classes. Each has a module of its own."""
+    """The variable, if any, that chooses one of this torch's classes. Each has its own module."""
     env = {"TORCH_DIST_USE_NCCL2": request.param}
+    if features.uses_nccl2() == (request.param == "1"):
+        return {}
     # Compiles if need be, outside the ranks' deadline.
-    result = harness.command("-m", "rankgroups", "build", "--nccl", timeout=400, **env)
+    result = programs.run("-m", "rankgroups", "build", "--nccl", timeout=400, **env)
     assert result.returncode == 0, result.stderr
     return env

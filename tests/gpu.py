@@ -1,25 +1,24 @@
 """Runs ranks on torch's real NCCL backend: over the stand-in, or on real GPUs."""
 
 import os
-import pickle
 import re
 import subprocess
-import sys
 from pathlib import Path
 
-import cloudpickle
 import harness
-import pytest
 import torch
 
 from rankgroups._build import loader, recipe
 from rankgroups._tools import launch
+from rankgroups._torch import features
 
 REAL = os.environ.get("RANKGROUPS_TEST_GPU") == "1"
 #: The path of NCCL's own library, if that is to connect the stand-in's ranks.
 REAL_NCCL = os.environ.get("RANKGROUPS_TEST_NCCL")
 
 _TESTS = harness.ROOT / "tests"
+# These must be there before torch is imported.
+_READ_EARLY = ("LD_PRELOAD", "TORCH_DIST_USE_NCCL2")
 
 
 def build_stand_in(folder):
@@ -54,8 +53,6 @@ def environment(folder, stand_in):
 
 
 class GpuJob:
-    """A preload must be there before torch is imported, so each run has a launcher of its own."""
-
     def __init__(self, folder, stand_in):
         self._folder, self.env = folder, environment(folder, stand_in)
 
@@ -72,12 +69,13 @@ class GpuJob:
 
     def launch(self, function, timeout=280, **env):
         """Calls a function that may call ``run_ranks`` any number of times."""
-        path = self._folder / "job.pickle"
-        path.write_bytes(cloudpickle.dumps(function))
-        result = harness.command(__file__, path, timeout=timeout, **{**self.env, **env})
-        if result.returncode != 0:
-            pytest.fail(result.stdout[-3000:] + result.stderr[-6000:], pytrace=False)
-        return pickle.loads(path.read_bytes())
+        env = {**self.env, **env}
+        server = harness.fork_server("preload_gpu", **{k: env[k] for k in _READ_EARLY if k in env})
+        launcher = harness.Rank(lambda _: function(), "launcher", env, server)
+        try:
+            return harness.results([launcher], timeout)[0]
+        finally:
+            launcher.end()
 
 
 def run_ranks(world_size, function):
@@ -139,9 +137,5 @@ def device():
     return torch.device("cuda", int(os.environ["TEST_DEVICE"]))
 
 
-if __name__ == "__main__":
-    import rankgroups
-
-    rankgroups.load_native()
-    job = Path(sys.argv[1])
-    job.write_bytes(pickle.dumps(cloudpickle.loads(job.read_bytes())()))
+def is_nccl2(nccl_class):
+    return features.uses_nccl2() != bool(nccl_class)

@@ -1,17 +1,19 @@
 """Runs functions as real ranks: from a fork server, around a store on port 0, by a deadline."""
 
 import contextlib
+import functools
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 import pytest
@@ -21,15 +23,27 @@ import torch.distributed as dist
 ROOT = Path(__file__).parent.parent
 DEADLINE = 90
 
+# Each rank would otherwise compile its test's module anew.
+sys.dont_write_bytecode = False
+
 # The fork server does not inherit sys.path, and ranks import the tests' modules.
 _FOLDERS = [ROOT / "tests", *{path.parent for path in ROOT.glob("tests/*/test_*.py")}]
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [*sorted(map(str, _FOLDERS)), os.environ.get("PYTHONPATH")])
 )
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["preload", "harness", "checks"])
 # Starting a process polls all the others, and of two threads that poll one, the loser reads 255.
 _polling = threading.Lock()
+
+
+@functools.cache
+def fork_server(*modules, **env):
+    """Its processes start with these modules imported, under these variables."""
+    server = multiprocessing.forkserver.ForkServer()
+    server.set_forkserver_preload(["harness", *modules])
+    with mock.patch.dict(os.environ, env):
+        server.ensure_running()
+    return server
 
 
 def free_port(for_nccl=False):
@@ -87,20 +101,26 @@ def _main(pipe, payload, rank, env):
 
 
 class Rank:
-    def __init__(self, function, rank, env):
+    def __init__(self, function, rank, env, server=None):
         self.rank = rank
         self._pipe, theirs = _context.Pipe(duplex=False)
         self.process = _context.Process(
-            target=_main, args=(theirs, cloudpickle.dumps(function), rank, env), daemon=True
+            target=_main, args=(theirs, cloudpickle.dumps(function), rank, env)
         )
         with _polling:
-            self.process.start()
+            connect = (server or fork_server("preload")).connect_to_new_process
+            with mock.patch("multiprocessing.forkserver.connect_to_new_process", connect):
+                self.process.start()
         theirs.close()
 
     def exit_status(self, seconds=20):
         multiprocessing.connection.wait([self.process.sentinel], seconds)
         with _polling:
             return self.process.exitcode
+
+    def end(self):
+        self.process.kill()
+        self.exit_status()
 
     def signal(self, number):
         os.kill(self.process.pid, number)
@@ -164,42 +184,5 @@ class Job:
 
     def __exit__(self, *_):
         for rank in self._started:
-            rank.process.kill()
-            rank.exit_status()
+            rank.end()
         self.store = None
-
-
-def command(*arguments, timeout=DEADLINE, **env):
-    """Runs Python with these arguments, and ends its whole process group afterwards."""
-    process = spawn([sys.executable, *arguments], **env)
-    return finish(process, timeout)
-
-
-def spawn(arguments, **env):
-    return subprocess.Popen(
-        [str(argument) for argument in arguments],
-        env={**os.environ, "OMP_NUM_THREADS": "1", **env},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    )
-
-
-def finish(process, timeout=DEADLINE):
-    try:
-        stdout, stderr = process.communicate(timeout=timeout)
-    finally:
-        # torchrun puts its workers in sessions of their own, and ends them on SIGTERM.
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, number)
-                process.wait(10)
-    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
-
-
-def torchrun(ranks, *arguments, **env):
-    """The agent serves the store, at a name that only loopback has."""
-    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return command(*launcher, *address, *arguments, **{"GLOO_SOCKET_IFNAME": "lo", **env})

@@ -1,13 +1,19 @@
 """Several hosts, as network namespaces joined by a veth pair. They reach nothing else."""
 
+import ctypes
+import functools
 import os
 import shutil
+import socket
 import subprocess
-import sys
 import time
 
 import harness
+import programs
 import pytest
+
+# CLONE_NEWUTS and CLONE_NEWNS
+_NEW_NAME_AND_MOUNTS = 0x0402_0000
 
 NAMES = ["node-a", "node-b"]
 ADDRESSES = {4: ["10.77.0.1", "10.77.0.2"], 6: ["fd77::1", "fd77::2"]}
@@ -50,6 +56,17 @@ def ip(*arguments):
     subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True)
 
 
+def _enter(space, host_name, files_in_etc):
+    libc = ctypes.CDLL(None)
+    with open(f"/run/netns/{space}") as namespace:
+        assert libc.setns(namespace.fileno(), 0) == 0
+    assert libc.unshare(_NEW_NAME_AND_MOUNTS) == 0
+    socket.sethostname(host_name)
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+    for name, path in files_in_etc.items():
+        subprocess.run(["mount", "--bind", path, f"/etc/{name}"], check=True)
+
+
 class Hosts:
     def __init__(self, folder):
         self.folder = folder
@@ -75,14 +92,12 @@ class Hosts:
             "hosts": f"127.0.0.1 localhost\n127.0.1.1 {own}\n{peer}\n",
             "resolv.conf": "nameserver 127.0.0.1\n",
         }
-        steps = [f"hostname {own}"]
+        paths = {name: self.folder / f"{name}-{own}" for name in files}
         for name, text in files.items():
-            if not (path := self.folder / f"{name}-{own}").exists():
-                path.write_text(text)
-            steps.append(f"mount --bind {path} /etc/{name}")
-        enter = ["ip", "netns", "exec", self.spaces[host], "unshare", "--uts", "--mount"]
-        script = " && ".join([*steps, 'exec "$@"'])
-        return harness.spawn([*enter, "sh", "-c", script, "sh", sys.executable, *arguments], **env)
+            if not paths[name].exists():
+                paths[name].write_text(text)
+        enter = functools.partial(_enter, self.spaces[host], own, paths)
+        return programs.start(*arguments, enter=enter, **env)
 
     def torchrun(self, master, **env):
         place = [
@@ -91,7 +106,7 @@ class Hosts:
             f"--master-addr={master}",
             "--master-port=29500",
         ]
-        worker = [self.folder / "worker.py", self.folder]
+        worker = [*programs.FORKING, self.folder / "worker.py", self.folder]
         return [
             self.spawn(
                 host, "-m", "torch.distributed.run", *place, f"--node-rank={host}", *worker, **env
@@ -123,7 +138,7 @@ class Hosts:
             time.sleep(0.5)
             for process in processes:
                 process.kill()
-                print(harness.finish(process).stderr)
+                print(programs.finish(process).stderr)
 
 
 @pytest.fixture

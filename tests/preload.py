@@ -2,6 +2,7 @@
 
 import gc
 
+import checks  # noqa: F401
 import torch._dynamo
 import torch.distributed.fsdp
 import torch.distributed.tensor.parallel  # noqa: F401

@@ -6,6 +6,20 @@
 #include "gloo/own_sockets.h"
 
 namespace rankgroups {
+namespace {
+
+// The peer may come as well as the answer in its name. The callback runs on the device's thread.
+void turn_away(tcp::Device& device, sockaddr_storage listener, ssize_t number) {
+  device.connectAsListener({listener, number}, kForever,
+                           [=, &device](SocketPtr socket, const tcp::Error&) {
+                             if (socket) {
+                               close_socket(*socket);
+                             }
+                             turn_away(device, listener, number);
+                           });
+}
+
+}  // namespace
 
 void answer_for_peers(const Bytes& own) {
   const auto numbers = sequence_numbers_in(own);
@@ -24,8 +38,7 @@ void answer_for_peers(const Bytes& own) {
 
 void turn_peers_away(tcp::Device& device, const Bytes& own) {
   for (const ssize_t number : sequence_numbers_in(own)) {
-    device.connectAsListener({listener_in(own), number}, kForever,
-                             [](SocketPtr, const tcp::Error&) {});
+    turn_away(device, listener_in(own), number);
   }
 }
 

@@ -22,10 +22,10 @@ class TimedExchange : public ForwardedWork {
 };
 
 // gloo is constructed with a timeout of a year, and would wait so long for a peer's address.
-class ImpatientStore : public c10d::PrefixStore {
+class TimedStore : public c10d::PrefixStore {
  public:
-  ImpatientStore(const StorePtr& store, Millis patience)
-      : PrefixStore("cpu/", store), patience_(patience) {}
+  TimedStore(const StorePtr& store, Millis peer_timeout)
+      : PrefixStore("cpu/", store), peer_timeout_(peer_timeout) {}
 
   using PrefixStore::set;
   using PrefixStore::wait;
@@ -35,11 +35,11 @@ class ImpatientStore : public c10d::PrefixStore {
   }
 
   void wait(const std::vector<std::string>& keys, const Millis& timeout) override {
-    PrefixStore::wait(keys, std::min(timeout, patience_));
+    PrefixStore::wait(keys, std::min(timeout, peer_timeout_));
   }
 
  private:
-  const Millis patience_;
+  const Millis peer_timeout_;
 };
 
 }  // namespace
@@ -58,11 +58,11 @@ LeanGloo::LeanGloo(const StorePtr& store, int rank, int size,
 
 BackendPtr gloo_without_exchange(const StorePtr& store, int rank, int size,
                                  const std::vector<std::string>& interfaces, bool lazy,
-                                 Millis patience, Millis timeout) {
-  auto options = LeanGloo::Options::create(lazy ? patience : kForever);
+                                 Millis peer_timeout, Millis timeout) {
+  auto options = LeanGloo::Options::create(lazy ? peer_timeout : kForever);
   options->devices = new_devices({interfaces, ""}, lazy);
   options->threads = 2 * static_cast<int>(options->devices.size());
-  const auto own = c10::make_intrusive<ImpatientStore>(store, patience);
+  const auto own = c10::make_intrusive<TimedStore>(store, peer_timeout);
   auto backend = c10::make_intrusive<LeanGloo>(own, rank, size, options);
   backend->set_store(store);
   backend->start_with_timeout(timeout);

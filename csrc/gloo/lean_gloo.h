@@ -76,10 +76,10 @@ class LeanGloo : public c10d::ProcessGroupGloo {
   std::atomic<bool> has_all_workers_ = false;
 };
 
-// A backend that meets its peers in the group's `store` as torch's own does, and waits `patience`
-// for each.
+// A backend that meets its peers in the group's `store` as torch's own does, and waits
+// `peer_timeout` for each.
 BackendPtr gloo_without_exchange(const StorePtr& store, int rank, int size,
                                  const std::vector<std::string>& interfaces, bool lazy,
-                                 Millis patience, Millis timeout);
+                                 Millis peer_timeout, Millis timeout);
 
 }  // namespace rankgroups

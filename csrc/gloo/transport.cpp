@@ -53,6 +53,10 @@ int descriptor_of(const tcp::Socket& socket) {
   return reinterpret_cast<const int*>(&socket)[descriptor_index()];
 }
 
+void close_socket(tcp::Socket& socket) {
+  close(std::exchange(reinterpret_cast<int*>(&socket)[descriptor_index()], -1));
+}
+
 std::optional<std::string> failure_of(gloo::Context& context, tcp::Pair& pair) {
   constexpr auto kUnusedSlot = std::numeric_limits<uint64_t>::max();
   const auto buffer = context.createUnboundBuffer(nullptr, 0);

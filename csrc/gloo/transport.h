@@ -20,6 +20,8 @@ int claim_listener(tcp::Device& device);
 void require_known_transport();
 // It is -1 once a pair has taken the socket.
 int descriptor_of(const tcp::Socket& socket);
+// The I/O thread may hold on to an accepted socket, so dropping one does not close it.
+void close_socket(tcp::Socket& socket);
 
 // Why a pair has failed, if it has. It takes the pair's lock, and would block on one that is
 // connecting.

@@ -69,7 +69,7 @@ GroupPtr Builder::build(const GroupSpec& spec, BackendPtr gloo, const Rendezvous
   if (spec.nccl) {
     const auto roll_call = spec.nccl->roll_call;
     const auto met_in = roll_call ? StorePtr() : rendezvous.ids.at(progress.step);
-    ids = id_store(store, spec.index, spec.nccl->patience, [=](const std::string& pair) {
+    ids = id_store(store, spec.index, spec.nccl->peer_timeout, [=](const std::string& pair) {
       return under(prefix + "ids/", roll_call ? roll_call(pair) : met_in);
     });
   }
@@ -90,12 +90,12 @@ void Builder::cancel() {
 }
 
 GroupPtr build_unchecked(const GroupSpec& spec, const StorePtr& store,
-                         const std::vector<std::string>& interfaces, Millis patience,
+                         const std::vector<std::string>& interfaces, Millis peer_timeout,
                          std::atomic<bool>& needs_its_thread) {
   BackendPtr gloo;
   if (spec.served.has(BackendType::GLOO)) {
     gloo = gloo_without_exchange(store, spec.index, static_cast<int>(spec.ranks.size()), interfaces,
-                                 spec.on_demand, patience, spec.timeout);
+                                 spec.on_demand, peer_timeout, spec.timeout);
   }
   return assemble(spec, store, std::move(gloo), under("cuda/", store), needs_its_thread);
 }

@@ -54,7 +54,7 @@ class Builder {
 
 // A group whose other members run torch's own code, and so meet it in `store` by torch's keys.
 GroupPtr build_unchecked(const GroupSpec& spec, const StorePtr& store,
-                         const std::vector<std::string>& interfaces, Millis patience,
+                         const std::vector<std::string>& interfaces, Millis peer_timeout,
                          std::atomic<bool>& needs_its_thread);
 
 }  // namespace rankgroups

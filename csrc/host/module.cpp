@@ -28,9 +28,9 @@ struct PythonMaker : NcclMaker {
 // after the interpreter has gone.
 using FirstUse = std::pair<py::handle, uint64_t>;
 
-NcclSpec nccl_spec(const py::object& maker, Millis patience, bool is_lazy,
+NcclSpec nccl_spec(const py::object& maker, Millis peer_timeout, bool is_lazy,
                    std::optional<FirstUse> first_use, bool hides_device) {
-  NcclSpec spec{nullptr, patience, is_lazy, nullptr, hides_device};
+  NcclSpec spec{nullptr, peer_timeout, is_lazy, nullptr, hides_device};
   if (PyCapsule_IsValid(maker.ptr(), NcclMaker::kCapsule)) {
     spec.maker = *py::capsule(maker).get_pointer<NcclMakerPtr>();
   } else {
@@ -87,14 +87,15 @@ PYBIND11_MODULE(_host, module) {
       .def("take_groups", &Builder::take_groups)
       .def("cancel", &Builder::cancel, NoGil());
 
-  module.def("build_unchecked", [](GroupFields fields, const StorePtr& store,
-                                   const std::vector<std::string>& interfaces, Millis patience) {
-    const auto spec = group_spec(std::move(fields));
-    py::gil_scoped_release no_gil;
-    std::atomic<bool> needs_its_thread = false;
-    auto group = build_unchecked(spec, store, interfaces, patience, needs_its_thread);
-    return std::pair(std::move(group), needs_its_thread.load());
-  });
+  module.def(
+      "build_unchecked", [](GroupFields fields, const StorePtr& store,
+                            const std::vector<std::string>& interfaces, Millis peer_timeout) {
+        const auto spec = group_spec(std::move(fields));
+        py::gil_scoped_release no_gil;
+        std::atomic<bool> needs_its_thread = false;
+        auto group = build_unchecked(spec, store, interfaces, peer_timeout, needs_its_thread);
+        return std::pair(std::move(group), needs_its_thread.load());
+      });
 }
 
 }  // namespace rankgroups

@@ -25,7 +25,7 @@ using RollCall = std::function<StorePtr(const std::string& pair)>;
 struct NcclSpec {
   NcclMakerPtr maker;
   // How long to wait for its ids.
-  Millis patience;
+  Millis peer_timeout;
   // Whether it is initialised at first use. Its members then call the roll, if they all can.
   bool is_lazy;
   RollCall roll_call;

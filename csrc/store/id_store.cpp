@@ -22,11 +22,14 @@ bool are_ids(const Keys& keys) {
 // It is a PrefixStore so that torch can find the job's store beneath it, to poll for dump requests.
 class IdStore : public c10d::PrefixStore {
  public:
-  IdStore(const StorePtr& home, int index, Millis patience, Meet meet)
-      : PrefixStore("cuda/", home), index_(index), patience_(patience), meet_(std::move(meet)) {}
+  IdStore(const StorePtr& home, int index, Millis peer_timeout, Meet meet)
+      : PrefixStore("cuda/", home),
+        index_(index),
+        peer_timeout_(peer_timeout),
+        meet_(std::move(meet)) {}
 
   StorePtr clone() override {
-    return c10::make_intrusive<IdStore>(store_->clone(), index_, patience_, meet_);
+    return c10::make_intrusive<IdStore>(store_->clone(), index_, peer_timeout_, meet_);
   }
 
   void set(const std::string& key, const Bytes& value) override {
@@ -34,19 +37,19 @@ class IdStore : public c10d::PrefixStore {
   }
 
   Bytes get(const std::string& key) override {
-    return are_ids({key}) ? read({key}, patience_)[0] : PrefixStore::get(key);
+    return are_ids({key}) ? read({key}, peer_timeout_)[0] : PrefixStore::get(key);
   }
 
   std::vector<Bytes> multiGet(const Keys& keys) override {
-    return are_ids(keys) ? read(keys, patience_) : PrefixStore::multiGet(keys);
+    return are_ids(keys) ? read(keys, peer_timeout_) : PrefixStore::multiGet(keys);
   }
 
   void wait(const Keys& keys) override {
-    are_ids(keys) ? void(read(keys, patience_)) : PrefixStore::wait(keys);
+    are_ids(keys) ? void(read(keys, peer_timeout_)) : PrefixStore::wait(keys);
   }
 
   void wait(const Keys& keys, const Millis& timeout) override {
-    are_ids(keys) ? void(read(keys, std::max(timeout, patience_)))
+    are_ids(keys) ? void(read(keys, std::max(timeout, peer_timeout_)))
                   : PrefixStore::wait(keys, timeout);
   }
 
@@ -109,7 +112,7 @@ class IdStore : public c10d::PrefixStore {
   }
 
   const int index_;
-  const Millis patience_;
+  const Millis peer_timeout_;
   const Meet meet_;
   std::mutex mutex_;
   std::map<std::string, StorePtr> stores_;
@@ -118,8 +121,8 @@ class IdStore : public c10d::PrefixStore {
 
 }  // namespace
 
-StorePtr id_store(const StorePtr& home, int index, Millis patience, Meet meet) {
-  return c10::make_intrusive<IdStore>(home, index, patience, std::move(meet));
+StorePtr id_store(const StorePtr& home, int index, Millis peer_timeout, Meet meet) {
+  return c10::make_intrusive<IdStore>(home, index, peer_timeout, std::move(meet));
 }
 
 }  // namespace rankgroups

@@ -12,6 +12,6 @@ namespace rankgroups {
 using Meet = std::function<StorePtr(const std::string& pair)>;
 
 // Every key but an id's lies in `home`. `index` is this process's rank in the group.
-StorePtr id_store(const StorePtr& home, int index, Millis patience, Meet meet);
+StorePtr id_store(const StorePtr& home, int index, Millis peer_timeout, Meet meet);
 
 }  // namespace rankgroups

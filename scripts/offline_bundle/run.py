@@ -15,7 +15,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 STEPS = ("selftest", "tests")
-GPU_TESTS = "test_nccl*.py"
+GPU_TESTS = "nccl/test_nccl*.py"
 # These plant faults in the stand-in.
 STAND_IN_TESTS = "test_nccl_faults.py"
 CORES_PER_TEST, MOST_TESTS_AT_ONCE = 4, 4

@@ -8,6 +8,7 @@ import time
 from datetime import timedelta
 
 import harness
+import programs
 import pytest
 import torch.distributed as dist
 from checks import all_are, check_sum, raised
@@ -187,5 +188,5 @@ match {runs!r}:
 threading.Thread(target=lambda: rg.init_dist([(0,)], **given), daemon=True).start()
 assert entered.wait(30)
 """
-    result = harness.command("-c", program)
+    result = programs.run("-c", program)
     assert result.returncode == 0, result.stderr

@@ -1,6 +1,7 @@
 """What each rank is told when a start-up goes wrong, and what is left afterwards."""
 
 import os
+import re
 import signal
 import socket
 import time
@@ -209,7 +210,7 @@ def test_a_foreign_head_is_an_error(job, value):
     all_are(errors, rg.PeerFailed, 'foreign value under "rankgroups/world/head"')
 
 
-@pytest.mark.parametrize("offset", [5, 60], ids=["length", "content"])
+@pytest.mark.parametrize("offset", [5, 30], ids=["length", "content"])
 def test_damaged_addresses_are_an_error(job, offset):
     def main(rank):
         # In a smaller call they would be on the roster, under its checksum.
@@ -217,9 +218,9 @@ def test_damaged_addresses_are_an_error(job, offset):
         return raised(rg.init_dist, [], timeout=NEVER)
 
     def damage(data):
-        if b"/now/1" not in data:
+        if not (found := re.search(rb"/now/1.{8}RGv", data, re.S)):
             return data
-        at = data.index(b"RGv", data.index(b"/now/1")) + offset
+        at = found.end() - 3 + offset
         return data[:at] + bytes([data[at] ^ 0x40]) + data[at + 1 :]
 
     with Tripwire(job.store.port) as wire:

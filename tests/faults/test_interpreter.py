@@ -8,30 +8,35 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from datetime import timedelta
 
 import gpu
 import harness
 import observe
+import programs
 import pytest
 import torch.distributed as dist
 from checks import all_are, check_groups, check_sum, footprint, raised
 from tripwire import Tripwire
 
 import rankgroups as rg
-from rankgroups._runtime import call
+
+WAITING = "while not call.wait():"
 
 
 def stand_still(folder):
     """Once this thread is in a native call, another keeps the GIL until the file `done` exists."""
     caller = threading.get_ident()
+    # The GIL then changes hands only where a thread lets go of it.
+    sys.setswitchinterval(1000)
 
     def keep_the_gil():
-        while sys._current_frames()[caller].f_code is not call.run.__code__:
+        while traceback.extract_stack(sys._current_frames()[caller], 1)[0].line != WAITING:
             time.sleep(0.001)
-        ctypes.PyDLL(None).system(
-            f"touch {folder}/held; until [ -e {folder}/done ]; do sleep 0.02; done".encode()
-        )
+        os.environ["FOLDER"] = str(folder)
+        wait = b'touch "$FOLDER/held"; until [ -e "$FOLDER/done" ]; do sleep 0.1; done'
+        ctypes.PyDLL(None).system(b"timeout 90 sh -c '%s'" % wait)
 
     threading.Thread(target=keep_the_gil, daemon=True).start()
 
@@ -140,7 +145,7 @@ def test_the_exit_is_clean_if_a_stopped_store_resumes_meanwhile(job, engine):
         time.sleep(1000)
 
     server, port = job.start(serve, 0, 1).process.pid, job.store.get("port").decode()
-    result = harness.command("-c", RESUMES_AT_EXIT, server, engine, MASTER_PORT=port)
+    result = programs.run("-c", RESUMES_AT_EXIT, server, engine, MASTER_PORT=port)
     assert result.returncode == 0, result.stderr
     assert "did not answer" in result.stdout
 

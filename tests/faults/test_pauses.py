@@ -25,12 +25,12 @@ def outcome_of(call):
         return error.with_traceback(None)
 
 
-def strike_at(step, victim, door, number, timeout, connect="eager"):
+def strike_at(step, victim, entry_point, number, timeout, connect="eager"):
     """Each survivor's outcome, after the victim got this signal with the step-th answer."""
 
     def main(rank):
         store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
-        if door == "new_group":
+        if entry_point == "new_group":
             rg.init_dist([], store=store, timeout=60, connect=connect)
         harness.gather_ranks()
         if rank == victim:
@@ -38,7 +38,7 @@ def strike_at(step, victim, door, number, timeout, connect="eager"):
             harness.side_store().wait(["counting"])
         # A paused member's own deadline may be the first to pass, or the last.
         limit = timeout * (8 if rank == victim and step % 2 else 1)
-        if door == "new_group":
+        if entry_point == "new_group":
             made = outcome_of(lambda: rg.new_group(timeout=limit))
         else:
             made = outcome_of(
@@ -83,7 +83,7 @@ def at_every_step(*arguments):
 
 
 @pytest.mark.parametrize(
-    ("victim", "door", "connect"),
+    ("victim", "entry_point", "connect"),
     [
         (0, "new_group", "eager"),
         (2, "new_group", "eager"),
@@ -92,8 +92,8 @@ def at_every_step(*arguments):
         (2, "init_dist", "eager"),
     ],
 )
-def test_a_pause_at_any_step_splits_nothing_and_is_owned_up_to(victim, door, connect):
-    outcomes = at_every_step(victim, door, signal.SIGSTOP, 2, connect)
+def test_a_pause_at_any_step_splits_nothing_and_is_owned_up_to(victim, entry_point, connect):
+    outcomes = at_every_step(victim, entry_point, signal.SIGSTOP, 2, connect)
     for step, each in outcomes.items():
         if "committed" in each:
             assert each == ["committed"] * 3, step

@@ -2,13 +2,13 @@
 
 import os
 import re
-import sys
 from datetime import timedelta
 from pathlib import Path
 
 import gpu
 import harness
 import observe
+import programs
 import pytest
 import torch
 import torch.distributed as dist
@@ -104,12 +104,12 @@ def test_each_process_may_see_only_its_own_gpu(gpu_job):
     gpu_job.run(2, main, sets_device=False)
 
 
-@pytest.mark.parametrize("door", ["init_dist", "init_device_mesh"])
-def test_a_device_that_the_program_has_set_stays(gpu_job, door):
+@pytest.mark.parametrize("entry_point", ["init_dist", "init_device_mesh"])
+def test_a_device_that_the_program_has_set_stays(gpu_job, entry_point):
     def main(rank):
         # Rank 2 only asks about a GPU, which chooses none.
         torch.cuda.set_device([6, 0][rank]) if rank < 2 else torch.cuda.get_device_name()
-        rg.init_dist([]) if door == "init_dist" else rg.init_device_mesh("cuda", (3,))
+        rg.init_dist([]) if entry_point == "init_dist" else rg.init_device_mesh("cuda", (3,))
         return torch.cuda.current_device(), dist.group.WORLD.bound_device_id.index
 
     assert gpu_job.run(3, main, sets_device=False) == [(6, 6), (0, 0), (5, 5)]
@@ -140,23 +140,25 @@ def test_no_rank_splits_alone_for_a_host_only_group(gpu_job):
     assert gpu_job.run(3, main) == [(1, [])] * 3
 
 
-@pytest.mark.parametrize("door", ["init_dist", "torch engine", "routed"])
-def test_two_ranks_on_one_gpu_are_named_before_those_that_lost_them(gpu_job, nccl_class, door):
+@pytest.mark.parametrize("entry_point", ["init_dist", "torch engine", "routed"])
+def test_two_ranks_on_one_gpu_are_named_before_those_that_lost_them(
+    gpu_job, nccl_class, entry_point
+):
     def main(rank):
         os.environ["NCCL_HOSTID"] = "one-host"
         if rank in (1, 3):
             # nccl2 aborts after a failed init, and the others are then first to report.
             os.environ["STANDIN_STALL"] = "abort 1 3"
         device = torch.device("cuda", [4, 6, 5, 6][rank])
-        if door == "routed":
+        if entry_point == "routed":
             rg.install()
             error = raised(dist.init_process_group, "nccl", device_id=device)
         else:
-            error = raised(rg.init_dist, SQUARE, device=device, engine=ENGINES[door])
+            error = raised(rg.init_dist, SQUARE, device=device, engine=ENGINES[entry_point])
         return error, str(error.__cause__)
 
     # Otherwise the others are still in the init when the call ends.
-    peers_fail = nccl_class["TORCH_DIST_USE_NCCL2"] == "1" and not gpu.REAL_NCCL
+    peers_fail = gpu.is_nccl2(nccl_class) and not gpu.REAL_NCCL
     for rank, (error, own) in enumerate(gpu_job.run(4, main, sets_device=False, **nccl_class)):
         all_are([error], rg.PeerFailed, "It was in the NCCL init of the world.")
         first, _, second, *_ = str(error).splitlines()
@@ -206,8 +208,8 @@ def test_peers_exit_cleanly_after_rank_0_could_not_make_the_id(gpu_job, job):
     for rank, interface in enumerate(["absent0", "lo", "lo"]):
         place = {"RANK": str(rank), "LOCAL_RANK": str(rank + 3), "WORLD_SIZE": "3"}
         env = {**job.env, **gpu_job.env, **place, "NCCL_SOCKET_IFNAME": interface}
-        ranks.append(harness.spawn([sys.executable, "-c", EXITS_AFTER_A_FAILED_ID], **env))
-    for result in list(map(harness.finish, ranks)):
+        ranks.append(programs.start("-c", EXITS_AFTER_A_FAILED_ID, **env))
+    for result in list(map(programs.finish, ranks)):
         assert result.returncode == 0, result.stderr
         assert result.stdout.startswith("rank 0 on ")
         assert re.search("NCCL unique ID|no socket interface", result.stdout.splitlines()[0])
@@ -285,19 +287,21 @@ def test_under_nccl_comm_id_our_calls_split_or_refuse(gpu_job):
 @pytest.mark.parametrize("script", ["mesh.py", "device_mesh.py"])
 def test_the_examples_start_on_two_hosts(gpu_job, script):
     meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={harness.free_port()}"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
     env = {**gpu_job.env, "GLOO_SOCKET_IFNAME": "lo"}
     if script == "device_mesh.py":
         env |= {"RANKGROUPS_INSTALL": "1", "RANKGROUPS_REPORT": "1"}
     hosts = [
-        harness.spawn(
-            [*launcher, f"--node-rank={host}", harness.ROOT / "examples" / script],
+        programs.start(
+            *launcher,
+            f"--node-rank={host}",
+            harness.ROOT / "examples" / script,
             **env,
             NCCL_HOSTID=f"host-{host}",
         )
         for host in range(2)
     ]
-    results = [harness.finish(host, 200) for host in hosts]
+    results = [programs.finish(host, 200) for host in hosts]
     if any(result.returncode for result in results):
         pytest.fail("".join(result.stderr for result in results), pytrace=False)
     for rank in range(4):

@@ -289,15 +289,17 @@ def test_our_own_calls_follow_the_documented_rule(gpu_job, nccl_class, entry):
 @pytest.mark.parametrize("is_bound", [False, True])
 def test_a_routed_world_that_torch_builds_leaves_the_gpu_to_the_mesh(gpu_job, is_bound):
     def main(rank):
+        from rankgroups._adapters import routing
         from rankgroups._build import loader
 
         loader._load = lambda module: "it is not there"
+        routing.switch_on()
         dist.init_process_group("nccl", device_id=gpu.device() if is_bound else None)
         assert (rg.routing_report().world.routed, torch.cuda.is_initialized()) == (True, False)
         check_sum(init_device_mesh("cuda", (2,)).get_group(), (0, 1), "cuda")
         assert snapshot([])["contexts"] == {gpu.device().index} == {torch.cuda.current_device()}
 
-    gpu_job.run(2, main, sets_device=False, RANKGROUPS_INSTALL="1")
+    gpu_job.run(2, main, sets_device=False)
 
 
 def test_ranks_spawned_under_torchrun_do_not_take_its_local_rank(gpu_job):

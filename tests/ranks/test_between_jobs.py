@@ -2,11 +2,11 @@
 
 import os
 import pickle
-import sys
 from datetime import timedelta
 
 import gpu
 import harness
+import programs
 import pytest
 import torch
 import torch.distributed as dist
@@ -249,11 +249,17 @@ def test_without_a_check_in_a_bound_world_meets_torchs_own_nccl(gpu_job, address
 
 def test_the_examples_lose_an_engine_rank_name_it_and_go_on(address):
     def launch(ranks, script, *arguments):
-        launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
         master = ["--master-addr=127.0.0.1", f"--master-port={harness.free_port()}"]
         path = harness.ROOT / "examples" / script
-        return harness.spawn(
-            [*launcher, *master, path, address, *arguments], GLOO_SOCKET_IFNAME="lo"
+        return programs.start(
+            *launcher,
+            *master,
+            path,
+            address,
+            *arguments,
+            fresh=True,
+            GLOO_SOCKET_IFNAME="lo",
         )
 
     jobs = [launch(2, "trainer.py", "--patience=5"), launch(2, "engine.py", "--lose-rank=2")]
@@ -262,7 +268,7 @@ def test_the_examples_lose_an_engine_rank_name_it_and_go_on(address):
         assert "trainer: still without ranks [2]\n" in iter(jobs[0].stdout.readline, "")
         jobs.append(launch(1, "engine.py", "--first-rank=2"))
     finally:
-        trainer, engine, *replacement = results = list(map(harness.finish, jobs))
+        trainer, engine, *replacement = results = list(map(programs.finish, jobs))
     assert [result.returncode for result in results] == [0] * 3, trainer.stderr + engine.stderr
     assert "engine rank 1 has version 6" in engine.stdout
     assert "engine rank 2 has version 6" in replacement[0].stdout

@@ -6,6 +6,7 @@ import time
 from datetime import timedelta
 
 import harness
+import programs
 import pytest
 import torch
 import torch.distributed as dist
@@ -308,7 +309,7 @@ def test_load_native_starts_no_thread():
         "before = count(); build = rg.load_native(); assert count() == before;"
         "assert build.torch_version == torch.__version__ and os.path.exists(build.path)"
     )
-    result = harness.command("-c", program)
+    result = programs.run("-c", program)
     assert result.returncode == 0, result.stderr
 
 

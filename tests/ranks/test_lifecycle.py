@@ -1,10 +1,10 @@
 """Restarts, re-initialisation, teardown and exit."""
 
 import os
-import sys
 import time
 
 import harness
+import programs
 import pytest
 import torch.distributed as dist
 from checks import baseline, check_groups, footprint
@@ -58,7 +58,7 @@ if attempt == 0:
     os._exit(3)
 os.write(1, f"rank {{rank}} got {{total}}\\n".encode())
 """)
-    result = harness.torchrun(2, "--max-restarts=1", script)
+    result = programs.torchrun(2, "--max-restarts=1", *programs.FORKING, script)
     assert result.returncode == 0, result.stderr
     assert "rank 0 got 2.0" in result.stdout
     assert "rank 1 got 2.0" in result.stdout
@@ -118,9 +118,9 @@ if rank == 2:
 )
 def test_exit_is_silent_whichever_rank_leaves_first(first, connect):
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(harness.free_port()), "WORLD_SIZE": "3"}
-    arguments = [sys.executable, "-c", EXITING, first, connect]
-    ranks = [harness.spawn(arguments, RANK=str(rank), **env) for rank in range(3)]
-    results = [harness.finish(rank) for rank in ranks]
+    arguments = ["-c", EXITING, first, connect]
+    ranks = [programs.start(*arguments, RANK=str(rank), **env) for rank in range(3)]
+    results = [programs.finish(rank) for rank in ranks]
     assert [(result.returncode, result.stderr) for result in results] == [(0, "")] * 3
 
 
@@ -137,7 +137,7 @@ def test_a_stranded_constructor_does_not_block_the_exit(job):
             2,
             MASTER_PORT=str(wire.port),
         )
-        result = harness.command("-c", program, RANK="0", WORLD_SIZE="2", **job.env)
+        result = programs.run("-c", program, RANK="0", WORLD_SIZE="2", **job.env)
     assert result.returncode == 1, result.stderr
     assert "StartupTimeout" in result.stderr
     assert "fell silent" in result.stderr
@@ -155,5 +155,5 @@ assert os.waitpid(child, 0)[1] == 0
 dist.barrier()
 dist.barrier(group)
 """
-    result = harness.command("-c", program)
+    result = programs.run("-c", program)
     assert result.returncode == 0, result.stderr

@@ -9,6 +9,7 @@ import time
 import types
 
 import harness
+import programs
 import pytest
 import torch
 import torch.distributed as dist
@@ -63,7 +64,7 @@ with rg.init_dist(rg.Mesh(dp=2, tp=2)) as groups:
         groups["dp"].all_reduce(torch.ones(1))
     time.sleep(1000)
 """)
-    assert "[rank1]: ValueError: the real bug" in harness.torchrun(4, script).stderr
+    assert "[rank1]: ValueError: the real bug" in programs.torchrun(4, script).stderr
 
 
 def test_after_a_caught_error_in_a_with_block_peers_fail_and_the_next_world_starts(job):
@@ -90,8 +91,8 @@ def test_a_mesh_takes_over_the_worlds_way_to_connect(job):
     assert job.run(2, main) == [2, 2]
 
 
-@pytest.mark.parametrize("door", ["init_dist", "new_group", "init_device_mesh"])
-def test_every_door_tells_its_peers_of_a_failure_to_load(job, door):
+@pytest.mark.parametrize("entry_point", ["init_dist", "new_group", "init_device_mesh"])
+def test_every_door_tells_its_peers_of_a_failure_to_load(job, entry_point):
     def main(rank):
         from rankgroups._build import loader
 
@@ -102,7 +103,7 @@ def test_every_door_tells_its_peers_of_a_failure_to_load(job, door):
             "init_dist": lambda: rg.init_dist([]),
             "new_group": rg.new_group,
             "init_device_mesh": lambda: rg.init_device_mesh("cpu", (2,)),
-        }[door]
+        }[entry_point]
         with pytest.raises(FileNotFoundError if rank else rg.PeerFailed, match="/no/such/module"):
             call()
 
@@ -181,7 +182,7 @@ for engine in "torch", "auto":
         t.check_groups(groups)
         print(groups.engine, *groups.report.fallbacks)
 """
-    result = harness.command("-c", program)
+    result = programs.run("-c", program)
     assert result.returncode == 0, result.stderr
     needed = name in ("_update_default_pg", "_world")
     assert (f"has no {name}," if needed else "native") in result.stdout.splitlines()[-1]

@@ -1,6 +1,6 @@
 """install(), rankgroups.run and init_device_mesh."""
 
-import harness
+import programs
 import pytest
 import torch
 import torch.distributed as dist
@@ -68,7 +68,7 @@ dist.init_process_group("gloo")
 assert dist.new_group(helper.RANKS).group_name.startswith("rg_")
 dist.destroy_process_group()
 """)
-    result = harness.torchrun(
+    result = programs.torchrun(
         2, "-m", "rankgroups.run", "--report", tmp_path / "train.py", "--report", "3"
     )
     assert result.returncode == 0, result.stderr

@@ -4,6 +4,7 @@ import os
 from datetime import timedelta
 
 import harness
+import programs
 import pytest
 import torch.distributed as dist
 from checks import check_sum, raised
@@ -93,7 +94,7 @@ def test_status_needs_the_jobs_key(job, key):
     job.run(2, lambda rank: rg.init_dist([]).engine)
 
     def status(**env):
-        return harness.command("-m", "rankgroups", "status", f"127.0.0.1:{store.port}", **env)
+        return programs.run("-m", "rankgroups", "status", f"127.0.0.1:{store.port}", **env)
 
     assert "done" in status(**{VARIABLE: key}).stdout
     refused = status()

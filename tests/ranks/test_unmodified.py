@@ -4,6 +4,7 @@ import time
 from datetime import timedelta
 
 import harness
+import programs
 import pytest
 import torch
 import torch.distributed as dist
@@ -299,11 +300,12 @@ if __name__ == "__main__":
 )
 def test_the_ranks_that_a_script_starts_are_routed_and_report_once(tmp_path, prefix, env, method):
     (script := tmp_path / "train.py").write_text(SPAWNING)
-    result = harness.command(
+    result = programs.run(
         *prefix,
         script,
         harness.free_port(),
         method,
+        fresh=True,
         OMP_NUM_THREADS="2",
         GLOO_SOCKET_IFNAME="lo",
         **env,
@@ -320,9 +322,9 @@ def test_the_runners_flags_and_a_launchers_reach_their_readers(tmp_path, flag):
         "print(sys.argv[1:], *(os.environ[f'RANKGROUPS_{name}'] for name in names))"
     )
     run = ["-m", "rankgroups.run", flag, "--connect", "eager"]
-    result = harness.command(*run, "--startup-timeout=7", script, "--connect", "x")
+    result = programs.run(*run, "--startup-timeout=7", script, "--connect", "x")
     assert result.stdout == f"['{flag}', '--connect', 'x'] eager 1 7\n", result.stderr
-    result = harness.command(*run, "--startup-timeout=never", script)
+    result = programs.run(*run, "--startup-timeout=never", script)
     assert (result.returncode, "RANKGROUPS_STARTUP_TIMEOUT is 'never'" in result.stderr) == (
         2,
         True,
@@ -334,7 +336,7 @@ def test_the_switch_imports_next_to_nothing_until_torch_is_imported(value, impor
     program = (
         "import sys; print([m for m in sys.modules if m.startswith(('torch', 'rankg', '_rankg'))])"
     )
-    assert harness.command("-c", program, RANKGROUPS_INSTALL=value).stdout == f"{imported}\n"
+    assert programs.run("-c", program, RANKGROUPS_INSTALL=value).stdout == f"{imported}\n"
 
 
 def test_the_switch_survives_a_look_up_of_torch_and_an_import_through_rankgroups():
@@ -343,9 +345,9 @@ def test_the_switch_survives_a_look_up_of_torch_and_an_import_through_rankgroups
         "from rankgroups import init_dist, routing_report;"
         "import torch; print(routing_report().installed, type(torch.__spec__.loader).__name__)"
     )
-    result = harness.command("-c", program, RANKGROUPS_INSTALL="1")
+    result = programs.run("-c", program, RANKGROUPS_INSTALL="1")
     assert result.stdout == "True SourceFileLoader\n", result.stderr
     assert (
         "RANKGROUPS_INSTALL is 'maybe'"
-        in harness.command("-c", "import torch", RANKGROUPS_INSTALL="maybe").stderr
+        in programs.run("-c", "import torch", RANKGROUPS_INSTALL="maybe").stderr
     )

@@ -6,6 +6,7 @@ import statistics
 
 import gpu
 import harness
+import programs
 import pytest
 import torch.distributed as dist
 from checks import check_sum, footprint, never_be_late
@@ -17,10 +18,10 @@ from rankgroups._tools.cli import main
 
 
 def bench(*arguments):
-    return harness.command("-m", "rankgroups", "bench", "--json", *arguments)
+    return programs.run("-m", "rankgroups", "bench", "--json", *arguments)
 
 
-def test_every_contender_takes_its_turns(tmp_path):
+def test_every_contender_runs(tmp_path):
     output, plot = tmp_path / "out.json", tmp_path / "plot.png"
     result = bench("--mesh", "sp=2,tp=2", "--rounds", "2", "--output", output, "--plot", plot)
     assert result.returncode == 0, result.stderr
@@ -44,7 +45,7 @@ def test_only_stock_on_a_bound_world_splits(gpu_job, name, splits):
     def main(rank):
         from rankgroups._tools.bench.contenders import CONTENDERS, Task
 
-        task = Task(rg.Mesh(sp=2, tp=2), [(0, 1), (0, 2), (1, 3), (2, 3)], gpu.device(), "turn")
+        task = Task(rg.Mesh(sp=2, tp=2), [(0, 1), (0, 2), (1, 3), (2, 3)], gpu.device(), "trial")
         for group, device in CONTENDERS[name].build(task).groups:
             check_sum(group, dist.get_process_group_ranks(group), device)
         counts = 4 in gpu.sizes(), len(gpu.calls("split"))
@@ -70,7 +71,7 @@ def test_a_contender_that_times_out_is_reported_as_such():
 
 def test_it_runs_under_torchrun():
     options = ("--contenders", "native,stock", "--rounds", "2", "--json")
-    result = harness.torchrun(2, "-m", "rankgroups", "bench", *options)
+    result = programs.torchrun(2, "-m", "rankgroups", "bench", *options)
     assert result.returncode == 0, result.stderr
     results = json.loads(result.stdout)
     assert results["settings"]["cluster"]
@@ -81,10 +82,10 @@ def test_the_other_suites_run(job):
     plan = json.loads(bench("--suite", "plan", "--mesh", "a=8,b=8", "--rounds", "1").stdout)
     assert plan["plan"][0]["world_size"] == 64
     program = (
-        "from rankgroups._tools.bench import arena, collectives;"
-        "print(*collectives.measure(arena.LocalArena(60, 0), 2, 1, [4])[1]['ratio'], sep=',')"
+        "from rankgroups._tools.bench import runner, collectives;"
+        "print(*collectives.measure(runner.LocalRunner(60, 0), 2, 1, [4])[1]['ratio'], sep=',')"
     )
-    result = harness.command("-c", program)
+    result = programs.run("-c", program)
     assert result.stdout == "stock again,shared device,own device,on demand\n", result.stderr
 
 

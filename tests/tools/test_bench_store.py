@@ -6,6 +6,7 @@ import resource
 
 import gpu
 import harness
+import programs
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import rankgroups as rg
 from rankgroups import _bench, _core
-from rankgroups._tools.bench import room, simulated, store
+from rankgroups._tools.bench import capacity, simulated, store
 from rankgroups._tools.bench.contenders import binding
 from rankgroups._tools.bench.relay import relay
 from rankgroups._tools.cli import main
@@ -54,7 +55,8 @@ def real_rank(setup, mesh, layout, ports):
 
 
 def compare(job, gpu_job, setup, size, ranks_per_store=0):
-    """Each rank's round trips to the job's store: real, light and simulated."""
+    """Each rank's round trips to the job's store: real, as simulated ranks perform
+    them, and as the model counts them."""
     mesh = MESHES[size]
     layout = store.layout_of(mesh, len(mesh.axes))
     with relay(job.store.port, size) as counter:
@@ -71,10 +73,10 @@ def compare(job, gpu_job, setup, size, ranks_per_store=0):
         real, real_bytes = counter.round_trips(), sum(counter.bytes())
     whole = _bench.Job(layout._core.to_bytes(), size, True, False)
     script = store.script_for(whole, setup, ranks_per_store, RANKS_PER_ID)
-    turn = simulated.take_turn(script, room.Room(processes=2, second_connections=size), 60)
-    assert sum(turn.per_rank("bytes", turn.job_store)) == pytest.approx(real_bytes, rel=0.1)
+    trial = simulated.run_trial(script, capacity.Capacity(processes=2, second_connections=size), 60)
+    assert sum(trial.per_rank("bytes", trial.job_store)) == pytest.approx(real_bytes, rel=0.1)
     costs = dict(script.simulate())["job_store_round_trips"]
-    return real, turn.per_rank("round_trips", turn.job_store), simulated
+    return real, trial.per_rank("round_trips", trial.job_store), costs
 
 
 @pytest.mark.parametrize("size", MESHES)
@@ -89,13 +91,13 @@ def test_the_replay_asks_what_stock_torch_does(job, gpu_job, setup, size):
 
 @pytest.mark.parametrize(("size", "ranks_per_store"), [(16, 0), (16, 4), (64, 0)])
 @pytest.mark.parametrize("setup", ["native", "native-lazy", "routed"])
-def test_light_ranks_ask_what_real_ranks_of_ours_do(job, gpu_job, setup, size, ranks_per_store):
-    real, by_light_ranks, simulated = compare(job, gpu_job, setup, size, ranks_per_store)
-    assert real == by_light_ranks == simulated
+def test_simulated_ranks_ask_what_real_ranks_of_ours_do(job, gpu_job, setup, size, ranks_per_store):
+    real, performed, counted = compare(job, gpu_job, setup, size, ranks_per_store)
+    assert real == performed == counted
 
 
 def bench(*arguments):
-    return harness.command("-m", "rankgroups", "bench", "--suite", "store", *arguments)
+    return programs.run("-m", "rankgroups", "bench", "--suite", "store", *arguments)
 
 
 def test_the_suite_runs_and_its_results_load(tmp_path, capsys):
@@ -122,9 +124,11 @@ def test_the_suite_runs_and_its_results_load(tmp_path, capsys):
 def test_ranks_that_share_second_connections_still_name_an_absent_one():
     whole = _bench.Job(store.layout_of(MESHES[64], 3)._core.to_bytes(), 64, True, False)
     script = store.script_for(whole, "native", 0)
-    turn = simulated.take_turn(script, room.Room(processes=2, second_connections=4), 60, (9, 4.0))
-    assert [ending.missing_ranks for ending in turn.endings] == [[9]] * 63
-    assert sum(turn.per_rank("connections")) == 63 + 4
+    trial = simulated.run_trial(
+        script, capacity.Capacity(processes=2, second_connections=4), 60, (9, 4.0)
+    )
+    assert [ending.missing_ranks for ending in trial.endings] == [[9]] * 63
+    assert sum(trial.per_rank("connections")) == 63 + 4
 
 
 def test_every_rank_gets_the_groups_asked_for():
@@ -134,7 +138,7 @@ def test_every_rank_gets_the_groups_asked_for():
         assert sorted(sizes) == [2, 2, 4, 4, 4]
 
 
-def test_a_size_beyond_the_descriptor_limit_is_refused_before_any_turn(monkeypatch, capsys):
+def test_a_size_beyond_the_descriptor_limit_is_refused_before_any_trial(monkeypatch, capsys):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 4096))
     assert main(["bench", "--suite", "store"]) != 0
     error = capsys.readouterr().err

@@ -4,6 +4,7 @@ import json
 import re
 
 import harness
+import programs
 import pytest
 
 import rankgroups as rg
@@ -11,7 +12,7 @@ from rankgroups._tools.cli import main
 
 
 def run(*arguments, **env):
-    return harness.command("-m", "rankgroups", *arguments, **env)
+    return programs.run("-m", "rankgroups", *arguments, **env)
 
 
 def data_of(capsys, *arguments):
@@ -65,7 +66,7 @@ def test_plan_draws_the_mesh_without_torch():
         "import sys; from rankgroups._tools.cli import main; main(['plan', '--mesh', 'dp=2,tp=3']);"
         "assert 'torch' not in sys.modules"
     )
-    result = harness.command("-c", program)
+    result = programs.run("-c", program, fresh=True)
     assert result.returncode == 0, result.stderr
     assert re.search(r"dp=1 +3 +4 +5", result.stdout)
     assert rg.group_name((2, 5), 0) in result.stdout
@@ -143,7 +144,7 @@ def test_the_readmes_first_example_needs_no_edit():
         "RANKGROUPS_INSTALL=1 torchrun --nproc-per-node 4 examples/unmodified.py"
         in (harness.ROOT / "README.md").read_text()
     )
-    result = harness.torchrun(4, harness.ROOT / "examples/unmodified.py", RANKGROUPS_INSTALL="1")
+    result = programs.torchrun(4, harness.ROOT / "examples/unmodified.py", RANKGROUPS_INSTALL="1")
     assert result.returncode == 0, result.stderr
     assert f"rank 3: the sum in {rg.group_name((2, 3))} is 5" in result.stdout
 
@@ -151,6 +152,6 @@ def test_the_readmes_first_example_needs_no_edit():
 def test_the_readmes_example_runs_under_torchrun():
     path = harness.ROOT / "examples/mesh.py"
     assert path.read_text().partition("\n\n")[2] in (harness.ROOT / "README.md").read_text()
-    result = harness.torchrun(4, path)
+    result = programs.torchrun(4, path)
     assert result.returncode == 0, result.stderr
     assert "rank 3: the sum over [2, 3] is 5" in result.stdout

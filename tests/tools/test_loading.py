@@ -2,11 +2,11 @@
 
 import os
 import signal
-import sys
 import time
 import warnings
 
 import harness
+import programs
 import pytest
 from checks import all_are, check_groups, raised
 
@@ -65,10 +65,10 @@ def test_racing_ranks_compile_once(job, env, tmp_path, broken):
 
 def test_a_killed_compile_leaves_no_lock_and_no_module(job, env, tmp_path):
     (tmp_path / "hold").touch()
-    process = harness.spawn([sys.executable, "-m", "rankgroups", "build", "--no-nccl"], **env)
+    process = programs.start("-m", "rankgroups", "build", "--no-nccl", **env)
     await_a_run(tmp_path)
     os.killpg(process.pid, signal.SIGKILL)
-    harness.finish(process)
+    programs.finish(process)
     assert not list((tmp_path / "cache").glob("*.so"))
     (tmp_path / "hold").unlink()
     (path,) = job.run(1, obtain, **env)
@@ -148,6 +148,6 @@ def test_a_class_of_another_size_is_refused(tmp_path, monkeypatch):
     )
     monkeypatch.setenv("RANKGROUPS_CXXFLAGS", "-O0")
     build.compile(tmp_path / "_probe.so")
-    result = harness.command("-c", "import torch.distributed, _probe", PYTHONPATH=str(tmp_path))
+    result = programs.run("-c", "import torch.distributed, _probe", PYTHONPATH=str(tmp_path))
     assert "ImportError: c10d::Store has" in result.stderr
     assert "but 3 by the headers used" in result.stderr

@@ -5,10 +5,10 @@ import io
 import json
 import os
 import socket
-import sys
 import time
 
 import harness
+import programs
 import pytest
 import torch.distributed as dist
 from checks import all_are, logged, raised
@@ -73,8 +73,8 @@ def test_the_leader_prints_the_diagnosis_and_the_others_a_line(job):
     script = "import harness, rankgroups as rg; rg.load_native(); harness.gather_ranks(2);"
     script += "rg.init_dist([], startup_timeout=3)"
     place = {**job.env, "WORLD_SIZE": "3"}
-    started = [harness.spawn([sys.executable, "-c", script], RANK=rank, **place) for rank in "01"]
-    leader, follower = (harness.finish(process).stderr for process in started)
+    started = [programs.start("-c", script, RANK=rank, **place) for rank in "01"]
+    leader, follower = (programs.finish(process).stderr for process in started)
     assert "Traceback" in leader
     assert "Check that its process started" in leader
     (line,) = [line for line in follower.splitlines() if "StartupTimeout" in line]

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import gpu
 import harness
+import programs
 import pytest
 import torch
 import torch.distributed as dist
@@ -23,7 +24,7 @@ import torch.distributed as dist
 import rankgroups as rg
 from rankgroups._tools.cli import main
 from rankgroups._tools.progress import progress
-from rankgroups._tools.selftest import doors
+from rankgroups._tools.selftest import entry_points
 
 BASICS = ["roll call", "versions", "installation", "reachability", "stock torch"]
 NCCL_ONLY = ["init_dist, lazy", "init_dist, partly lazy", "routed DeviceMesh, no device set"]
@@ -65,20 +66,20 @@ def launched(job, output, size, *arguments, plant=lambda rank: None, ranks=None,
 
 
 def only(*names):
-    for name in doors.DOORS.keys() - names:
-        del doors.DOORS[name]
+    for name in entry_points.ENTRY_POINTS.keys() - names:
+        del entry_points.ENTRY_POINTS[name]
 
 
-def test_local_ranks_pass_through_every_door(output):
+def test_local_ranks_pass_through_every_entry_point(output):
     arguments = ("selftest", "--device=cpu", "--rounds=2", "--output", output)
-    result = harness.command("-m", "rankgroups", *arguments, RANKGROUPS_INSTALL="1", timeout=200)
+    result = programs.run("-m", "rankgroups", *arguments, RANKGROUPS_INSTALL="1", timeout=200)
     assert (result.returncode, result.stderr) == (0, ""), result.stdout
     assert "No check failed" in result.stdout
     results, checks = read(output)
     assert (results["format"], results["version"]) == ("rankgroups-selftest", 1)
     assert (results["ok"], results["mesh"]) == (True, {"dp": 2, "tp": 2})
     assert not [note for note in results["notes"] if "has no split_group" not in note]
-    assert list(checks) == [*BASICS, *doors.DOORS, "start-up"]
+    assert list(checks) == [*BASICS, *entry_points.ENTRY_POINTS, "start-up"]
     assert having(checks, "skipped") == ["reachability", *NCCL_ONLY]
     # 13 facts of each of these groups: the world, and on 4, 4 and 3 ranks a group and its twin.
     assert checks["init_dist"]["detail"].startswith(f"{13 * (4 + 2 * 11)} results")
@@ -88,18 +89,18 @@ def test_local_ranks_pass_through_every_door(output):
 
 def test_it_runs_under_torchrun(output):
     arguments = ("selftest", "--device=cpu", "--json", "--output", output, *BRIEF)
-    result = harness.torchrun(2, "-m", "rankgroups", *arguments)
+    result = programs.torchrun(2, "-m", "rankgroups", *arguments)
     assert result.returncode == 0, result.stdout + result.stderr
     results, checks = read(output)
     assert json.loads(result.stdout) == results
-    assert list(checks) == [*BASICS, *doors.DOORS, "start-up"]
+    assert list(checks) == [*BASICS, *entry_points.ENTRY_POINTS, "start-up"]
     assert (having(checks, "failed"), having(checks, "skipped")) == ([], NCCL_ONLY)
 
 
 def test_it_runs_on_nccl_with_several_ranks_to_a_gpu(output, tmp_path, stand_in):
     env = {**gpu.environment(tmp_path, stand_in), "CUDA_VISIBLE_DEVICES": "0"}
     arguments = ("selftest", "--output", output, *BRIEF)
-    result = harness.command("-m", "rankgroups", *arguments, timeout=280, **env)
+    result = programs.run("-m", "rankgroups", *arguments, timeout=280, **env)
     assert result.returncode == 0, result.stdout + result.stderr
     results, checks = read(output)
     assert having(checks, "skipped") == ["reachability"]
@@ -131,7 +132,7 @@ def test_each_rank_takes_a_gpu_of_another_number_and_a_wrong_one_fails(gpu_job, 
 @pytest.mark.skipif(gpu.REAL, reason="it counts the stand-in's calls")
 def test_torchs_contenders_split_or_leave_the_world_unconnected(gpu_job):
     def rank_main(rank):
-        from rankgroups._tools.selftest import timing, turns
+        from rankgroups._tools.selftest import timing, trials
         from rankgroups._tools.sums import check_sum
 
         torch.cuda.set_device(gpu.device())
@@ -140,8 +141,8 @@ def test_torchs_contenders_split_or_leave_the_world_unconnected(gpu_job):
         # Older versions of torch crash on splitting any world but a process's first.
         for name, contender in {"torch, DeviceMesh": None, **contenders}.items():
             inits, splits = len(gpu.sizes()), len(gpu.calls("split"))
-            turn = turns.Turn(rank, 4, gpu.device(), dist.PrefixStore(name, store), None)
-            for group in contender(turn):
+            trial = trials.Trial(rank, 4, gpu.device(), dist.PrefixStore(name, store), None)
+            for group in contender(trial):
                 check_sum(group, dist.get_process_group_ranks(group), gpu.device())
             counts[name] = gpu.sizes()[inits:], len(gpu.calls("split")) - splits
             dist.destroy_process_group()
@@ -206,7 +207,7 @@ def test_a_rank_that_fails_in_a_collective_is_reported(job, output, fault, expec
     (status, text), _ = launched(job, output, 2, *arguments, plant=plant)
     checks = read(output)[1]
     assert (status, having(checks, "failed")) == (1, ["stock torch"])
-    assert having(checks, "skipped") == [*doors.DOORS, "start-up"]
+    assert having(checks, "skipped") == [*entry_points.ENTRY_POINTS, "start-up"]
     for part in expected:
         assert part.format(socket.gethostname()) in text
 
@@ -249,12 +250,12 @@ def test_two_hosts_whose_names_lead_to_loopback_pass(hosts, output):
     place = {"WORLD_SIZE": "2", "MASTER_ADDR": "node-a", "MASTER_PORT": "29500"}
     program = (
         "import sys; from rankgroups._tools.cli import main;"
-        "from rankgroups._tools.selftest.doors import DOORS;"
-        "[DOORS.pop(name) for name in list(DOORS)[1:]]; sys.exit(main())"
+        "from rankgroups._tools.selftest.entry_points import ENTRY_POINTS;"
+        "[ENTRY_POINTS.pop(name) for name in list(ENTRY_POINTS)[1:]]; sys.exit(main())"
     )
     arguments = ("-c", program, "selftest", "--device=cpu", "--output", output, *BRIEF)
     processes = [hosts.spawn(host, *arguments, RANK=str(host), **place) for host in range(2)]
-    first, second = map(harness.finish, processes)
+    first, second = map(programs.finish, processes)
     assert (first.returncode, second.returncode) == (0, 0), first.stdout + first.stderr
     assert "each of 2 hosts connects to every other" in first.stdout
     assert "GLOO_SOCKET_IFNAME=wire for ranks 0-1 on node-a, node-b" in first.stdout
@@ -343,8 +344,8 @@ def test_a_killed_run_leaves_its_findings_and_no_rank(job, output, tmp_path):
 
 @pytest.mark.parametrize("size", [2, 3, 4, 6, 7, 16, 22, 1024])
 def test_every_world_size_gets_groups_that_cover_it(size):
-    tuples = doors.tuples_for(size)
-    for axis, width in doors.axes_for(size).items():
+    tuples = entry_points.tuples_for(size)
+    for axis, width in entry_points.axes_for(size).items():
         assert sorted(rank for ranks in tuples[axis] for rank in ranks) == list(range(size))
         assert {len(ranks) for ranks in tuples[axis]} == {width} != {1}
 

@@ -2,8 +2,8 @@
 
 import pickle
 
-import harness
 import numpy as np
+import programs
 import pytest
 import torch
 
@@ -150,4 +150,4 @@ def test_planning_does_not_import_torch():
         "import sys, rankgroups as rg; rg.plan(rg.Mesh(tp=2), 0, 2); rg.group_name([0], 0);"
         "assert 'torch' not in sys.modules"
     )
-    assert harness.command("-c", program).returncode == 0
+    assert programs.run("-c", program, fresh=True).returncode == 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -40,64 +41,97 @@ class RanksHung(RankFailed):
     """Local ranks were still running at the deadline."""
 
 
-def fork(function: Callable[[Connection], None]) -> tuple[BaseProcess, Connection]:
-    """A child process, and a pipe to it."""
-    ours, theirs = FORK.Pipe()
+class Processes:
+    """Forked children, each with a number and a pipe. They end with the ``with`` block."""
 
-    def main() -> None:
-        ours.close()
-        # The parent ends its children itself, and the kernel does if the parent is killed.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    def __init__(self, name: Callable[[list[int]], str] = _core.rank_phrase) -> None:
+        self._name = name
+        self._children: dict[int, tuple[BaseProcess, Connection]] = {}
+
+    def __enter__(self) -> "Processes":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.end(*self._children)
+
+    def __contains__(self, number: int) -> bool:
+        return number in self._children
+
+    def start(self, number: int, function: Callable[[Connection], None]) -> Connection:
         _raise_descriptor_limit()
-        function(theirs)
+        ours, theirs = FORK.Pipe()
 
-    process = FORK.Process(target=main, daemon=True)
-    process.start()
-    theirs.close()
-    return process, ours
+        def main() -> None:
+            ours.close()
+            # The parent ends its children itself, and the kernel does if the parent is killed.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            torch.set_num_threads(1)
+            function(theirs)
 
+        process = FORK.Process(target=main, daemon=True)
+        process.start()
+        theirs.close()
+        self._children[number] = process, ours
+        return ours
 
-def end(children: list[tuple[BaseProcess, Connection]]) -> None:
-    for process, _ in children:
-        process.kill()
-    for process, pipe in children:
-        process.join()
-        process.close()
-        pipe.close()
+    def tell(self, message: object) -> None:
+        for _, pipe in self._children.values():
+            pipe.send(message)
 
+    def answers(self, timeout: float) -> Iterator[tuple[int, Any]]:
+        """Each child's next message as it comes, after its number."""
+        deadline = time.monotonic() + timeout
+        waiting: dict[Any, int] = {pipe: number for number, (_, pipe) in self._children.items()}
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
+            if not ready:
+                late = self._name(sorted(waiting.values()))
+                raise RanksHung(f"{late} did not finish within {timeout:g} s")
+            for number in map(waiting.pop, ready):
+                process, pipe = self._children[number]
+                try:
+                    yield number, pipe.recv()
+                except EOFError:
+                    process.join(1)
+                    died = f"{self._name([number])} died with status {process.exitcode}"
+                    raise RankFailed(died) from None
 
-@contextlib.contextmanager
-def service(function: Callable[[Connection], None]) -> Iterator[Connection]:
-    """Runs ``function`` in a child for the length of the block, and gives a pipe to it."""
-    child = fork(function)
-    try:
-        yield child[1]
-    finally:
-        end([child])
+    def send_signal(self, number: int, which: int) -> None:
+        os.kill(self._children[number][0].pid or 0, which)
+
+    def end(self, *numbers: int) -> None:
+        children = [self._children.pop(number) for number in numbers]
+        for process, _ in children:
+            process.kill()
+        for process, pipe in children:
+            process.join()
+            process.close()
+            pipe.close()
 
 
 def listen() -> socket.socket:
     return socket.create_server(("127.0.0.1", 0), backlog=1 << 20)
 
 
-@contextlib.contextmanager
-def local_store() -> Iterator[int]:
-    """Serves a ``TCPStore`` on loopback, and gives its port."""
-
-    def serve(pipe: Connection) -> None:
-        os.environ["RES_OPTIONS"] = _NO_DNS
-        listener = listen()
-        port = listener.getsockname()[1]
-        with quiet():
-            store = open_tcp_store("127.0.0.1", port, True, listener.detach(), timedelta(minutes=1))
+def serve_store(pipe: Connection) -> None:
+    """Sends the port of a ``TCPStore`` on loopback, and then its CPU time whenever it is asked."""
+    os.environ["RES_OPTIONS"] = _NO_DNS
+    listener = listen()
+    port = listener.getsockname()[1]
+    with quiet(), contextlib.suppress(EOFError):
+        store = open_tcp_store("127.0.0.1", port, True, listener.detach(), timedelta(minutes=1))
         pipe.send(port)
-        with contextlib.suppress(EOFError):
-            pipe.recv()
+        while pipe.recv():
+            pipe.send(time.process_time())
         del store
 
-    with service(serve) as pipe:
-        yield pipe.recv()
+
+@contextlib.contextmanager
+def local_store() -> Iterator[int]:
+    """Serves a ``TCPStore`` for the length of the block, and gives its port."""
+    with Processes() as server:
+        yield server.start(0, serve_store).recv()
 
 
 @contextlib.contextmanager
@@ -115,7 +149,7 @@ def quiet() -> Iterator[None]:
             os.close(copy)
 
 
-def require_room(world_size: int) -> None:
+def require_memory(world_size: int) -> None:
     """Refuses more local ranks than memory can hold, before the machine starts to swap."""
     most = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _BYTES_PER_RANK
     if world_size > most:
@@ -164,41 +198,18 @@ def run_forked(function: Callable[[], Result], timeout: float) -> Result:
 
 
 def _run_all(functions: list[Callable[[], Result]], timeout: float) -> list[Result]:
-    def answering(function: Callable[[], Result]) -> Callable[[Connection], None]:
-        def main(pipe: Connection) -> None:
-            torch.set_num_threads(1)
-            try:
-                pipe.send((True, function()))
-            except Exception:
-                pipe.send((False, traceback.format_exc()))
+    def answer(function: Callable[[], Result], pipe: Connection) -> None:
+        try:
+            pipe.send((True, function()))
+        except Exception:
+            pipe.send((False, traceback.format_exc()))
 
-        return main
-
-    _raise_descriptor_limit()
-    children: list[tuple[BaseProcess, Connection]] = []
-    try:
-        children.extend(fork(answering(function)) for function in functions)
-        return _collect(children, timeout)
-    finally:
-        end(children)
-
-
-def _collect(children: list[tuple[BaseProcess, Connection]], timeout: float) -> list[Any]:
-    deadline = time.monotonic() + timeout
-    waiting: dict[Any, int] = {pipe: rank for rank, (_, pipe) in enumerate(children)}
     results = {}
-    while waiting:
-        ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
-        if not ready:
-            late = _core.rank_phrase(sorted(waiting.values()))
-            raise RanksHung(f"{late} did not finish within {timeout:g} s")
-        for rank in map(waiting.pop, ready):
-            process, pipe = children[rank]
-            try:
-                succeeded, results[rank] = pipe.recv()
-            except EOFError:
-                process.join(1)
-                raise RankFailed(f"rank {rank} died with status {process.exitcode}") from None
+    with Processes() as ranks:
+        for rank, function in enumerate(functions):
+            ranks.start(rank, functools.partial(answer, function))
+        for rank, (succeeded, result) in ranks.answers(timeout):
             if not succeeded:
-                raise RankFailed(f"rank {rank} failed:\n{results[rank]}")
-    return [results[rank] for rank in range(len(children))]
+                raise RankFailed(f"rank {rank} failed:\n{result}")
+            results[rank] = result
+    return [results[rank] for rank in range(len(functions))]

@@ -100,7 +100,7 @@ impl Links {
         let _turn = self.shared.dials.acquire().await;
         let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await?;
         stream.set_nodelay(true)?;
-        // Closed connections would otherwise hold their ports into the next turn.
+        // Closed connections would otherwise hold their ports into the next trial.
         stream.set_zero_linger()?;
         self.loads.borrow_mut().entry(port).or_default().connections += 1;
         let connection = Mutex::new(stream);

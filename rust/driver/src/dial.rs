@@ -177,11 +177,11 @@ impl Dialler {
     ) -> Result<Opened, NotOpened> {
         let (timing, port) = (&self.request.timing, endpoint.port);
         let addresses = self.addresses_of(&endpoint.host)?;
-        let patience = left.max(timing.probe).min(timing.probe_store);
+        let limit = left.max(timing.probe).min(timing.probe_store);
         let address = match &addresses[..] {
             // The agent was there before its workers.
             [only] if endpoint.agent => only,
-            _ => net::first_listening(&addresses, |address| net::probe(address, port, patience))
+            _ => net::first_listening(&addresses, |address| net::probe(address, port, limit))
                 .map_err(|error| Refusal::Unreachable(net::describe(&error)))?,
         };
         let opening = Opening::Tcp {

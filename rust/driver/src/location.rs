@@ -84,7 +84,7 @@ impl Location {
     /// has that address too. Without one, it leaves gloo's address to torch. Returns whether the
     /// route then leaves loopback.
     pub fn rebind(&mut self, address: Option<String>) -> bool {
-        let source = self.source.clone().unwrap_or_default();
+        let source = self.source();
         if !source.is_empty() && (net::is_loopback(&source) || self.is_also_at(&address)) {
             self.route_to(address);
         }

@@ -200,8 +200,8 @@ impl Performer {
         let server = &self.request.servers[index];
         if !lock(&self.session.stores).further.contains_key(&index) {
             // torch would try a closed port again and again.
-            let patience = left + self.request.timing.tick;
-            let probed = net::probe(&server.port.address, server.port.port, patience);
+            let limit = left + self.request.timing.tick;
+            let probed = net::probe(&server.port.address, server.port.port, limit);
             probed.map_err(|error| Refusal::Unreachable(net::describe(&error)))?;
         }
         let connection = self.further_store(index, server);

@@ -52,7 +52,9 @@ pub fn outliving_python<T>(work: impl FnOnce() -> T) -> T {
 
 /// A thread that nobody joins, and that may still be blocked when the process exits.
 pub fn spawn(work: impl FnOnce() + Send + 'static) -> io::Result<()> {
-    let builder = std::thread::Builder::new().name("rankgroups".into()).stack_size(STACK_BYTES);
+    let builder = std::thread::Builder::new()
+        .name("rankgroups".into())
+        .stack_size(STACK_BYTES);
     builder.spawn(|| outliving_python(work)).map(drop)
 }
 

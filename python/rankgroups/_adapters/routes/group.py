@@ -89,7 +89,7 @@ def build(
     unrouted_key: str,
     number: int | None,
 ) -> dist.ProcessGroup:
-    """With torch's patience, and its indifference to descriptions. ``number`` is what torch would
+    """With torch's timeout, and its indifference to descriptions. ``number`` is what torch would
     name the group by, unless it would go by its ranks.
     """
     if description is not None:

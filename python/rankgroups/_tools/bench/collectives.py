@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from rankgroups._api.startup import init_dist
 from rankgroups._layout.layout import Layout
-from rankgroups._tools.bench.arena import Arena
+from rankgroups._tools.bench.runners import Runner
 from rankgroups._tools.bench.startup import spread
-from rankgroups._tools.bench.turn import Gate
+from rankgroups._tools.bench.trial import Gate
 
 SIZES = (4, 1 << 10, 1 << 16, 1 << 20, 1 << 24, 1 << 26)
 AT_ONCE = (1, 3)
@@ -28,13 +28,13 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def measure(
-    arena: Arena, world_size: int, rounds: int, sizes: Sequence[int]
+    runner: Runner, world_size: int, rounds: int, sizes: Sequence[int]
 ) -> list[dict[str, Any]]:
     """Per size and number of groups, each variant's time over that of stock groups."""
     cases = [(size, at_once) for size in sizes for at_once in AT_ONCE]
     numbers = range(rounds)
-    turns = [
-        arena.run(
+    trials = [
+        runner.run(
             world_size, functools.partial(_rank, cases, numbers[first:][:_ROUNDS_PER_TURN]), 0
         )
         for first in numbers[::_ROUNDS_PER_TURN]
@@ -44,10 +44,10 @@ def measure(
         times = {
             name: [
                 max(each)
-                for ranks in turns
+                for ranks in trials
                 for each in zip(*(rank[index][name] for rank in ranks), strict=True)
             ]
-            for name in turns[0][0][index]
+            for name in trials[0][0][index]
         }
         stock = times.pop("stock")
         ratios = {

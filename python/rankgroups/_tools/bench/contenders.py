@@ -27,8 +27,8 @@ class Task:
     #: Every rank's tuples, ascending. Listing them is not charged to any contender.
     tuples: Sequence[tuple[int, ...]]
     device: torch.device
-    #: Keeps this turn's keys apart in a store that outlives it.
-    turn: str | None
+    #: Keeps this trial's keys apart in a store that outlives it.
+    trial: str | None
 
 
 @dataclass
@@ -65,9 +65,9 @@ def binding(device: torch.device, lazy: bool) -> dict[str, Any]:
 def _init_torch(task: Task, mixed: bool = False, lazy: bool = False) -> int:
     """``init_process_group("env://")``, but for the prefix."""
     arguments = binding(task.device, lazy)
-    if task.turn is not None:
+    if task.trial is not None:
         store, rank, size = next(dist.rendezvous("env://"))
-        arguments.update(store=dist.PrefixStore(task.turn, store), rank=rank, world_size=size)
+        arguments.update(store=dist.PrefixStore(task.trial, store), rank=rank, world_size=size)
     devices.select(task.device)
     dist.init_process_group(devices.backend_for(task.device, mixed), **arguments)
     return dist.get_rank()
@@ -103,7 +103,7 @@ def _tuned(task: Task, mixed: bool = False) -> Made:
 def _routed(task: Task, mixed: bool = False) -> Made:
     """A world of ours keeps its keys apart from earlier ones by itself."""
     routing.install()
-    made, report = _stock(replace(task, turn=None), mixed), routing.routing_report()
+    made, report = _stock(replace(task, trial=None), mixed), routing.routing_report()
     if not all(call and call.routed for call in (report.world, *report.calls)):
         raise Error(f"some calls were left to torch, so this is no routed job:\n{report}")
     return made

@@ -36,7 +36,8 @@ def relay(store_port: int, world_size: int, round_trip_seconds: float = 0.0) -> 
     def main(pipe: Connection) -> None:
         asyncio.run(_serve(pipe, store_port, world_size, round_trip_seconds / 2))
 
-    with launch.service(main) as pipe:
+    with launch.Processes() as process:
+        pipe = process.start(0, main)
         yield Relay(pipe)
 
 

@@ -1,21 +1,14 @@
-"""One turn of simulated ranks: real ``TCPStore`` servers, and processes full of ranks."""
+"""One trial of simulated ranks: real ``TCPStore`` servers, and processes full of ranks."""
 
 import contextlib
 import functools
-import multiprocessing.connection
-import os
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
-from typing import Any
 
 from rankgroups import _bench
-from rankgroups._runtime.store.calls import open_tcp_store
 from rankgroups._tools import launch
-from rankgroups._tools.bench.room import Room
+from rankgroups._tools.bench.capacity import Capacity
 
 #: What is counted between a rank and a store.
 COUNTS = ("connections", "requests", "round_trips", "bytes")
@@ -23,7 +16,7 @@ COUNTS = ("connections", "requests", "round_trips", "bytes")
 
 @dataclass(frozen=True)
 class Part:
-    """One process's part in a turn."""
+    """One process's part in a trial."""
 
     ranks: list[int]
     job_store: int
@@ -46,7 +39,7 @@ class Ending:
 
 
 @dataclass(frozen=True)
-class Turn:
+class Trial:
     endings: list[Ending]
     job_store: int
     #: Each server's, by port. With a withheld rank it counts from the deadline.
@@ -60,69 +53,49 @@ class Turn:
         return [sum(counts[index] for counts in each.counts.values()) for each in self.endings]
 
 
-def take_turn(
-    script: _bench.Script, room: Room, timeout: float, withheld: tuple[int, float] | None = None
-) -> Turn:
+def run_trial(
+    script: _bench.Script,
+    capacity: Capacity,
+    timeout: float,
+    withheld: tuple[int, float] | None = None,
+) -> Trial:
     """``withheld`` is a rank that never starts, and the deadline of the others."""
     absent, deadline = withheld or (None, None)
     ranks = [rank for rank in range(script.world_size) if rank != absent]
-    with _children() as children:
-        children.extend(launch.fork(_serve) for _ in range(1 + len(script.servers())))
-        servers = {pipe.recv(): pipe for _, pipe in children}
-        job_store, *others = servers
-        further = dict(zip(script.servers(), others, strict=True))
-        # A group's members are spread over the processes, as they are over a cluster's cores.
-        for first in range(room.processes):
-            seconds = len(range(first, room.second_connections, room.processes))
-            part = Part(ranks[first :: room.processes], job_store, further, seconds, deadline)
-            children.append(launch.fork(functools.partial(_host, script, part)))
-        hosts = [pipe for _, pipe in children[len(servers) :]]
-        list(_answers(hosts, timeout))
+    with (
+        launch.Processes(lambda _: "a store's server") as servers,
+        launch.Processes(lambda _: "a process of simulated ranks") as simulators,
+    ):
+        numbers = range(1 + len(script.servers()))
+        ports = [servers.start(number, launch.serve_store).recv() for number in numbers]
+        job_store, further = ports[0], dict(zip(script.servers(), ports[1:], strict=True))
 
-        before, start = _cpu_seconds(servers), time.monotonic()
-        for pipe in hosts:
-            pipe.send(start)
+        def cpu_seconds() -> dict[int, float]:
+            servers.tell(True)
+            return {ports[number]: seconds for number, seconds in servers.answers(timeout)}
+
+        # A group's members are spread over the processes, as they are over a cluster's cores.
+        for first in range(capacity.processes):
+            seconds = len(range(first, capacity.second_connections, capacity.processes))
+            part = Part(ranks[first :: capacity.processes], job_store, further, seconds, deadline)
+            simulators.start(first, functools.partial(_simulate, script, part))
+        list(simulators.answers(timeout))
+
+        before = cpu_seconds()
+        simulators.tell(time.monotonic())
         if deadline is not None:
             time.sleep(deadline)
-            before = _cpu_seconds(servers)
+            before = cpu_seconds()
         endings = []
-        for answer in _answers(hosts, timeout):
+        for _, answer in simulators.answers(timeout):
             endings += [Ending(*fields) for fields in answer]
             if withheld is None and (failed := next((e for e in endings if e.error), None)):
                 raise launch.RankFailed(f"simulated rank {failed.rank} failed: {failed.error}")
-        spent = {port: after - before[port] for port, after in _cpu_seconds(servers).items()}
-    return Turn(sorted(endings, key=lambda ending: ending.rank), job_store, spent)
+        spent = {port: after - before[port] for port, after in cpu_seconds().items()}
+    return Trial(sorted(endings, key=lambda ending: ending.rank), job_store, spent)
 
 
-@contextlib.contextmanager
-def _children() -> Iterator[list[tuple[BaseProcess, Connection]]]:
-    children: list[tuple[BaseProcess, Connection]] = []
-    try:
-        yield children
-    finally:
-        launch.end(children)
-
-
-def _serve(pipe: Connection) -> None:
-    """Sends its port, and then its CPU time whenever it is asked."""
-    os.environ["RES_OPTIONS"] = "attempts:0"
-    listener = launch.listen()
-    port = listener.getsockname()[1]
-    with launch.quiet(), contextlib.suppress(EOFError):
-        store = open_tcp_store("127.0.0.1", port, True, listener.detach(), timedelta(minutes=1))
-        pipe.send(port)
-        while pipe.recv():
-            pipe.send(time.process_time())
-        del store
-
-
-def _cpu_seconds(servers: dict[int, Connection]) -> dict[int, float]:
-    for pipe in servers.values():
-        pipe.send(True)
-    return {port: pipe.recv() for port, pipe in servers.items()}
-
-
-def _host(script: _bench.Script, part: Part, pipe: Connection) -> None:
+def _simulate(script: _bench.Script, part: Part, pipe: Connection) -> None:
     ranks = _bench.SimulatedRanks()
     pipe.send(None)
     with contextlib.suppress(EOFError):
@@ -130,19 +103,3 @@ def _host(script: _bench.Script, part: Part, pipe: Connection) -> None:
         pipe.send(ranks.run(script, part, time.monotonic() - start))
         # The connections stay open until the servers have been asked.
         pipe.recv()
-
-
-def _answers(pipes: list[Connection], timeout: float) -> Iterator[Any]:
-    deadline, waiting = time.monotonic() + timeout, list(pipes)
-    while waiting:
-        ready: list[Any] = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
-        if not ready:
-            raise launch.RanksHung(
-                f"the simulated ranks did not finish within {timeout:g} s; raise --timeout"
-            )
-        for pipe in ready:
-            waiting.remove(pipe)
-            try:
-                yield pipe.recv()
-            except EOFError:
-                raise launch.RankFailed("a process of simulated ranks died") from None

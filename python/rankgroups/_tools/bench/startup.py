@@ -1,4 +1,4 @@
-"""The start-up benchmark: contenders take turns, and are compared round by round."""
+"""The start-up benchmark: contenders alternate, and are compared round by round."""
 
 import contextlib
 import gc
@@ -19,15 +19,15 @@ from rankgroups._adapters import routing
 from rankgroups._api.startup import init_dist, load_native
 from rankgroups._layout.layout import Layout, Mesh, core_of
 from rankgroups._tools import launch
-from rankgroups._tools.bench.arena import Arena, Work
 from rankgroups._tools.bench.contenders import CONTENDERS, Task
-from rankgroups._tools.bench.turn import GATES, take_turn
+from rankgroups._tools.bench.runners import Runner, Work
+from rankgroups._tools.bench.trial import GATES, run_trial
 from rankgroups._tools.sums import check_sum
 from rankgroups._torch import devices
 
 _IMPORT_SECONDS = 300
 
-_turns = itertools.count()
+_trials = itertools.count()
 
 
 def import_everything() -> None:
@@ -57,7 +57,7 @@ def spread(values: Sequence[float]) -> dict[str, float]:
 
 
 def measure(
-    arena: Arena,
+    runner: Runner,
     mesh: Mesh,
     names: Sequence[str],
     rounds: int,
@@ -71,15 +71,15 @@ def measure(
     tuples = sorted(group.ranks for group in groups if len(group.ranks) > 1)
 
     def work(name: str) -> Work:
-        turn = f"turn-{next(_turns)}"
+        trial = f"trial-{next(_trials)}"
 
         def run(gate: Callable[[], float]) -> Any:
             own = devices.choose(torch.device(device), int(os.environ["RANK"]))
-            return asdict(take_turn(CONTENDERS[name], Task(mesh, tuples, own, turn), gate))
+            return asdict(run_trial(CONTENDERS[name], Task(mesh, tuples, own, trial), gate))
 
         return run
 
-    turns: dict[str, list[list[Any]]] = {name: [] for name in names}
+    trials: dict[str, list[list[Any]]] = {name: [] for name in names}
     results: dict[str, dict[str, Any]] = {}
     for number in range(rounds):
         # Each round starts with another contender, so none always follows the same one.
@@ -87,20 +87,20 @@ def measure(
             if name in results:
                 continue
             try:
-                turns[name].append(arena.run(world_size, work(name), GATES))
-                outcome = f"{_slowest(turns[name], 'seconds')[-1]:.3f} s"
+                trials[name].append(runner.run(world_size, work(name), GATES))
+                outcome = f"{_slowest(trials[name], 'seconds')[-1]:.3f} s"
             except launch.RankFailed as error:
                 outcome = "timed out" if isinstance(error, launch.RanksHung) else "failed"
                 results[name] = {"status": outcome, "error": str(error)}
             progress(f"{mesh} round {number + 1}/{rounds} {name}: {outcome}")
 
-    finished = {name: turns[name] for name in names if name not in results}
+    finished = {name: trials[name] for name in names if name not in results}
     for name, own in finished.items():
         trips = None
         if count:
             progress(f"{mesh} counting store round trips of {name}")
             with contextlib.suppress(launch.RankFailed):
-                trips = arena.round_trips(world_size, work(name), GATES)
+                trips = runner.round_trips(world_size, work(name), GATES)
         results[name] = _summary(own, finished.get(CONTENDERS[name].baseline), trips)
         if peers := [peer for peer in CONTENDERS[name].unrouted if peer in finished]:
             results[name]["speed_up"] = {peer: _ratio(finished[peer], own) for peer in peers}
@@ -108,19 +108,19 @@ def measure(
     return {"mesh": mesh.axes, "world_size": world_size, "contenders": contenders}
 
 
-def _slowest(turns: list[list[Any]], field: str) -> list[float]:
-    return [max(sample[field] for sample in turn) for turn in turns]
+def _slowest(trials: list[list[Any]], field: str) -> list[float]:
+    return [max(sample[field] for sample in trial) for trial in trials]
 
 
-def _ratio(turns: list[list[Any]], others: list[list[Any]]) -> dict[str, float]:
-    pairs = zip(_slowest(turns, "seconds"), _slowest(others, "seconds"), strict=True)
+def _ratio(trials: list[list[Any]], others: list[list[Any]]) -> dict[str, float]:
+    pairs = zip(_slowest(trials, "seconds"), _slowest(others, "seconds"), strict=True)
     return spread([a / b for a, b in pairs])
 
 
 def _summary(
-    turns: list[list[Any]], baseline: list[list[Any]] | None, trips: list[int] | None
+    trials: list[list[Any]], baseline: list[list[Any]] | None, trips: list[int] | None
 ) -> dict[str, Any]:
-    seconds, samples = _slowest(turns, "seconds"), [sample for turn in turns for sample in turn]
+    seconds, samples = _slowest(trials, "seconds"), [sample for trial in trials for sample in trial]
     per_rank = {
         field: statistics.median(sample[field] for sample in samples)
         for field in ("threads", "descriptors", "memory_bytes", "unshared_bytes")
@@ -129,9 +129,9 @@ def _summary(
         "status": "ok",
         "rounds": seconds,
         "seconds": spread(seconds),
-        "ratio": None if baseline is None else _ratio(turns, baseline),
-        "floor": spread(_slowest(turns, "floor")),
-        "teardown": spread(_slowest(turns, "teardown")),
+        "ratio": None if baseline is None else _ratio(trials, baseline),
+        "floor": spread(_slowest(trials, "floor")),
+        "teardown": spread(_slowest(trials, "teardown")),
         "per_rank": {**per_rank, "store_round_trips": None if trips is None else max(trips)},
         "phases": {
             phase: statistics.median(sample["phases"][phase] for sample in samples)

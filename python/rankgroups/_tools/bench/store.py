@@ -9,13 +9,13 @@ from typing import Any
 from rankgroups import _bench, _core
 from rankgroups._layout.layout import Layout, Mesh, core_of
 from rankgroups._tools import launch
-from rankgroups._tools.bench import room, simulated
+from rankgroups._tools.bench import capacity, simulated
 from rankgroups._tools.bench.startup import spread
 from rankgroups._torch import features
 from rankgroups.errors import LayoutError
 
 SETUPS = ("native", "native-lazy", "routed", "device-mesh", "stock", "stock-lazy")
-#: Stands among the set-ups for a turn of ``native`` in which one rank never starts.
+#: Stands among the set-ups for a trial of ``native`` in which one rank never starts.
 WITHHELD = "withheld"
 
 # With a shorter deadline, waiting ranks look around more often than they do in a real job.
@@ -30,8 +30,8 @@ def layout_of(mesh: Mesh, groups: int) -> Layout:
         raise LayoutError(f"{mesh} has no group of two ranks; write one such as dp=8,tp=4")
     lines = _core.Plan(core_of(Layout(mesh)), None, True, _core.Occurrences()).groups()
     tuples = {axis: [line.ranks for line in lines if line.label == axis] for axis in axes}
-    turns = zip(range(groups), itertools.cycle(axes))
-    return Layout({f"{axis}-{number}": tuples[axis] for number, axis in turns})
+    cycle = zip(range(groups), itertools.cycle(axes))
+    return Layout({f"{axis}-{number}": tuples[axis] for number, axis in cycle})
 
 
 def script_for(
@@ -52,37 +52,37 @@ class Case:
     def world_size(self) -> int:
         return Layout(self.mesh).smallest_world
 
-    def find_room(self) -> room.Room:
+    def find_capacity(self) -> capacity.Capacity:
         size, block = self.world_size, self.ranks_per_store
-        return room.find(size, size // block if 0 < block < size else 0, self.groups)
+        return capacity.find(size, size // block if 0 < block < size else 0, self.groups)
 
 
 def measure(
     case: Case, names: Sequence[str], rounds: int, timeout: float, progress: Callable[[str], None]
 ) -> dict[str, Any]:
-    size, place = case.world_size, case.find_room()
+    size, place = case.world_size, case.find_capacity()
     job = _bench.Job(core_of(layout_of(case.mesh, case.groups)).to_bytes(), size, True, False)
 
-    def turn(name: str) -> dict[str, Any]:
+    def trial(name: str) -> dict[str, Any]:
         script = script_for(job, "native" if name == WITHHELD else name, case.ranks_per_store)
         if name == WITHHELD:
             return _without_a_rank(script, place, timeout)
-        return _healthy(simulated.take_turn(script, place, timeout))
+        return _healthy(simulated.run_trial(script, place, timeout))
 
-    turns: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
+    trials: dict[str, list[dict[str, Any]]] = {name: [] for name in names}
     failures: dict[str, dict[str, Any]] = {}
     for number, name in itertools.product(range(rounds), names):
         if name in failures:
             continue
         try:
-            turns[name].append(turn(name))
-            outcome = f"{turns[name][-1]['seconds']:.3f} s"
+            trials[name].append(trial(name))
+            outcome = f"{trials[name][-1]['seconds']:.3f} s"
         except launch.RankFailed as error:
             outcome = "timed out" if isinstance(error, launch.RanksHung) else "failed"
             failures[name] = {"status": outcome, "error": str(error)}
         progress(f"{case.mesh} round {number + 1}/{rounds} {name}: {outcome}")
 
-    setups = {name: failures.get(name) or _summary(turns[name]) for name in names}
+    setups = {name: failures.get(name) or _summary(trials[name]) for name in names}
     return {
         "mesh": case.mesh.axes,
         "world_size": size,
@@ -93,48 +93,50 @@ def measure(
     }
 
 
-def _summary(turns: list[dict[str, Any]]) -> dict[str, Any]:
+def _summary(trials: list[dict[str, Any]]) -> dict[str, Any]:
     """The spread of the seconds, with the other figures of the middle round."""
-    seconds = [turn["seconds"] for turn in turns]
-    middle = turns[seconds.index(statistics.median_high(seconds))]
+    seconds = [trial["seconds"] for trial in trials]
+    middle = trials[seconds.index(statistics.median_high(seconds))]
     return {"status": "ok", **middle, "rounds": seconds, "seconds": spread(seconds)}
 
 
-def _server(turn: simulated.Turn, port: int) -> dict[str, Any]:
-    counts = {count: sum(turn.per_rank(count, port)) for count in simulated.COUNTS}
-    return {"cpu_seconds": turn.cpu_seconds[port], **counts}
+def _server(trial: simulated.Trial, port: int) -> dict[str, Any]:
+    counts = {count: sum(trial.per_rank(count, port)) for count in simulated.COUNTS}
+    return {"cpu_seconds": trial.cpu_seconds[port], **counts}
 
 
-def _healthy(turn: simulated.Turn) -> dict[str, Any]:
+def _healthy(trial: simulated.Trial) -> dict[str, Any]:
     """Its seconds are the busiest server's CPU time."""
-    busiest = max(turn.cpu_seconds, key=turn.cpu_seconds.__getitem__)
+    busiest = max(trial.cpu_seconds, key=trial.cpu_seconds.__getitem__)
     return {
-        "seconds": turn.cpu_seconds[busiest],
-        "busiest": {**_server(turn, busiest), "is_job_store": busiest == turn.job_store},
-        "job_store": _server(turn, turn.job_store),
-        "servers": len(turn.cpu_seconds),
-        "all_servers_cpu_seconds": sum(turn.cpu_seconds.values()),
-        "most_round_trips": max(turn.per_rank("round_trips")),
-        "most_job_store_round_trips": max(turn.per_rank("round_trips", turn.job_store)),
+        "seconds": trial.cpu_seconds[busiest],
+        "busiest": {**_server(trial, busiest), "is_job_store": busiest == trial.job_store},
+        "job_store": _server(trial, trial.job_store),
+        "servers": len(trial.cpu_seconds),
+        "all_servers_cpu_seconds": sum(trial.cpu_seconds.values()),
+        "most_round_trips": max(trial.per_rank("round_trips")),
+        "most_job_store_round_trips": max(trial.per_rank("round_trips", trial.job_store)),
     }
 
 
-def _without_a_rank(script: _bench.Script, place: room.Room, timeout: float) -> dict[str, Any]:
+def _without_a_rank(
+    script: _bench.Script, place: capacity.Capacity, timeout: float
+) -> dict[str, Any]:
     """Its seconds run from the deadline until the last rank has the error."""
     size = script.world_size
     absent, deadline = size // 2, max(size / _RANKS_PER_SECOND_OF_DEADLINE, _SHORTEST_DEADLINE)
-    turn = simulated.take_turn(script, place, timeout, (absent, deadline))
-    if wrong := [ending for ending in turn.endings if ending.missing_ranks != [absent]]:
+    trial = simulated.run_trial(script, place, timeout, (absent, deadline))
+    if wrong := [ending for ending in trial.endings if ending.missing_ranks != [absent]]:
         raise launch.RankFailed(
             f"{len(wrong)} simulated ranks did not name rank {absent}; rank {wrong[0].rank} ended "
             f"after {wrong[0].seconds:.1f} s of {deadline:g} with: {wrong[0].error}"
         )
     return {
-        "seconds": max(ending.seconds for ending in turn.endings) - deadline,
-        "median_rank_seconds": statistics.median(e.seconds for e in turn.endings) - deadline,
+        "seconds": max(ending.seconds for ending in trial.endings) - deadline,
+        "median_rank_seconds": statistics.median(e.seconds for e in trial.endings) - deadline,
         "deadline": deadline,
         "rank": absent,
-        "message": turn.endings[0].error,
-        "cpu_seconds_after_deadline": turn.cpu_seconds[turn.job_store],
+        "message": trial.endings[0].error,
+        "cpu_seconds_after_deadline": trial.cpu_seconds[trial.job_store],
         "second_connections": place.second_connections,
     }

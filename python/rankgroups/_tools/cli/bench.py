@@ -45,10 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--groups", type=count, default=20, help="for each rank of --suite store (default: 20)"
     )
     add_ranks_per_store(parser)
-    parser.add_argument("--rounds", type=count, default=5, help="turns each (default: 5)")
+    parser.add_argument("--rounds", type=count, default=5, help="trials each (default: 5)")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument(
-        "--timeout", type=positive, default=300, help="seconds a turn (default: 300)"
+        "--timeout", type=positive, default=300, help="seconds a trial (default: 300)"
     )
     parser.add_argument(
         "--store-latency", type=positive, metavar="MS", help="add this to each store round trip"
@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", metavar="FILE", help="write the results as JSON")
     parser.add_argument("--plot", metavar="FILE", help="draw time against ranks (.png, .svg, .pdf)")
     parser.add_argument(
-        "--no-count", action="store_true", help="skip the turn that counts round trips"
+        "--no-count", action="store_true", help="skip the trial that counts round trips"
     )
     parser.add_argument("--load", nargs="+", metavar="FILE", help="show stored results instead")
 
@@ -109,7 +109,7 @@ def _measure_store(options: argparse.Namespace) -> dict[str, Any]:
     meshes = map(parse_mesh, options.mesh or _DEFAULT_MESHES["store"])
     cases = [store.Case(mesh, options.groups, options.ranks_per_store) for mesh in meshes]
     for case in cases:
-        case.find_room()
+        case.find_capacity()
     with _progress(len(cases) * len(names) * options.rounds) as done:
         measured = [store.measure(c, names, options.rounds, options.timeout, done) for c in cases]
     return formats.document({"rounds": options.rounds}) | {"store": measured}
@@ -128,7 +128,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
     if options.suite == "store":
         return _measure_store(options)
     from rankgroups._tools import launch
-    from rankgroups._tools.bench import arena, collectives, planning, startup
+    from rankgroups._tools.bench import collectives, planning, runners, startup
 
     names = _contenders(options)
     on_cluster = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -149,11 +149,11 @@ def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
         if on_cluster:
             core_of(Layout(mesh)).check(int(os.environ["WORLD_SIZE"]))
         else:
-            launch.require_room(Layout(mesh).smallest_world)
+            launch.require_memory(Layout(mesh).smallest_world)
     startup.import_everything()
-    place: arena.Arena = arena.LocalArena(options.timeout, (options.store_latency or 0) / 1e3)
+    place: runners.Runner = runners.LocalRunner(options.timeout, (options.store_latency or 0) / 1e3)
     if on_cluster:
-        place = arena.ClusterArena(options.timeout)
+        place = runners.ClusterRunner(options.timeout)
 
     if options.suite == "collectives":
         size = Layout(meshes[0]).smallest_world

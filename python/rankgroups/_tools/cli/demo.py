@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> Output:
     from rankgroups._tools import launch
 
     world_size = Layout(mesh).smallest_world
-    launch.require_room(world_size)
+    launch.require_memory(world_size)
     if options.engine != "torch":
         # Once, before the ranks are forked. Under "auto" they warn and fall back by themselves.
         with contextlib.suppress(*[NativeUnavailable] * (options.engine == "auto")):

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where a launcher's ranks meet (default: MASTER_ADDR and MASTER_PORT)",
     )
     parser.add_argument("--collectives", help="those to compare, as in all_reduce,broadcast")
-    parser.add_argument("--rounds", type=count, default=3, help="timed turns each (default: 3)")
+    parser.add_argument("--rounds", type=count, default=3, help="timed trials each (default: 3)")
     parser.add_argument(
         "--timeout", type=positive, default=60, help="seconds a check (default: 60)"
     )

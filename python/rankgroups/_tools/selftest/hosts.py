@@ -54,7 +54,7 @@ def compare_versions(job: Job, results: Results) -> str:
 
 
 def check_installation(job: Job, results: Results, doctor: Doctor) -> str:
-    """Compiles what is missing, here, so that every turn's processes inherit it."""
+    """Compiles what is missing, here, so that every trial's processes inherit it."""
 
     @functools.cache
     def problems(kind: str) -> list[str]:
@@ -64,15 +64,15 @@ def check_installation(job: Job, results: Results, doctor: Doctor) -> str:
             findings = launch.run_forked(doctor, results.settings.timeout)
         except Error as error:
             return [str(error)]
-        # Without its own NCCL module rankgroups uses torch's class, and the doors note that.
+        # Without its own NCCL module rankgroups uses torch's class, and later checks note that.
         return [
             f"{finding['topic']}: {finding['detail']}"
             for finding in findings
             if finding["status"] == "problem" and finding["topic"] != "nccl module"
         ]
 
-    patience = results.settings.timeout + _COMPILE_SECONDS
-    answers = job.gather("installation", lambda own: problems(own.kind), patience)
+    timeout = results.settings.timeout + _COMPILE_SECONDS
+    answers = job.gather("installation", lambda own: problems(own.kind), timeout)
     pairs = [(own, text) for own in results.ranks for text in answers[own.rank]]
     if pairs:
         raise Failed("\n".join(f"{who(own)}: {t}" for t, own in facts.by_value(pairs).items()))

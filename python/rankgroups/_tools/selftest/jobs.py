@@ -18,7 +18,7 @@ from rankgroups._runtime.store import endpoint
 from rankgroups._runtime.store.calls import peek
 from rankgroups._runtime.store.connection import Connection
 from rankgroups._tools import launch
-from rankgroups._tools.bench.arena import Arena, ClusterArena, LocalArena
+from rankgroups._tools.bench.runners import ClusterRunner, LocalRunner, Runner
 from rankgroups._tools.selftest import facts
 from rankgroups._tools.selftest.facts import Facts
 from rankgroups._tools.selftest.results import Failed
@@ -53,7 +53,7 @@ class Job(Protocol):
     def gather(self, topic: str, answer: Callable[[Facts], Any], timeout: float) -> list[Any]:
         """Every rank's answer, which must be fit for JSON. Raises ``Absent`` at the timeout."""
 
-    def arena(self, timeout: float) -> Arena: ...
+    def runner(self, timeout: float) -> Runner: ...
 
 
 def choose(device: str, ranks: int | None, init_method: str | None, timeout: float) -> Job:
@@ -77,7 +77,7 @@ class LocalJob:
     def __init__(self, device: str, ranks: int | None, timeout: float) -> None:
         if ranks == 1:
             raise LayoutError("--ranks is 1, which leaves nothing to connect; pass 2 or more")
-        launch.require_room(ranks or _LEAST_LOCAL_RANKS)
+        launch.require_memory(ranks or _LEAST_LOCAL_RANKS)
         found = facts.survey(device, timeout)
         self.world_size = ranks or max(len(found.accelerators), _LEAST_LOCAL_RANKS)
         self.own = [found.for_rank(rank, rank, self.world_size) for rank in range(self.world_size)]
@@ -89,8 +89,8 @@ class LocalJob:
     def gather(self, topic: str, answer: Callable[[Facts], Any], timeout: float) -> list[Any]:
         return list(map(answer, self.own))
 
-    def arena(self, timeout: float) -> Arena:
-        return LocalArena(timeout, 0)
+    def runner(self, timeout: float) -> Runner:
+        return LocalRunner(timeout, 0)
 
 
 class LaunchedJob:
@@ -170,8 +170,8 @@ class LaunchedJob:
             )
         return answers
 
-    def arena(self, timeout: float) -> Arena:
-        return _PrefixedArena(self._prefix, timeout)
+    def runner(self, timeout: float) -> Runner:
+        return _PrefixedRunner(self._prefix, timeout)
 
     def _part(self) -> None:
         """Rank 0 may be serving the store, so it leaves last."""
@@ -181,7 +181,7 @@ class LaunchedJob:
                 _wait(lambda: self._store.add("parted", 0) >= self._present, _PARTING_SECONDS)
 
 
-class _PrefixedArena(ClusterArena):
+class _PrefixedRunner(ClusterRunner):
     def __init__(self, prefix: str, timeout: float) -> None:
         self._prefix = prefix
         super().__init__(timeout)

@@ -7,11 +7,11 @@ import torch
 
 from rankgroups._adapters import routing
 from rankgroups._tools.progress import Step, progress
-from rankgroups._tools.selftest import doors, facts, hosts, reach, timing
+from rankgroups._tools.selftest import entry_points, facts, hosts, reach, timing
 from rankgroups._tools.selftest.jobs import Job
 from rankgroups._tools.selftest.parity import Parity
 from rankgroups._tools.selftest.results import Check, Results
-from rankgroups._tools.selftest.turns import Turns
+from rankgroups._tools.selftest.trials import Trials
 
 _BASICS = ("roll call", "versions", "installation", "reachability", "stock torch")
 _STARTUP = "start-up"
@@ -20,13 +20,15 @@ _STARTUP = "start-up"
 def run(job: Job, results: Results, doctor: hosts.Doctor) -> None:
     # Stock torch is the oracle, even where RANKGROUPS_INSTALL is set for every process.
     routing.uninstall()
-    results.mesh = doors.axes_for(job.world_size)
+    results.mesh = entry_points.axes_for(job.world_size)
     results.save()
     timed = results.settings.rounds * len(timing.contenders_for(job.own[0].kind))
-    with progress("selftest", len(_BASICS) + len(doors.DOORS) + timed, job.reports) as begin:
+    with progress(
+        "selftest", len(_BASICS) + len(entry_points.ENTRY_POINTS) + timed, job.reports
+    ) as begin:
         _run_until_stopped(job, results, doctor, begin)
     reason = f"{next((c.name for c in results.checks if c.status == 'failed'), None)} failed"
-    for name in (*_BASICS, *doors.DOORS, _STARTUP)[len(results.checks) :]:
+    for name in (*_BASICS, *entry_points.ENTRY_POINTS, _STARTUP)[len(results.checks) :]:
         results.add(Check(name, "skipped", reason))
     results.finished = True
     results.save()
@@ -49,21 +51,21 @@ def _run_until_stopped(job: Job, results: Results, doctor: hosts.Doctor, begin: 
         results.add(Check(reachability, "skipped", "local ranks use loopback"))
     elif not check(reachability, reach.check, job, job.connection, results.ranks, timeout):
         return
-    turns = _prepare_turns(job, results)
-    parity = Parity(turns, results)
+    trials = _prepare_trials(job, results)
+    parity = Parity(trials, results)
     if not check(stock, parity.record_stock):
         return
     passed = True
-    for name, door in doors.DOORS.items():
-        if refusal := door.refusal(torch.device(job.own[0].device)):
+    for name, entry_point in entry_points.ENTRY_POINTS.items():
+        if refusal := entry_point.refusal(torch.device(job.own[0].device)):
             results.add(Check(name, "skipped", refusal))
         else:
-            passed &= check(name, parity.compare, door)
+            passed &= check(name, parity.compare, entry_point)
     if passed:
-        results.check(_STARTUP, lambda: timing.measure(turns, results, begin))
+        results.check(_STARTUP, lambda: timing.measure(trials, results, begin))
 
 
-def _prepare_turns(job: Job, results: Results) -> Turns:
+def _prepare_trials(job: Job, results: Results) -> Trials:
     ranks, timeout = results.ranks, results.settings.timeout
     if facts.share_a_device(ranks):
         results.note("ranks share a GPU, so the times are not those of a job with one each")
@@ -75,4 +77,4 @@ def _prepare_turns(job: Job, results: Results) -> Turns:
                 f"torch's own calls were given GLOO_SOCKET_IFNAME={name} for {facts.who(own)}, "
                 "since the host's name leads to loopback; your jobs need it too"
             )
-    return Turns(job, ranks, timeout, interface)
+    return Trials(job, ranks, timeout, interface)

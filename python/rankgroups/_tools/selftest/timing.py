@@ -13,34 +13,34 @@ from rankgroups._api.startup import init_dist
 from rankgroups._layout.layout import Mesh
 from rankgroups._tools.bench.startup import import_everything
 from rankgroups._tools.progress import Step
-from rankgroups._tools.selftest import doors
+from rankgroups._tools.selftest import entry_points
 from rankgroups._tools.selftest.results import Failed, Results
-from rankgroups._tools.selftest.turns import Turn, Turns
+from rankgroups._tools.selftest.trials import Trial, Trials
 from rankgroups._tools.sums import check_sum
 
 #: Returns this rank's group of each axis, in the axes' order.
-Contender = Callable[[Turn], list[dist.ProcessGroup]]
+Contender = Callable[[Trial], list[dist.ProcessGroup]]
 
-# No round starts once the timed turns have taken this long.
+# No round starts once the timed trials have taken this long.
 _BUDGET_SECONDS = 45.0
 
 
-def _init_dist(turn: Turn, lazy: Collection[str] = ()) -> list[dist.ProcessGroup]:
-    axes = doors.axes_for(turn.world_size)
-    groups = init_dist(Mesh(None, **axes), device=turn.device, mixed=True, lazy=lazy)
+def _init_dist(trial: Trial, lazy: Collection[str] = ()) -> list[dist.ProcessGroup]:
+    axes = entry_points.axes_for(trial.world_size)
+    groups = init_dist(Mesh(None, **axes), device=trial.device, mixed=True, lazy=lazy)
     return [handles_of(groups[axis])[0] for axis in axes]
 
 
-def _init_device_mesh(turn: Turn) -> list[dist.ProcessGroup]:
-    return doors.mesh_by(init_device_mesh, turn).get_all_groups()
+def _init_device_mesh(trial: Trial) -> list[dist.ProcessGroup]:
+    return entry_points.mesh_by(init_device_mesh, trial).get_all_groups()
 
 
-def _torchs_mesh(turn: Turn) -> list[dist.ProcessGroup]:
-    doors.torchs_world(turn)
-    return doors.mesh_by(torch_mesh.init_device_mesh, turn).get_all_groups()
+def _torchs_mesh(trial: Trial) -> list[dist.ProcessGroup]:
+    entry_points.torchs_world(trial)
+    return entry_points.mesh_by(torch_mesh.init_device_mesh, trial).get_all_groups()
 
 
-def _lazy_world(turn: Turn) -> list[dist.ProcessGroup]:
+def _lazy_world(trial: Trial) -> list[dist.ProcessGroup]:
     """An unbound world is lazy in older versions of torch, and newer ones have an option."""
 
     def lazy() -> object:
@@ -49,11 +49,11 @@ def _lazy_world(turn: Turn) -> list[dist.ProcessGroup]:
             options.lazy_init = True
         return options
 
-    doors.torchs_world(turn, bound=False, pg_options=lazy())
-    tuples = doors.tuples_for(turn.world_size)
+    entry_points.torchs_world(trial, bound=False, pg_options=lazy())
+    tuples = entry_points.tuples_for(trial.world_size)
     made = [
         dist.new_group(ranks, pg_options=lazy())
-        for axis in doors.axes_for(turn.world_size)
+        for axis in entry_points.axes_for(trial.world_size)
         for ranks in tuples[axis]
     ]
     return [group for group in made if isinstance(group, dist.ProcessGroup)]
@@ -71,15 +71,16 @@ def contenders_for(kind: str) -> dict[str, Contender]:
     return contenders
 
 
-def measure(turns: Turns, results: Results, begin: Step) -> str:
-    contenders, start = contenders_for(turns.ranks[0].kind), time.monotonic()
+def measure(trials: Trials, results: Results, begin: Step) -> str:
+    import_everything()
+    contenders, start = contenders_for(trials.ranks[0].kind), time.monotonic()
     names, rounds, spent = list(contenders), 0, 0.0
     while rounds < results.settings.rounds and spent < _BUDGET_SECONDS:
         # Each round starts with another contender, so none always follows the same one.
         for name in (names[(rounds + i) % len(names)] for i in range(len(names))):
             begin(f"timing {name}")
             try:
-                samples = turns.take(_timed(contenders[name], start))
+                samples = trials.run(_timed(contenders[name], start))
             except Failed as error:
                 raise Failed(f"{name}: {error}", error.trace) from None
             # Every process reads the same samples, and so stops after the same round.
@@ -89,14 +90,13 @@ def measure(turns: Turns, results: Results, begin: Step) -> str:
     return f"{rounds} of {results.settings.rounds} rounds"
 
 
-def _timed(contender: Contender, since: float) -> Callable[[Turn], tuple[float, float]]:
-    def main(turn: Turn) -> tuple[float, float]:
-        import_everything()
-        turn.doing = "waiting for the others"
-        start = turn.gate()
-        turn.doing = "building and trying its groups"
-        for group in contender(turn):
-            check_sum(group, dist.get_process_group_ranks(group), turn.device)
+def _timed(contender: Contender, since: float) -> Callable[[Trial], tuple[float, float]]:
+    def main(trial: Trial) -> tuple[float, float]:
+        trial.doing = "waiting for the others"
+        start = trial.gate()
+        trial.doing = "building and trying its groups"
+        for group in contender(trial):
+            check_sum(group, dist.get_process_group_ranks(group), trial.device)
         now = time.monotonic()
         return now - start, now - since
 

@@ -1,4 +1,4 @@
-"""The same groups, built by stock torch and through each of rankgroups' doors."""
+"""The same groups, built by stock torch and through each of rankgroups' entry points."""
 
 import os
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from rankgroups._api.comm_group import handles_of
 from rankgroups._layout.layout import Layout, Mesh
 from rankgroups._runtime.engines import choice
 from rankgroups._tools.selftest.results import Failed
-from rankgroups._tools.selftest.turns import Turn
+from rankgroups._tools.selftest.trials import Trial
 from rankgroups._torch import devices
 from rankgroups.errors import Error
 
@@ -53,58 +53,58 @@ class Built:
             self.add(axis, mesh.get_group(axis), device)
 
 
-def torchs_world(turn: Turn, bound: bool = True, **options: Any) -> None:
-    if turn.torchs_interface:
-        os.environ["GLOO_SOCKET_IFNAME"] = turn.torchs_interface
+def torchs_world(trial: Trial, bound: bool = True, **options: Any) -> None:
+    if trial.torchs_interface:
+        os.environ["GLOO_SOCKET_IFNAME"] = trial.torchs_interface
     if not bound:
         # Newer versions of torch then take this device, whichever the program has set.
-        os.environ["LOCAL_RANK"] = str(turn.device.index)
+        os.environ["LOCAL_RANK"] = str(trial.device.index)
     dist.init_process_group(
-        devices.backend_for(turn.device, with_gloo=False),
-        store=turn.store,
-        rank=turn.rank,
-        world_size=turn.world_size,
-        device_id=turn.device if bound and turn.device.type != "cpu" else None,
+        devices.backend_for(trial.device, with_gloo=False),
+        store=trial.store,
+        rank=trial.rank,
+        world_size=trial.world_size,
+        device_id=trial.device if bound and trial.device.type != "cpu" else None,
         **options,
     )
 
 
-def mesh_by(make: Callable[..., torch_mesh.DeviceMesh], turn: Turn) -> torch_mesh.DeviceMesh:
-    axes = axes_for(turn.world_size)
-    return make(turn.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+def mesh_by(make: Callable[..., torch_mesh.DeviceMesh], trial: Trial) -> torch_mesh.DeviceMesh:
+    axes = axes_for(trial.world_size)
+    return make(trial.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
 
 
-def _own_tuples(turn: Turn) -> dict[str, list[int]]:
-    tuples = tuples_for(turn.world_size).items()
-    return {label: ranks for label, each in tuples for ranks in each if turn.rank in ranks}
+def _own_tuples(trial: Trial) -> dict[str, list[int]]:
+    tuples = tuples_for(trial.world_size).items()
+    return {label: ranks for label, each in tuples for ranks in each if trial.rank in ranks}
 
 
-def torchs_calls(turn: Turn) -> Built:
+def torchs_calls(trial: Trial) -> Built:
     """The uneven group comes last: torch names the others by how many groups a rank has."""
-    built, tuples, own = Built(), tuples_for(turn.world_size), _own_tuples(turn)
-    torchs_world(turn)
-    built.add("world", dist.group.WORLD, turn.device)
-    built.add_mesh(mesh_by(torch_mesh.init_device_mesh, turn), turn.device)
+    built, tuples, own = Built(), tuples_for(trial.world_size), _own_tuples(trial)
+    torchs_world(trial)
+    built.add("world", dist.group.WORLD, trial.device)
+    built.add_mesh(mesh_by(torch_mesh.init_device_mesh, trial), trial.device)
     try:
-        built.add("tp", dist.split_group(split_ranks=tuples["tp"]), turn.device)
+        built.add("tp", dist.split_group(split_ranks=tuples["tp"]), trial.device)
     except RuntimeError as error:
         # Older versions of torch split on CUDA alone.
-        if turn.device.type == "cuda" or isinstance(error, Error | dist.DistError):
+        if trial.device.type == "cuda" or isinstance(error, Error | dist.DistError):
             raise
-        built.notes.append(f"this torch has no split_group on {turn.device.type}: {error}")
-    for label in tuples if turn.device.type != "cpu" else ():
+        built.notes.append(f"this torch has no split_group on {trial.device.type}: {error}")
+    for label in tuples if trial.device.type != "cpu" else ():
         # Every rank joins a group, because in some versions a rank that is left out of a gloo
         # group splits a bound NCCL world by itself.
-        ranks = own.get(label, [turn.rank])
+        ranks = own.get(label, [trial.rank])
         twin = dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
         built.add(label, twin if label in own else None, devices.CPU)
-    built.add("uneven", dist.new_group(tuples["uneven"][0]), turn.device)
+    built.add("uneven", dist.new_group(tuples["uneven"][0]), trial.device)
     return built
 
 
-def _routed(turn: Turn) -> Built:
+def _routed(trial: Trial) -> Built:
     routing.install()
-    built, report = torchs_calls(turn), routing.routing_report()
+    built, report = torchs_calls(trial), routing.routing_report()
     if report.world is None or not (report.calls or report.skipped):
         raise Failed(f"torch's calls did not reach rankgroups:\n{report}")
     calls = (report.world, *report.calls, *report.splits)
@@ -112,55 +112,55 @@ def _routed(turn: Turn) -> Built:
     return built
 
 
-def _routed_mesh(turn: Turn) -> Built:
+def _routed_mesh(trial: Trial) -> Built:
     """The commonest GPU job, which leaves the choice of its device to the mesh."""
     routing.install()
-    torchs_world(turn, bound=False)
+    torchs_world(trial, bound=False)
     built = Built()
-    built.add_mesh(mesh_by(torch_mesh.init_device_mesh, turn), turn.device)
+    built.add_mesh(mesh_by(torch_mesh.init_device_mesh, trial), trial.device)
     return built
 
 
-def _init_dist(turn: Turn, **options: Any) -> Built:
-    uneven = tuples_for(turn.world_size)["uneven"]
-    layout = Layout(Mesh(None, **axes_for(turn.world_size)), uneven=uneven)
-    groups = startup.init_dist(layout, device=turn.device, **options)
+def _init_dist(trial: Trial, **options: Any) -> Built:
+    uneven = tuples_for(trial.world_size)["uneven"]
+    layout = Layout(Mesh(None, **axes_for(trial.world_size)), uneven=uneven)
+    groups = startup.init_dist(layout, device=trial.device, **options)
     built = Built(notes=list(groups.report.fallbacks))
-    built.add("world", dist.group.WORLD, turn.device)
+    built.add("world", dist.group.WORLD, trial.device)
     for group in groups:
         device_group, twin = handles_of(group)
-        built.add(str(group.label), device_group, turn.device)
+        built.add(str(group.label), device_group, trial.device)
         built.add(str(group.label), twin, devices.CPU)
     return built
 
 
-def _new_group(turn: Turn) -> Built:
+def _new_group(trial: Trial) -> Built:
     built = Built()
-    torchs_world(turn)
-    for label, ranks in _own_tuples(turn).items():
-        built.add(label, subgroup.new_group(ranks), turn.device)
-        if turn.device.type != "cpu":
+    torchs_world(trial)
+    for label, ranks in _own_tuples(trial).items():
+        built.add(label, subgroup.new_group(ranks), trial.device)
+        if trial.device.type != "cpu":
             built.add(label, subgroup.new_group(ranks, backend="gloo"), devices.CPU)
     return built
 
 
-def _init_device_mesh(turn: Turn) -> Built:
+def _init_device_mesh(trial: Trial) -> Built:
     built = Built()
-    mesh = mesh_by(device_mesh.init_device_mesh, turn)
-    built.add("world", dist.group.WORLD, turn.device)
-    built.add_mesh(mesh, turn.device)
+    mesh = mesh_by(device_mesh.init_device_mesh, trial)
+    built.add("world", dist.group.WORLD, trial.device)
+    built.add_mesh(mesh, trial.device)
     return built
 
 
-def _connect_group(turn: Turn) -> Built:
+def _connect_group(trial: Trial) -> Built:
     """All ranks once more, beside a default group that must go on working."""
-    built, store = Built(), dist.PrefixStore("apart", turn.store)
-    torchs_world(turn)
+    built, store = Built(), dist.PrefixStore("apart", trial.store)
+    torchs_world(trial)
     group = between.connect_group(
-        "selftest", store=store, rank=turn.rank, world_size=turn.world_size, device=turn.device
+        "selftest", store=store, rank=trial.rank, world_size=trial.world_size, device=trial.device
     )
-    built.add("world", group, turn.device)
-    built.add("world", dist.group.WORLD, turn.device)
+    built.add("world", group, trial.device)
+    built.add("world", dist.group.WORLD, trial.device)
     return built
 
 
@@ -173,21 +173,21 @@ def _unless_nccl(device: torch.device) -> str | None:
 
 
 @dataclass(frozen=True)
-class Door:
-    build: Callable[[Turn], Built]
+class EntryPoint:
+    build: Callable[[Trial], Built]
     #: Why it cannot be tried on a device, if it cannot.
     refusal: Callable[[torch.device], str | None] = lambda _: None
     sets_device: bool = True
 
 
-DOORS = {
-    "init_dist": Door(_init_dist),
-    "init_dist, mixed, on demand": Door(partial(_init_dist, mixed=True, connect="on_demand")),
-    "init_dist, lazy": Door(partial(_init_dist, lazy=True), _unless_nccl),
-    "init_dist, partly lazy": Door(partial(_init_dist, lazy=["world", "tp"]), _unless_nccl),
-    "new_group": Door(_new_group, _unless_native),
-    "init_device_mesh": Door(_init_device_mesh),
-    "connect_group": Door(_connect_group, _unless_native),
-    "routed torch calls": Door(_routed),
-    "routed DeviceMesh, no device set": Door(_routed_mesh, _unless_nccl, sets_device=False),
+ENTRY_POINTS = {
+    "init_dist": EntryPoint(_init_dist),
+    "init_dist, mixed, on demand": EntryPoint(partial(_init_dist, mixed=True, connect="on_demand")),
+    "init_dist, lazy": EntryPoint(partial(_init_dist, lazy=True), _unless_nccl),
+    "init_dist, partly lazy": EntryPoint(partial(_init_dist, lazy=["world", "tp"]), _unless_nccl),
+    "new_group": EntryPoint(_new_group, _unless_native),
+    "init_device_mesh": EntryPoint(_init_device_mesh),
+    "connect_group": EntryPoint(_connect_group, _unless_native),
+    "routed torch calls": EntryPoint(_routed),
+    "routed DeviceMesh, no device set": EntryPoint(_routed_mesh, _unless_nccl, sets_device=False),
 }

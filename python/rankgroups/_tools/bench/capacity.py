@@ -16,13 +16,13 @@ _LEAST_RANKS_PER_PROCESS = 256
 
 
 @dataclass(frozen=True)
-class Room:
+class Capacity:
     processes: int
     #: How many ranks can open a second connection to the job's store.
     second_connections: int
 
 
-def find(world_size: int, further_stores: int, groups: int) -> Room:
+def find(world_size: int, further_stores: int, groups: int) -> Capacity:
     """Raises ``LayoutError`` if so many ranks do not fit."""
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     low, high = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
@@ -52,4 +52,4 @@ def find(world_size: int, further_stores: int, groups: int) -> Room:
             "smaller mesh"
         )
     spare = min(descriptors, high - low) - _SPARE_DESCRIPTORS - world_size
-    return Room(processes, min(spare, world_size))
+    return Capacity(processes, min(spare, world_size))

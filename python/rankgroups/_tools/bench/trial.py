@@ -1,4 +1,4 @@
-"""One rank's part in one contender's turn."""
+"""One rank's part in one contender's trial."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from rankgroups._tools.sums import check_sum
 #: Waits for every rank, and returns the common start on this rank's monotonic clock.
 Gate = Callable[[], float]
 
-#: How many times a turn passes its gate.
+#: How many times a trial passes its gate.
 GATES = 6
 
 
@@ -49,7 +49,7 @@ def _use(made: Made, task: Task) -> None:
     dist.barrier()
 
 
-def take_turn(contender: Contender, task: Task, gate: Gate) -> Sample:
+def run_trial(contender: Contender, task: Task, gate: Gate) -> Sample:
     """Each measurement has a gate before and after it, so no rank disturbs a slower one."""
     before = _footprint()
     start = gate()

@@ -16,52 +16,52 @@ import torch.distributed as dist
 
 from rankgroups._runtime.store.calls import peek
 from rankgroups._tools import launch
-from rankgroups._tools.bench.turn import Gate
+from rankgroups._tools.bench.trial import Gate
 from rankgroups._tools.selftest import facts
 from rankgroups._tools.selftest.facts import Facts, who
 from rankgroups._tools.selftest.jobs import Job
 from rankgroups._tools.selftest.results import Failed
 from rankgroups._torch import devices
 
-# After this much longer the arena ends a rank that cannot even answer.
+# After this much longer the runner ends a rank that cannot even answer.
 _GRACE_SECONDS = 10.0
 _POLL_SECONDS = 0.5
 _GATES = 2
 
 
 @dataclass
-class Turn:
+class Trial:
     """One rank's part."""
 
     rank: int
     world_size: int
     device: torch.device
-    #: Holds no key of another turn.
+    #: Holds no key of another trial.
     store: dist.Store
     #: It may be passed once.
     gate: Gate
     #: What stock torch needs in ``GLOO_SOCKET_IFNAME``, where rankgroups finds its own way.
     torchs_interface: str | None = None
-    #: What to report if the turn ends now.
+    #: What to report if the trial ends now.
     doing: str = "starting its device"
 
 
-class Turns:
+class Trials:
     def __init__(self, job: Job, ranks: list[Facts], timeout: float, interface: str | None) -> None:
         self.ranks, self._timeout, self._interface = ranks, timeout, interface
-        self._arena, self._numbers = job.arena(timeout + _GRACE_SECONDS), itertools.count()
+        self._runner, self._numbers = job.runner(timeout + _GRACE_SECONDS), itertools.count()
         # Unique among the runs that one store has seen.
-        self._run = job.gather("turns", lambda _: os.urandom(8).hex(), timeout)[0]
+        self._id = job.gather("trials", lambda _: os.urandom(8).hex(), timeout)[0]
 
-    def take(self, function: Callable[[Turn], Any], sets_device: bool = True) -> list[Any]:
+    def run(self, function: Callable[[Trial], Any], sets_device: bool = True) -> list[Any]:
         """Every rank's result, which must be fit for JSON. Raises ``Failed``.
 
         If it ``sets_device``, ``LOCAL_RANK`` names another. Otherwise only that names the rank's.
         """
         function = functools.partial(_perform, function, sets_device)
-        prefix = f"rankgroups/selftest/{self._run}/{next(self._numbers)}"
+        prefix = f"rankgroups/selftest/{self._id}/{next(self._numbers)}"
         try:
-            outcomes = self._arena.run(
+            outcomes = self._runner.run(
                 len(self.ranks), lambda gate: self._watch(function, prefix, gate), _GATES
             )
         except launch.RankFailed as error:
@@ -74,20 +74,20 @@ class Turns:
         lines = [cause, *(f"{who(own)}: {doing}" for doing, own in doings.items())]
         raise Failed("\n".join(lines), trace or None)
 
-    def _watch(self, function: Callable[[Turn], Any], prefix: str, gate: Gate) -> dict[str, Any]:
+    def _watch(self, function: Callable[[Trial], Any], prefix: str, gate: Gate) -> dict[str, Any]:
         """The first failure in the job is the cause. The others are its effects."""
         own = self.ranks[int(os.environ["RANK"])]
         self._set_environment(own)
         watcher = dist.PrefixStore(f"{prefix}/watch", _connect())
         store = dist.PrefixStore(prefix, _connect())
-        turn = Turn(
+        trial = Trial(
             own.rank, len(self.ranks), torch.device(own.device), store, gate, self._interface
         )
         results: list[Any] = []
 
         def work() -> None:
             try:
-                results.append(function(turn))
+                results.append(function(trial))
             except Exception as error:
                 cause = f"{who([own])} raised {type(error).__name__}: {str(error).strip()}"
                 watcher.compare_set("cause", "", f"{cause}\0{traceback.format_exc()}")
@@ -102,10 +102,10 @@ class Turns:
             if time.monotonic() > deadline:
                 watcher.compare_set("cause", "", f"it did not finish within {self._timeout:g} s")
             if cause := peek(watcher, "cause"):
-                return {"cause": cause.decode(errors="replace"), "doing": turn.doing}
+                return {"cause": cause.decode(errors="replace"), "doing": trial.doing}
 
     def _set_environment(self, own: Facts) -> None:
-        # rankgroups names a culprit at its deadline, so that must come before the turn's.
+        # rankgroups names a culprit at its deadline, so that must come before the trial's.
         os.environ["RANKGROUPS_STARTUP_TIMEOUT"] = str(0.75 * self._timeout)
         if own.kind == "cuda" and facts.share_a_device(self.ranks):
             # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
@@ -119,17 +119,17 @@ def _connect() -> dist.Store:
     return dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 
 
-def _perform(function: Callable[[Turn], Any], sets_device: bool, turn: Turn) -> Any:
-    if turn.device.type != "cpu":
-        local_rank = (turn.device.index + sets_device) % torch.accelerator.device_count()
+def _perform(function: Callable[[Trial], Any], sets_device: bool, trial: Trial) -> Any:
+    if trial.device.type != "cpu":
+        local_rank = (trial.device.index + sets_device) % torch.accelerator.device_count()
         os.environ["LOCAL_RANK"] = str(local_rank)
     if sets_device:
-        devices.select(turn.device)
+        devices.select(trial.device)
         # Makes the device's context, which is no part of any start-up.
-        torch.ones(1).to(turn.device).cpu()
-    result = function(turn)
-    turn.doing = "waiting for the others"
-    turn.gate()
-    turn.doing = "destroying its groups"
+        torch.ones(1).to(trial.device).cpu()
+    result = function(trial)
+    trial.doing = "waiting for the others"
+    trial.gate()
+    trial.doing = "destroying its groups"
     dist.destroy_process_group()
     return result

@@ -1,6 +1,6 @@
-"""Where turns are taken: on local ranks, or on the ranks that torchrun started.
+"""Where trials run: on local ranks, or on the ranks that torchrun started.
 
-Either way each turn runs in fresh processes, forked after every import.
+Either way each trial runs in fresh processes, forked after every import.
 """
 
 import contextlib
@@ -17,13 +17,13 @@ from rankgroups import _core
 from rankgroups._runtime.store.calls import peek
 from rankgroups._tools import launch
 from rankgroups._tools.bench.relay import relay
-from rankgroups._tools.bench.turn import Gate
+from rankgroups._tools.bench.trial import Gate
 
-#: What a rank does in a turn. Its result must be fit for JSON.
+#: What a rank does in a trial. Its result must be fit for JSON.
 Work = Callable[[Gate], Any]
 
 
-class Arena(Protocol):
+class Runner(Protocol):
     #: Whether this process prints and writes the results.
     reports: bool
 
@@ -59,7 +59,7 @@ def _local_gate(world_size: int, uses: int) -> Iterator[Gate]:
             os.close(descriptor)
 
 
-class LocalArena:
+class LocalRunner:
     reports = True
 
     def __init__(self, timeout: float, store_latency: float) -> None:
@@ -69,7 +69,7 @@ class LocalArena:
         return self._run(world_size, work, gates, relayed=self._latency > 0)[0]
 
     def round_trips(self, world_size: int, work: Work, gates: int) -> list[int] | None:
-        """In a turn of its own, because the relay costs time."""
+        """In a trial of its own, because the relay costs time."""
         return self._run(world_size, work, gates, relayed=True)[1]
 
     def _run(
@@ -92,11 +92,11 @@ class LocalArena:
             return results, between.round_trips() if between else None
 
 
-class ClusterArena:
+class ClusterRunner:
     """Hosts share no clock, so each rank times from the moment that the gate lets it go."""
 
     def __init__(self, timeout: float) -> None:
-        self._timeout, self._turn = timeout, 0
+        self._timeout, self._trial = timeout, 0
         self._rank, self.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._store = self._connect()
         self.reports = self._rank == 0
@@ -106,8 +106,8 @@ class ClusterArena:
         return dist.TCPStore(host, port, timeout=timedelta(seconds=2 * self._timeout + 60))
 
     def run(self, world_size: int, work: Work, gates: int) -> list[Any]:
-        self._turn += 1
-        prefix = f"rankgroups/bench/{self._turn}"
+        self._trial += 1
+        prefix = f"rankgroups/bench/{self._trial}"
 
         def main() -> Any:
             store, uses = self._connect(), iter(range(gates))
