@@ -1,11 +1,14 @@
 """What ranks check and measure in many tests."""
 
+import contextlib
 import gc
 import inspect
 import logging
 import os
 import random
+import threading
 import time
+from pathlib import Path
 
 import harness
 import torch
@@ -53,14 +56,27 @@ def logged():
 
 
 def footprint(settles_at=None):
-    """Threads and descriptors, once they have stopped changing or have come to `settles_at`."""
+    """Threads and descriptors, once they have come to `settles_at`, or else once no thread is
+    about to change them.
+    """
     gc.collect()
     counts, deadline = None, time.monotonic() + 20
     while True:
+        was_quiet = not _another_thread_runs()
         last, counts = counts, tuple(len(os.listdir(f"/proc/self/{k}")) for k in ("task", "fd"))
-        if counts == (settles_at or last) or time.monotonic() > deadline:
+        if counts == settles_at or time.monotonic() > deadline:
             return counts
-        time.sleep(0.1)
+        if settles_at is None and was_quiet and counts == last:
+            return counts
+        time.sleep(0.05)
+
+
+def _another_thread_runs():
+    for thread in set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}:
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/self/task/{thread}/stat").read_text().rpartition(") ")[2][0] == "R":
+                return True
+    return False
 
 
 def baseline():

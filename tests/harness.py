@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -57,9 +58,8 @@ def free_port(for_nccl=False):
 def serve_store():
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
     port = listener.getsockname()[1]
-    return dist.TCPStore(
-        "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    options = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    return dist.TCPStore("127.0.0.1", port, None, True, timedelta(seconds=DEADLINE), **options)
 
 
 def side_store():

@@ -180,7 +180,8 @@ def test_ctrl_c_while_connecting_reaches_the_peers_and_leaves_nothing(job, route
         rg.install()
         dist.init_process_group("gloo")
         side = harness.side_store()
-        side.set(f"port {rank}", str(next(port for port, to in observe.tcp_sockets() if not to)))
+        (port,) = (port for port, peer in observe.tcp_sockets() if not peer)
+        side.set(f"port {rank}", str(socket.htons(port)))
         before = footprint()
         side.wait(["armed"])
         try:
@@ -188,12 +189,13 @@ def test_ctrl_c_while_connecting_reaches_the_peers_and_leaves_nothing(job, route
         except KeyboardInterrupt:
             outcome = "interrupted"
         assert footprint(settles_at=before) == before
+        harness.gather_ranks(2)
         return outcome
 
     with contextlib.ExitStack() as stack:
         wires = [stack.enter_context(Tripwire(job.store.port)) for _ in range(3)]
         ranks = [job.start(main, r, 3, MASTER_PORT=str(wires[r].port)) for r in range(3)]
-        # gloo has the higher port dial, so the others wait for the last of these.
+        # gloo has the higher port in network order dial, so the others wait for the last of these.
         first, second, held = sorted(range(3), key=lambda r: int(job.store.get(f"port {r}")))
         wires[held].hold_at("connect")
         job.store.set("armed", "")

@@ -255,7 +255,10 @@ def test_a_routed_job_is_placed_as_on_stock_torch(gpu_job, nccl_class, entry):
         return case._replace(lazy=False, has_module=True)
 
     def run_all():
-        import torch.distributed.fsdp  # noqa: F401
+        if entry == "fully_shard":
+            # Once for all the ranks.
+            import torch._dynamo
+            import torch.distributed.fsdp  # noqa: F401
 
         stock = {twin: run_torchs(twin, False) for twin in set(map(stock_twin, own))}
         return [(case, stock[stock_twin(case)], run_torchs(case, True)) for case in own]

@@ -82,8 +82,8 @@ def test_the_other_suites_run(job):
     plan = json.loads(bench("--suite", "plan", "--mesh", "a=8,b=8", "--rounds", "1").stdout)
     assert plan["plan"][0]["world_size"] == 64
     program = (
-        "from rankgroups._tools.bench import runner, collectives;"
-        "print(*collectives.measure(runner.LocalRunner(60, 0), 2, 1, [4])[1]['ratio'], sep=',')"
+        "from rankgroups._tools.bench import runners, collectives;"
+        "print(*collectives.measure(runners.LocalRunner(60, 0), 2, 1, [4])[1]['ratio'], sep=',')"
     )
     result = programs.run("-c", program)
     assert result.stdout == "stock again,shared device,own device,on demand\n", result.stderr
@@ -102,7 +102,7 @@ def sockets():
     return sum("socket:" in link for link in links)
 
 
-@pytest.mark.parametrize("axes", [{"dp": 4, "tp": 4}, {"dp": 4, "pp": 4, "tp": 4}], ids=[16, 64])
+@pytest.mark.parametrize("axes", [{"dp": 4, "tp": 4}, {"dp": 3, "pp": 3, "tp": 3}], ids=[16, 27])
 @pytest.mark.parametrize("contender", ["native", "routed", "stock"])
 def test_the_simulation_counts_what_real_ranks_do(job, axes, contender):
     layout = rg.Layout(rg.Mesh(**axes))

@@ -21,7 +21,7 @@ from rankgroups._tools.bench.relay import relay
 from rankgroups._tools.cli import main
 from rankgroups._torch import features
 
-MESHES = {16: rg.Mesh(dp=4, tp=4), 64: rg.Mesh(dp=4, pp=4, tp=4)}
+MESHES = {16: rg.Mesh(dp=4, tp=4), 27: rg.Mesh(dp=3, pp=3, tp=3), 64: rg.Mesh(dp=4, pp=4, tp=4)}
 # So that the world has several ids, in blocks of unequal length.
 RANKS_PER_ID = 7
 
@@ -79,7 +79,7 @@ def compare(job, gpu_job, setup, size, ranks_per_store=0):
     return real, trial.per_rank("round_trips", trial.job_store), costs
 
 
-@pytest.mark.parametrize("size", MESHES)
+@pytest.mark.parametrize("size", [16, 27])
 @pytest.mark.parametrize("setup", ["device-mesh", "stock", "stock-lazy"])
 def test_the_replay_asks_what_stock_torch_does(job, gpu_job, setup, size):
     real, replayed, simulated = compare(job, gpu_job, setup, size)

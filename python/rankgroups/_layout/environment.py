@@ -1,12 +1,12 @@
 """What launchers and operators say through environment variables."""
 
 import contextlib
-import os
 import socket
 from collections.abc import Sequence
 from datetime import timedelta
 
 from rankgroups import _core
+from rankgroups._core import getenv
 from rankgroups._layout import values
 from rankgroups.errors import LayoutError
 
@@ -26,10 +26,10 @@ _LAUNCH_IDS = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
 def _launcher_variable(index: int) -> str:
     """torch's own variable if it is set, else that of the launcher that gave the rank."""
     torchs = _LAUNCHERS[0][index]
-    if os.environ.get(torchs):
+    if getenv(torchs):
         return torchs
-    launcher = next((names for names in _LAUNCHERS if os.environ.get(names[0])), _LAUNCHERS[0])
-    return launcher[index] if os.environ.get(launcher[index]) else torchs
+    launcher = next((names for names in _LAUNCHERS if getenv(names[0])), _LAUNCHERS[0])
+    return launcher[index] if getenv(launcher[index]) else torchs
 
 
 def rank() -> int:
@@ -45,7 +45,7 @@ def local_rank(own: int | None) -> int | None:
     known. A process that a launcher's task has spawned inherits the task's variables.
     """
     for rank_variable, _, variable in _LAUNCHERS:
-        given, text = os.environ.get(rank_variable, "").strip(), os.environ.get(variable)
+        given, text = getenv(rank_variable).strip(), getenv(variable)
         # A program that spawns its own ranks may set LOCAL_RANK alone.
         is_in_use = own in (None, int(given)) if given.isdecimal() else variable == "LOCAL_RANK"
         if text and is_in_use:
@@ -55,29 +55,28 @@ def local_rank(own: int | None) -> int | None:
 
 def local_size(own: int) -> int | None:
     """How many ranks this one's launcher has started on its host, if it says."""
-    text = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "")
-    if text.isdecimal() and os.environ.get("OMPI_COMM_WORLD_RANK") == str(own):
+    text = getenv("OMPI_COMM_WORLD_LOCAL_SIZE")
+    if text.isdecimal() and getenv("OMPI_COMM_WORLD_RANK") == str(own):
         return int(text)
     return len(neighbours(own)) or None
 
 
 def neighbours(own: int) -> Sequence[int]:
     """The ranks that this one's launcher has started on its host, if it says."""
-    get = os.environ.get
     with contextlib.suppress(ValueError):
-        if get("RANK", "") == str(own) and (count := get("LOCAL_WORLD_SIZE", "")):
-            first = own - int(get("LOCAL_RANK", ""))
+        if getenv("RANK") == str(own) and (count := getenv("LOCAL_WORLD_SIZE")):
+            first = own - int(getenv("LOCAL_RANK"))
             ranks = range(first, first + int(count))
             return ranks if first >= 0 and own in ranks and len(ranks) <= _MOST_PER_HOST else ()
-    if get("SLURM_PROCID", "") == str(own) and get("RANK", "") in ("", str(own)):
+    if getenv("SLURM_PROCID") == str(own) and getenv("RANK") in ("", str(own)):
         with contextlib.suppress(ValueError):
-            listed = [int(rank) for rank in get("SLURM_GTIDS", "").split(",")]
+            listed = [int(rank) for rank in getenv("SLURM_GTIDS").split(",")]
             return listed if own in listed and 0 <= min(listed) <= max(listed) < 1 << 24 else ()
     return ()
 
 
 def required(variable: str, cure: str) -> str:
-    if value := os.environ.get(variable):
+    if value := getenv(variable):
         return value
     raise LayoutError(f"{variable} is not set; start the job with torchrun, set it, or {cure}")
 
@@ -109,11 +108,11 @@ def launch_ids() -> list[tuple[str, str]]:
 
 def _text(variable: str) -> str:
     """Fit to be sent to peers, whatever bytes the variable holds."""
-    return os.environ.get(variable, "").encode(errors="backslashreplace").decode()
+    return getenv(variable).encode(errors="backslashreplace").decode()
 
 
 def seconds(variable: str) -> timedelta | None:
-    if not (text := os.environ.get(variable, "").strip()):
+    if not (text := getenv(variable).strip()):
         return None
     try:
         return values.duration(float(text), variable)
@@ -128,13 +127,13 @@ def startup_timeout() -> timedelta | None:
 
 
 def connect() -> str:
-    text = os.environ.get("RANKGROUPS_CONNECT", "").strip()
+    text = getenv("RANKGROUPS_CONNECT").strip()
     return values.choice(text, "RANKGROUPS_CONNECT", CONNECT_MODES) if text else "auto"
 
 
 def ranks_per_store() -> int:
     variable = "RANKGROUPS_RANKS_PER_STORE"
-    if not (text := os.environ.get(variable, "").strip()):
+    if not (text := getenv(variable).strip()):
         return _core.RANKS_PER_STORE
     if (count := parse_integer(text, variable)) < 0:
         raise LayoutError(f"{variable} is {text!r}; set it to a number of ranks, or to 0 for none")
@@ -155,10 +154,10 @@ def lazy() -> bool | frozenset[str]:
 
 def gloo_interfaces() -> list[str]:
     """Read as torch reads it."""
-    names = _core.getenv("GLOO_SOCKET_IFNAME")
+    names = getenv("GLOO_SOCKET_IFNAME")
     return names.split(",") if len(names) > 1 else []
 
 
 def is_on(variable: str) -> bool:
     """Read as torch's C++ reads its switches."""
-    return _core.getenv(variable).lower() in ("1", "y", "yes", "t", "true")
+    return getenv(variable).lower() in ("1", "y", "yes", "t", "true")

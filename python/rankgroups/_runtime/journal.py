@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from rankgroups._core import Clock
+from rankgroups._core import Clock, getenv
 from rankgroups._runtime.report import JOURNAL_FORMAT, JOURNAL_VERSION
 from rankgroups._runtime.request import Request
 from rankgroups.errors import StartupTimeout
@@ -25,7 +25,7 @@ _unwritable: set[str] = set()
 
 def enter(request: Request) -> dict[str, Any] | None:
     """Returns what ``leave`` takes, or ``None`` if no reports are kept."""
-    if not os.environ.get("RANKGROUPS_REPORT_DIR"):
+    if not getenv("RANKGROUPS_REPORT_DIR"):
         return None
     listed, rank, epoch = request.members, request.world.rank, request.world.epoch
     lists = listed is not None and (len(listed) <= _LISTED_BY_ALL or rank == min(listed))
@@ -62,7 +62,7 @@ def leave(entry: dict[str, Any], clock: Clock, error: BaseException | None) -> N
 
 
 def _write(entry: dict[str, Any]) -> None:
-    folder = os.environ.get("RANKGROUPS_REPORT_DIR", "")
+    folder = getenv("RANKGROUPS_REPORT_DIR")
     name = f"{quote(entry['host'], safe='')}-{entry['pid']}.jsonl"
     try:
         os.makedirs(folder, exist_ok=True)

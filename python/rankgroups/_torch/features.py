@@ -43,9 +43,9 @@ def cached_by_backend(function: Callable[..., _Value]) -> Callable[..., _Value]:
 
 def notice_new_backends() -> None:
     """Each call starts with this."""
-    tables = [dist.Backend.default_device_backend_map, dist.Backend.backend_capability]
-    if tables != _backend_tables:
-        _backend_tables[:] = copy.deepcopy(tables)
+    defaults, served = dist.Backend.default_device_backend_map, dist.Backend.backend_capability
+    if [defaults, served] != _backend_tables:
+        _backend_tables[:] = dict(defaults), {name: kinds[:] for name, kinds in served.items()}
         for cached in _backend_caches:
             cached.cache_clear()
 

@@ -25,6 +25,7 @@ Handler = Callable[[dict[str, Any], Callable[[], Any]], Any]
 Renamer = Callable[[str], str]
 
 
+@functools.cache
 def _c10d() -> types.ModuleType:
     return importlib.import_module("torch.distributed.distributed_c10d")
 

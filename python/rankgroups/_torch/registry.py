@@ -1,7 +1,6 @@
 """torch's tables of process groups."""
 
 import itertools
-import os
 import sys
 import weakref
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
+from rankgroups._core import getenv
 from rankgroups._torch import features, patches
 from rankgroups._torch.private import bindings, c10d
 
@@ -108,7 +108,7 @@ def _list(group: ProcessGroup, backend: str, indices: dict[int, int], tags: list
         by_tag.setdefault(tag, []).append(group)
     bindings._register_process_group(name, group)
 
-    if hasattr(c10d, "NanCheckHook") and os.environ.get("TORCH_DIST_NAN_CHECK") == "1":
+    if hasattr(c10d, "NanCheckHook") and getenv("TORCH_DIST_NAN_CHECK") == "1":
         c10d.NanCheckHook.attach(group)
     if hasattr(c10d, "HealthCheckHook"):
         c10d.HealthCheckHook.attach(group)

@@ -37,6 +37,8 @@ class Made:
     groups: list[tuple[dist.ProcessGroup, torch.device]] = field(default_factory=list)
     phases: dict[str, float] = field(default_factory=dict)
     destroy: Callable[[], None] = dist.destroy_process_group
+    #: Raises if the contender has not done what it stands for.
+    verify: Callable[[], None] = type(None)
 
 
 def _native(task: Task, mixed: bool = False) -> Made:
@@ -103,10 +105,15 @@ def _tuned(task: Task, mixed: bool = False) -> Made:
 def _routed(task: Task, mixed: bool = False) -> Made:
     """A world of ours keeps its keys apart from earlier ones by itself."""
     routing.install()
-    made, report = _stock(replace(task, trial=None), mixed), routing.routing_report()
+    made = _stock(replace(task, trial=None), mixed)
+    made.verify = _require_routed
+    return made
+
+
+def _require_routed() -> None:
+    report = routing.routing_report()
     if not all(call and call.routed for call in (report.world, *report.calls)):
         raise Error(f"some calls were left to torch, so this is no routed job:\n{report}")
-    return made
 
 
 def _workaround(task: Task) -> Made:

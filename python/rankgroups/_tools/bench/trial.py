@@ -62,6 +62,7 @@ def run_trial(contender: Contender, task: Task, gate: Gate) -> Sample:
     threads, descriptors, memory, unshared = (
         a - b for a, b in zip(_footprint(), before, strict=True)
     )
+    made.verify()
 
     restart = gate()
     _use(made, task)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from rankgroups._adapters import routing
+from rankgroups._tools.bench.startup import import_everything
 from rankgroups._tools.progress import Step, progress
 from rankgroups._tools.selftest import entry_points, facts, hosts, reach, timing
 from rankgroups._tools.selftest.jobs import Job
@@ -66,6 +67,7 @@ def _run_until_stopped(job: Job, results: Results, doctor: hosts.Doctor, begin: 
 
 
 def _prepare_trials(job: Job, results: Results) -> Trials:
+    import_everything()
     ranks, timeout = results.ranks, results.settings.timeout
     if facts.share_a_device(ranks):
         results.note("ranks share a GPU, so the times are not those of a job with one each")

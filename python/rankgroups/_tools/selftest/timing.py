@@ -11,7 +11,6 @@ from rankgroups._adapters.device_mesh import init_device_mesh
 from rankgroups._api.comm_group import handles_of
 from rankgroups._api.startup import init_dist
 from rankgroups._layout.layout import Mesh
-from rankgroups._tools.bench.startup import import_everything
 from rankgroups._tools.progress import Step
 from rankgroups._tools.selftest import entry_points
 from rankgroups._tools.selftest.results import Failed, Results
@@ -72,7 +71,6 @@ def contenders_for(kind: str) -> dict[str, Contender]:
 
 
 def measure(trials: Trials, results: Results, begin: Step) -> str:
-    import_everything()
     contenders, start = contenders_for(trials.ranks[0].kind), time.monotonic()
     names, rounds, spent = list(contenders), 0, 0.0
     while rounds < results.settings.rounds and spent < _BUDGET_SECONDS:

@@ -9,6 +9,8 @@ use crate::checkin::{Epoch, Keys};
 pub const RANKS_PER_ID: u32 = 128;
 
 const ID_BYTES: usize = 128;
+/// An id is a number and a socket address, and then zeros.
+const SQUEEZED_ID_BYTES: usize = 24;
 
 /// The keys from `{stem}0` on. A large communicator's are too many to list for every member.
 #[derive(Debug, Clone)]
@@ -99,7 +101,7 @@ impl Nccl {
         ops
     }
 
-    /// What `csrc/host/id_store.cpp` makes of the same calls.
+    /// What `csrc/store/id_store.cpp` makes of the same calls.
     pub(super) fn under_us(self, world: Epoch, communicator: &Communicator, rank: Rank) -> Vec<Op> {
         let Communicator { name, members, .. } = communicator;
         let prefix = format!("{}/{name}/ids/", Keys::prefix(world));
@@ -114,7 +116,7 @@ impl Nccl {
         }
         let (key, count) = (format!("{}/all", keys.key(0)), keys.count as usize);
         // Each id lies after its key, without the prefix, and both after their lengths.
-        let bytes = keys.bytes() + count * (ID_BYTES + 8) - count * (prefix.len() + 1);
+        let bytes = keys.bytes() + count * (SQUEEZED_ID_BYTES + 2) - count * (prefix.len() + 1);
         if members.at(0) == rank {
             let wait = Op::WaitForAll(keys.clone());
             ops.extend([

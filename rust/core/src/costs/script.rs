@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use super::ids::{Nccl, Op};
 use super::job::{Communicator, Job};
-use crate::checkin::{self, Epoch, Keys, Prepared, RANKS_PER_STORE, Request, Route, Terms};
+use crate::checkin::{
+    self, Epoch, Keys, Prepared, RANKS_PER_STORE, Request, Route, StoreHost, Terms,
+};
 use crate::exchange::{AddressSet, Exchange, Mode, PREFETCH_LIMIT};
 use crate::name::digest;
 use crate::{Layout, Members, Rank, Timing};
@@ -16,7 +18,7 @@ use crate::{Layout, Members, Rank, Timing};
 const GLOO_ADDRESS_BYTES: u64 = 168;
 const GLOO_BYTES_PER_PEER: u64 = 8;
 /// The same among our addresses, where runs of zeros are squeezed.
-const SQUEEZED_ADDRESS_BYTES: u64 = 32;
+const SQUEEZED_ADDRESS_BYTES: u64 = 22;
 const SQUEEZED_BYTES_PER_PEER: u64 = 3;
 /// The frame around one set of addresses.
 const FRAME_BYTES: usize = 13;
@@ -180,6 +182,7 @@ impl Script {
             nonce: WORLD_EPOCH,
             startup_timeout: self.timeout,
             timing: self.timing.clone(),
+            store_host: StoreHost::Agent,
             makes_world: true,
             all_or_nothing: true,
             carries: exchange.carries(&first.members),
