@@ -40,7 +40,7 @@ test-rust:
 	cargo test --locked
 
 test-python: $(INSTALLED)
-	$(BIN)/pytest --numprocesses $(JOBS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
 
 # The NCCL tests on real GPUs; one is enough.
 test-gpu: $(INSTALLED)

@@ -82,10 +82,12 @@ def _become(arguments, env, folder, cwd, enter):
     ctypes.pythonapi.Py_Exit(status)
 
 
-def start(*arguments, fresh=False, enter=lambda: None, **env):
-    """Python with these arguments. Unless it is `fresh`, it finds torch imported."""
+def start(*arguments, fresh=None, enter=lambda: None, **env):
+    """Python with these arguments. Unless it is `fresh`, or by default needs to be, it finds torch
+    imported.
+    """
     arguments, whole = list(map(str, arguments)), {**os.environ, "OMP_NUM_THREADS": "1", **env}
-    if not (fresh or env.keys() & _NEED_A_NEW_INTERPRETER):
+    if not (env.keys() & _NEED_A_NEW_INTERPRETER if fresh is None else fresh):
         return _Forked(arguments, whole, enter)
     return subprocess.Popen(
         [sys.executable, *arguments],

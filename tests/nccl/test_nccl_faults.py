@@ -296,6 +296,7 @@ def test_the_examples_start_on_two_hosts(gpu_job, script):
             *launcher,
             f"--node-rank={host}",
             harness.ROOT / "examples" / script,
+            fresh=False,
             **env,
             NCCL_HOSTID=f"host-{host}",
         )

@@ -76,7 +76,7 @@ def test_a_lost_server_is_named_and_the_others_go_on(job, fate, connected):
         side.wait(["struck"])
         check_sum(rg.new_group([0, 2], timeout=12), (0, 2))
         assert any("further store" in line and "served by rank 1 on" in line for line in lines)
-        return raised(rg.new_group, [0, 1, 2], timeout=12)
+        return raised(rg.new_group, [0, 1, 2], timeout=6)
 
     ranks = [job.start(main, rank, 3, **SMALL) for rank in range(3)]
     job.store.wait([f"ready {rank}" for rank in range(3)])

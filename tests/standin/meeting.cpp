@@ -7,7 +7,7 @@
 #include <chrono>
 #include <filesystem>
 #include <fstream>
-#include <iterator>
+#include <sstream>
 #include <thread>
 #include <utility>
 
@@ -79,7 +79,7 @@ std::optional<std::vector<std::string>> Seat::meet(const std::string& own) {
     if (!file) {
       return std::nullopt;
     }
-    all.emplace_back(std::istreambuf_iterator<char>(file), std::istreambuf_iterator<char>());
+    all.push_back((std::ostringstream() << file.rdbuf()).str());
   }
   return all;
 }

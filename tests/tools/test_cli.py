@@ -152,6 +152,6 @@ def test_the_readmes_first_example_needs_no_edit():
 def test_the_readmes_example_runs_under_torchrun():
     path = harness.ROOT / "examples/mesh.py"
     assert path.read_text().partition("\n\n")[2] in (harness.ROOT / "README.md").read_text()
-    result = programs.torchrun(4, path)
+    result = programs.torchrun(4, *programs.FORKING, path)
     assert result.returncode == 0, result.stderr
     assert "rank 3: the sum over [2, 3] is 5" in result.stdout

@@ -38,7 +38,7 @@ class Made:
     phases: dict[str, float] = field(default_factory=dict)
     destroy: Callable[[], None] = dist.destroy_process_group
     #: Raises if the contender has not done what it stands for.
-    verify: Callable[[], None] = type(None)
+    verify: Callable[[], None] = lambda: None
 
 
 def _native(task: Task, mixed: bool = False) -> Made:
