@@ -21,7 +21,7 @@ SOURCES := $(NATIVE_SOURCES) $(shell find python -type f -not -path '*/__pycache
 # `make check` replaces this with an editable install, in which only native code is rebuilt.
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo check quick-tests test test-rust test-python test-gpu test-nccl test-rocm test-placement nccl-tests \
+.PHONY: torch modules demo check quick-tests test test-rust test-python test-gpu test-nccl test-rocm test-placement nccl-tests \
 	rocm-build test-torches test-installs test-megatron test-sglang \
 	test-frameworks test-conformance test-asan test-tsan offline-bundle test-bundle soak lint format
 
@@ -169,6 +169,11 @@ format: $(INSTALLED)
 	$(BIN)/ruff format
 	cargo fmt --all
 	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+torch: $(VENV)/.torch
+
+modules: $(INSTALLED)
+	$(BIN)/rankgroups build
 
 # torch goes in first, so that installing rankgroups compiles the C++ against it.
 $(VENV)/.torch:
