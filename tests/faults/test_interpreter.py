@@ -16,11 +16,13 @@ import harness
 import observe
 import programs
 import pytest
+import torch
 import torch.distributed as dist
 from checks import all_are, check_groups, check_sum, footprint, raised
 from tripwire import Tripwire
 
 import rankgroups as rg
+from rankgroups import _core
 
 WAITING = "while not call.wait():"
 
@@ -205,3 +207,80 @@ def test_ctrl_c_while_connecting_reaches_the_peers_and_leaves_nothing(job, route
         interrupted, error = harness.results([ranks[first], ranks[second]])
     assert interrupted == "interrupted"
     all_are([error], rg.PeerFailed, f"rank {first} on", "KeyboardInterrupt")
+
+
+def interrupt_at(number):
+    """Raises as a signal handler would, at that call of a Python function after the verdict."""
+    calls = None
+
+    def profile(frame, event, function):
+        nonlocal calls
+        if event == "c_return" and function.__qualname__ == "Call.finish" and calls is None:
+            calls = 0
+        elif event == "call" and calls is not None and (calls := calls + 1) == number:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+
+
+def test_an_interruption_after_the_commit_leaves_the_ranks_in_step(job, engine):
+    def main(rank):
+        for number in range(1, 1000):
+            if rank:
+                interrupt_at(number)
+            try:
+                rg.init_dist([(0, 1)], engine=engine, startup_timeout=30)
+                finished = rank
+            except KeyboardInterrupt:
+                finished = 0
+            sys.setprofile(None)
+            assert len(dist.distributed_c10d._world.pg_names) == 3
+            check_groups(rg.init_dist([(0, 1)], engine=engine, startup_timeout=30))
+            dist.all_reduce(done := torch.tensor(finished))
+            dist.destroy_process_group()
+            if done:
+                return number
+
+    assert min(job.run(2, main)) > 10
+
+
+def test_a_child_that_a_signal_handler_forks_during_a_call_can_exit(job):
+    program = """
+import os, signal, sys, torch.distributed as dist, rankgroups as rg
+def fork(*_):
+    if not (child := os.fork()):
+        sys.exit(7)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    raise SystemExit
+signal.signal(signal.SIGALRM, fork)
+signal.setitimer(signal.ITIMER_REAL, 1)
+rg.init_dist([(0, 1)], rank=1, world_size=2)
+"""
+    result = programs.run("-c", program, **job.env)
+    assert (result.returncode, result.stdout) == (0, "7\n"), result.stderr
+
+
+def test_a_python_store_gets_one_request_at_a_time(job):
+    def alone(method):
+        def ask(self, *arguments):
+            assert self.in_use.acquire(blocking=False)
+            try:
+                time.sleep(0.01)
+                return getattr(self.inner, method)(*arguments)
+            finally:
+                self.in_use.release()
+
+        return ask
+
+    def main(rank):
+        names = ("set", "get", "add", "wait", "check", "compare_set", "delete_key", "append")
+        methods = {name: alone(name) for name in (*names, "multi_get")}
+        store = type("Store", (dist.Store,), {**methods, "deleteKey": methods["delete_key"]})()
+        store.inner, store.in_use = harness.side_store(), threading.Lock()
+        _core.set_seconds("poll_interval", 0.05)
+        _core.set_seconds("longest_store_poll", 0.001)
+        if rank:
+            store.inner.wait(["rankgroups/status/0"])
+        check_groups(rg.init_dist([(0, 1)], store=store, rank=rank, world_size=2))
+
+    job.run(2, main)

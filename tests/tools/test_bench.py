@@ -90,7 +90,8 @@ def test_the_other_suites_run(job):
 
 
 def test_the_published_results_open(capsys):
-    assert main(["bench", "--load", *map(str, (harness.ROOT / "docs/results").glob("*.json"))]) == 0
+    for path in (harness.ROOT / "docs/results").glob("*.json"):
+        assert main(["bench", "--load", str(path)]) == 0
     text = capsys.readouterr().out
     assert all(
         part in text for part in ("4 ranks", "8 ranks", "64 ranks", "16,384 simulated ranks")

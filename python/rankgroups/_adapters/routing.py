@@ -91,10 +91,10 @@ class RoutingReport:
 
 
 @functools.cache
-def _route(function: str) -> Any:
+def _routes() -> Any:
     from rankgroups._adapters import routes
 
-    return getattr(routes, function)
+    return routes
 
 
 class _Router:
@@ -115,9 +115,9 @@ class _Router:
             if patches.this_thread.unrouted:
                 return stock()
             try:
-                return _route(function)(arguments, stock, record)
+                return getattr(_routes(), function)(arguments, stock, record)
             except Error as error:
-                _route("add_torchs_class")(error)
+                _routes().add_torchs_class(error)
                 raise
             finally:
                 if not self._knows_if_it_reports:

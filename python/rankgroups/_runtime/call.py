@@ -1,10 +1,11 @@
 """The one native call that takes a request to its verdict."""
 
+import os
 from collections.abc import Callable
 
 from rankgroups import _core
 from rankgroups._layout import environment, values
-from rankgroups._runtime import background
+from rankgroups._runtime import background, exit
 from rankgroups._runtime.engines.base import Engine
 from rankgroups._runtime.request import Request
 from rankgroups._torch import patches
@@ -28,30 +29,45 @@ def run(
     clock: _core.Clock,
     commit: Callable[[int], None] = lambda _: None,
 ) -> _core.Verdict:
-    """Calls ``commit`` with the epoch if the members commit, and otherwise cancels the engine."""
+    """Calls ``commit`` with the epoch if the members commit, and otherwise cancels the engine. If a
+    signal handler raises meanwhile, it does so again.
+    """
     request.world.connection.make_ready(request.world.rank, clock)
-    interfaces = environment.gloo_interfaces()
+    interfaces, pid = environment.gloo_interfaces(), os.getpid()
     call = _core.Call(
         request, engine, clock, interfaces[0] if interfaces else None, background.warn
     )
     try:
         # Signal handlers run between waits. The call goes on meanwhile.
         while not call.wait():
-            pass
+            if os.getpid() != pid:
+                raise Error(
+                    f"this process was forked during {request.subject}, and cannot finish it"
+                )
+        verdict = _settle(call, engine, commit)
     except BaseException as interruption:
+        if os.getpid() != pid:
+            exit.never_free(call, engine)
+            raise
         call.interrupt(interruption)
-        raise
-    finally:
-        verdict = call.finish()
         # Peers count on a commit, so it is honoured even on the way out with Ctrl-C.
-        if verdict.outcome == "committed":
-            assert verdict.epoch is not None
-            commit(verdict.epoch)
-        elif engine is not None:
-            engine.cancel()
-        background.forget(verdict.threads)
+        _settle(call, engine, commit)
+        raise
     if verdict.outcome != "committed":
         raise _error(verdict)
+    return verdict
+
+
+def _settle(
+    call: _core.Call, engine: Engine | None, commit: Callable[[int], None]
+) -> _core.Verdict:
+    verdict = call.finish()
+    background.forget(verdict.threads)
+    if verdict.outcome == "committed":
+        assert verdict.epoch is not None
+        commit(verdict.epoch)
+    elif engine is not None:
+        engine.cancel()
     return verdict
 
 

@@ -26,7 +26,11 @@ def let_workers_settle() -> None:
 def keep_inherited_groups() -> None:
     """In a forked child, where freeing a gloo backend would wait for the parent's threads."""
     if groups := registry.our_groups():
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(groups))
+        never_free(groups)
+
+
+def never_free(*objects: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
 
 
 def _is_runnable(thread: str) -> bool:

@@ -67,13 +67,14 @@ def _run(request: Request) -> Result:
     clock = Clock(request.startup_timeout.total_seconds())
     plan = _core.Plan(request.layout, world.rank, request.mixed, world.occurrences)
     groups = plan.groups()
+    request.number = world.calls.get(series, 0)
     if request.makes_world:
         request.key = request.name if world.is_between_jobs else "world"
     else:
-        request.key = groups[0].name if series is None else f"{series}-{world.calls.get(series, 0)}"
+        request.key = groups[0].name if series is None else f"{series}-{request.number}"
     if not request.all_or_nothing:
         # torch counts a call that fails too, so a late member's is not taken for the next.
-        world.use_up(plan, series)
+        world.use_up(plan, series, request.number)
     if (entry := journal.enter(request)) is None:
         return _build(request, plan, groups, clock)
     try:
@@ -116,9 +117,9 @@ def _build(
 
     def commit(epoch: int) -> None:
         if request.all_or_nothing:
-            world.use_up(plan, request.series)
+            world.use_up(plan, request.series, request.number)
         if engine is not None:
-            built.update(register.groups(world, engine, epoch))
+            register.groups(world, engine, epoch, built)
 
     try:
         verdict = call.run(request, engine, clock, commit)
@@ -196,12 +197,11 @@ def _build_one_rank(
     request = Request(world=world, **fields)
     request.members, request.is_local = (world.rank,), True
     request.makes_world, request.ranks_per_store = False, 0
-    engine, built = _engine("native", request, specs), {}
+    engine = _engine("native", request, specs)
+    built: dict[str, Built] = {}
     assert engine is not None
     clock = Clock(request.startup_timeout.total_seconds())
-    call.run(
-        request, engine, clock, lambda epoch: built.update(register.groups(world, engine, epoch))
-    )
+    call.run(request, engine, clock, lambda epoch: register.groups(world, engine, epoch, built))
     return [each.group for each in built.values()]
 
 

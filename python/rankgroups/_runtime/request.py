@@ -88,6 +88,8 @@ class Request:
     init_timeout: timedelta | None = None
 
     # The pipeline fills these in.
+    #: How many calls of its series came before it.
+    number: int = 0
     #: Where the members meet.
     key: str = ""
     #: Whether the groups can be built without a peer, and so without a check-in.

@@ -57,7 +57,7 @@ class World:
         self.native_unavailable: str | None = None
         self.occurrences = _core.Occurrences()
         #: How many calls of each series have used up their names.
-        self.calls: dict[str, int] = {}
+        self.calls: dict[str | None, int] = {}
         #: How many routed calls torch would have counted, as a member or not.
         self.routed_calls = 0
         #: By their members, ascending.
@@ -115,10 +115,9 @@ class World:
         """
         return self._locks.setdefault(members, threading.RLock())
 
-    def use_up(self, plan: _core.Plan, series: str | None) -> None:
+    def use_up(self, plan: _core.Plan, series: str | None, number: int) -> None:
         self.occurrences.commit(plan)
-        if series is not None:
-            self.calls[series] = self.calls.get(series, 0) + 1
+        self.calls[series] = number + 1
 
     def attach(self, group: ProcessGroup) -> None:
         self._group, _worlds[group] = weakref.ref(group), self

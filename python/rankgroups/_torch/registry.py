@@ -98,6 +98,9 @@ def _enter(group: ProcessGroup, backend: str, ranks: Sequence[int]) -> None:
 def _list(group: ProcessGroup, backend: str, indices: dict[int, int], tags: list[str]) -> None:
     world, name = c10d._world, group.group_name
     spelt, config = _described(backend)
+    # A signal handler may have cut a first try short.
+    if is_again := group in world.pg_map:
+        bindings._unregister_process_group(name)
     world.pg_map[group] = (spelt, store_of(group))
     world.pg_names[group] = name
     world.pg_group_ranks[group] = indices
@@ -105,7 +108,8 @@ def _list(group: ProcessGroup, backend: str, indices: dict[int, int], tags: list
     world.pg_to_tag[group] = tags[0]
     by_tag = world.tags_to_pg
     for tag in tags:
-        by_tag.setdefault(tag, []).append(group)
+        if not (is_again and group in by_tag.get(tag, ())):
+            by_tag.setdefault(tag, []).append(group)
     bindings._register_process_group(name, group)
 
     if hasattr(c10d, "NanCheckHook") and getenv("TORCH_DIST_NAN_CHECK") == "1":

@@ -13,8 +13,8 @@ use rankgroups_core::exchange::AddressSet;
 use crate::dial::{Dialler, NotOpened};
 use crate::session::{Claim, Connection};
 use crate::{
-    Endpoint, Fault, Progress, Query, Rendezvous, Session, Setup, Store, StoreKind, lock, net,
-    summary, sys,
+    Answer, Endpoint, Fault, Progress, Query, Rendezvous, Session, Setup, Store, StoreKind, lock,
+    net, summary, sys,
 };
 
 /// A store has no read of a key that may be absent, so this marker is swapped for itself.
@@ -27,9 +27,17 @@ const ENDLESS: Duration = Duration::from_secs(20 * 86_400);
 pub struct Line {
     pub store: Arc<dyn Store>,
     kind: StoreKind,
+    in_use: Arc<Mutex<()>>,
     /// The index of the further store that it leads to.
     pub further: Option<usize>,
     pub claim: Option<Arc<Claim>>,
+}
+
+impl Line {
+    fn ask(&self, query: Query) -> Result<Answer, Fault> {
+        let _alone = (self.kind == StoreKind::Custom).then(|| lock(&self.in_use));
+        self.store.ask(query)
+    }
 }
 
 /// An action's reply, or something that the call is to hold on to.
@@ -112,6 +120,7 @@ impl Performer {
             Performed::Reconnected(Line {
                 store,
                 claim: None,
+                in_use: line.in_use.clone(),
                 ..*line
             })
         })
@@ -161,6 +170,7 @@ impl Performer {
         Performed::Turned(Line {
             store: connection.store.clone(),
             kind: connection.kind,
+            in_use: connection.in_use.clone(),
             further,
             claim: connection.claim(timeout).map(Arc::new),
         })
@@ -280,7 +290,7 @@ impl Performer {
     }
 
     fn ask_store(&self, line: &Line, action: Action) -> Result<Performed, Fault> {
-        let ask = |query| line.store.ask(query);
+        let ask = |query| line.ask(query);
         let done = |query| ask(query).map(|_| Reply::Done);
         let reply = match &action {
             Action::Exists { key } => {
@@ -318,7 +328,7 @@ impl Performer {
         let longest = self.request.timing.longest_store_poll;
         let mut pause = longest / 100;
         while !self.has_ended.load(Ordering::Relaxed) {
-            if line.store.ask(Query::Check(keys))?.number != 0 {
+            if line.ask(Query::Check(keys))?.number != 0 {
                 return Ok(true);
             }
             std::thread::sleep(pause);

@@ -16,12 +16,15 @@ pub enum StoreKind {
     /// A file, or memory. A blocked call holds up no other.
     Local,
     /// The program's own class. It may pass every call to one `TCPStore`, so none may block.
+    /// It may not be made for threads, so no two calls may overlap.
     Custom,
 }
 
 pub(crate) struct Connection {
     pub store: Arc<dyn Store>,
     pub kind: StoreKind,
+    /// Held for each request to a custom store.
+    pub in_use: Arc<Mutex<()>>,
     is_claimed: AtomicBool,
 }
 
@@ -31,6 +34,7 @@ impl Connection {
         Arc::new(Self {
             store,
             kind,
+            in_use: Arc::default(),
             is_claimed,
         })
     }

@@ -34,6 +34,9 @@ class Engine(Protocol):
     placeholders: Sequence[ProcessGroup]
 
     def commit(self) -> dict[str, Built]:
-        """The groups by planned name."""
+        """The groups by planned name, however often it is called."""
+
+    def release(self) -> None:
+        """Lets go of the committed groups, which must not live as long as the engine may."""
 
     def cancel(self) -> None: ...

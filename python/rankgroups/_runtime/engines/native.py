@@ -1,5 +1,6 @@
 """Describes a call's groups to the C++ module, which builds them through c10d's API."""
 
+import itertools
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -99,6 +100,7 @@ class NativeEngine:
             devices.chosen_accelerator() if needs_device else None,
         )
         self.builder: object = self._builder
+        self._taken: list[list[ProcessGroup]] = []
         self.exchange: _core.Exchange | None = exchange
         self.steps: Sequence[Step] = steps
         terms = [("gloo interfaces", str(len(interfaces) or 1)), ("gloo transport", transport)]
@@ -108,15 +110,18 @@ class NativeEngine:
         self.terms: Sequence[tuple[str, str]] = terms
 
     def commit(self) -> dict[str, Built]:
+        # No signal handler can run between taking the groups and keeping them.
+        self._taken.extend(itertools.starmap(self._builder.take_groups, [()]))
         built = {}
-        for group, (spec, on_demand, first_use) in zip(
-            self._builder.take_groups(), self._planned, strict=True
-        ):
+        for group, (spec, on_demand, first_use) in zip(self._taken[0], self._planned, strict=True):
             if first_use is not None:
                 first_use.attach(group)
             by_extension = "nccl" not in spec.libraries or nccl.fallback_reason() is None
             built[spec.name] = Built(group, spec, on_demand, by_extension)
         return built
+
+    def release(self) -> None:
+        self._planned, self._taken = [], []
 
     def cancel(self) -> None:
         self._builder.cancel()

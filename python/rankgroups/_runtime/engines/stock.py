@@ -154,16 +154,18 @@ class StockEngine:
                     self._gate.delete_key(key)
         lazy, self._gate = environment.is_on("TORCH_GLOO_LAZY_INIT"), None
         built = {}
+        self.placeholders = self.placeholders or [g for spec, g in self._made if spec is None]
         for spec, group in self._made:
             if not lazy:
                 _delete_gloo_address(group)
             if spec is None:
-                self.placeholders = [*self.placeholders, group]
                 continue
             on_demand = lazy if spec.libraries == {"gloo"} else group.bound_device_id is None
             built[spec.name] = Built(group, spec, on_demand, False)
-        self._made = []
         return built
+
+    def release(self) -> None:
+        self._made = []
 
     def cancel(self) -> None:
         """torch registers each group as it is made, so they are taken back out: now, or by a

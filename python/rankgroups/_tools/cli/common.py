@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import math
 import os
 import sys
 import warnings
@@ -14,6 +13,9 @@ from rankgroups import _bench, _core
 from rankgroups._layout import values
 from rankgroups._layout.layout import Layout, Mesh, core_of, sized, unsized_mesh
 from rankgroups.errors import LayoutError
+
+# The system counts a wait in milliseconds, in 32 bits.
+_LARGEST = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -104,11 +106,11 @@ def check_outputs(data: str | None, plot: str | None) -> None:
 
 def positive(text: str) -> float:
     try:
-        if 0 < (number := float(text)) < math.inf:
+        if 0 < (number := float(text)) <= _LARGEST:
             return number
     except ValueError:
         pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of at most {_LARGEST:,}")
 
 
 def count(text: str) -> int:

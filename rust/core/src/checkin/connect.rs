@@ -175,7 +175,9 @@ async fn look_around(
         true => member.store.roster(head).await?,
         false => Roster::default(),
     };
-    let awaited = match roster.unconnected() {
+    let (silent, mut connecting) = roster.unconnected();
+    connecting.retain(|&rank| rank != member.request.rank);
+    let awaited = match (silent, connecting) {
         (silent, _) if !silent.is_empty() => ranks::phrase(&silent),
         (_, connecting) if !connecting.is_empty() => ranks::phrase(&connecting),
         _ => "its peers".into(),

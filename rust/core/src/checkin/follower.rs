@@ -159,7 +159,10 @@ async fn await_go(member: &mut Member<'_>, head: &Head) -> Result<Decision, Fail
         }
         let leader = member.request.members.lowest();
         let (first, awaited) = match &leader_seen.progress {
-            Some(seen) if !leader_is_silent => (seen.first_awaited, seen.awaited.clone()),
+            // Otherwise it is from before this member came.
+            Some(seen) if !leader_is_silent && seen.first_awaited != member.request.rank => {
+                (seen.first_awaited, seen.awaited.clone())
+            }
             _ => (leader, format!("a word from rank {leader}, which leads")),
         };
         member

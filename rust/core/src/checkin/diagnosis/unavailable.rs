@@ -34,11 +34,19 @@ fn lost_because(request: &Request, cause: &str) -> Failure {
         StoreHost::Rank0 => " on rank 0's host",
         _ => "",
     };
+    let why = match request.store_host {
+        StoreHost::Unknown => {
+            "Whatever serves it has exited, is stopped or is cut off, or the store's own code is \
+             blocked."
+        }
+        _ => {
+            "The process that serves it (rank 0, or torchrun's agent) has exited, is stopped or is \
+             cut off."
+        }
+    };
     let lines = vec![
         format!("rank {rank} lost the store at {store}{host}: {cause}"),
-        "The process that serves it (rank 0, or torchrun's agent) has exited, is stopped or is cut \
-         off."
-            .into(),
+        why.into(),
         "Keep it running for as long as any rank creates groups.".into(),
     ];
     failure(FailureKind::StoreLost, lines)
