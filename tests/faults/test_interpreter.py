@@ -230,7 +230,8 @@ def test_an_interruption_after_the_commit_leaves_the_ranks_in_step(job, engine):
                 interrupt_at(number)
             try:
                 rg.init_dist([(0, 1)], engine=engine, startup_timeout=30)
-                finished = rank
+                # Python removes a profile function that raises, even if a finaliser swallows that.
+                finished = int(sys.getprofile() is not None)
             except KeyboardInterrupt:
                 finished = 0
             sys.setprofile(None)
