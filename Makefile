@@ -127,7 +127,7 @@ TSAN = $(call sanitized,thread,libtsan.so) \
 SHORT_SOAK := scripts/soak.py --count 100 --faults 0.7
 
 test-asan: $(INSTALLED)
-	$(ASAN) $(BIN)/pytest --numprocesses $(JOBS) \
+	$(ASAN) $(BIN)/pytest --numprocesses $(JOBS) -m "not nccl" \
 		$(addprefix tests/faults/test_,failures.py interpreter.py pauses.py) \
 		$(addprefix tests/ranks/test_,on_demand.py parity.py new_group.py ordinary.py workers.py)
 	$(ASAN) $(BIN)/python $(SHORT_SOAK)

@@ -34,21 +34,17 @@ fn lost_because(request: &Request, cause: &str) -> Failure {
         StoreHost::Rank0 => " on rank 0's host",
         _ => "",
     };
-    let why = match request.store_host {
-        StoreHost::Unknown => {
-            "Whatever serves it has exited, is stopped or is cut off, or the store's own code is \
-             blocked."
-        }
-        _ => {
-            "The process that serves it (rank 0, or torchrun's agent) has exited, is stopped or is \
-             cut off."
-        }
-    };
-    let lines = vec![
+    let mut lines = vec![
         format!("rank {rank} lost the store at {store}{host}: {cause}"),
-        why.into(),
+        "The process that serves it (rank 0, or torchrun's agent) has exited, is stopped or is cut \
+         off."
+            .into(),
         "Keep it running for as long as any rank creates groups.".into(),
     ];
+    if request.store_host == StoreHost::Unknown {
+        lines
+            .push("If the store is written in Python, its own code may be blocked instead.".into());
+    }
     failure(FailureKind::StoreLost, lines)
 }
 
