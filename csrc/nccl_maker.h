@@ -11,6 +11,8 @@ struct NcclMaker {
 
   virtual ~NcclMaker() = default;
   virtual BackendPtr create(const StorePtr& ids, int index, int size) = 0;
+  // Initialises a lazy backend now.
+  virtual void connect(const BackendPtr& backend, at::Device device) = 0;
   // Waits for a non-blocking init. Returns whether NCCL has kept a pointer into this thread.
   virtual bool await_init(const BackendPtr& backend) = 0;
 };

@@ -12,6 +12,41 @@ StorePtr under(const std::string& prefix, const StorePtr& store) {
   return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
 }
 
+// The check-in of a call for all ranks compares only what all of them know.
+void require_agreement(const GroupSpec& spec, c10d::Store& store) {
+  if (const auto& own = spec.nccl->agreement; !own.empty()) {
+    const auto bytes = store.compareSet("shares", {}, Bytes(own.begin(), own.end()));
+    const std::string first(bytes.begin(), bytes.end());
+    TORCH_CHECK(
+        first == own, "the members of the group \"", spec.description,
+        "\" disagree on sharing: here it has ", own, ", and on another rank ", first,
+        "; give all members the same options and timeouts, and destroy groups on all alike");
+  }
+}
+
+// A lazy communicator's members meet in a roll call, and not in `met_in`.
+Ids ids_for(const NcclSpec& nccl, std::optional<at::Device> device, const StorePtr& home,
+            const std::string& prefix, const StorePtr& met_in) {
+  const auto meet = [device, roll_call = nccl.roll_call,
+                     met_in = nccl.roll_call ? StorePtr() : met_in,
+                     own = std::weak_ptr(nccl.communicator)](const std::string& pair) {
+    if (!roll_call) {
+      return met_in;
+    }
+    const auto store = roll_call(pair);
+    if (const auto communicator = own.lock()) {
+      communicator->init_begins(pair.empty(), device);
+    }
+    return store;
+  };
+  return [=, timeout = nccl.peer_timeout](const std::string& pair, int index) {
+    // The older class connects pairs by itself, and names them in its keys.
+    return id_store(home, index, timeout, [=](const std::string& in_key) {
+      return under(prefix + "ids/" + pair, meet(pair + in_key));
+    });
+  };
+}
+
 }  // namespace
 
 std::shared_ptr<Batch> Builder::swap_batch(std::shared_ptr<Batch> batch) {
@@ -65,13 +100,11 @@ GroupPtr Builder::build(const GroupSpec& spec, BackendPtr gloo, const Rendezvous
   if (gloo) {
     static_cast<LeanGloo&>(*gloo).set_store(store);
   }
-  StorePtr ids;
+  Ids ids;
   if (spec.nccl) {
-    const auto roll_call = spec.nccl->roll_call;
-    const auto met_in = roll_call ? StorePtr() : rendezvous.ids.at(progress.step);
-    ids = id_store(store, spec.index, spec.nccl->peer_timeout, [=](const std::string& pair) {
-      return under(prefix + "ids/", roll_call ? roll_call(pair) : met_in);
-    });
+    const auto met_in = rendezvous.ids.at(progress.step);
+    require_agreement(spec, *under(prefix, met_in));
+    ids = ids_for(*spec.nccl, spec.device, store, prefix, met_in);
   }
   return assemble(spec, store, std::move(gloo), ids, progress.needs_its_thread);
 }
@@ -97,7 +130,8 @@ GroupPtr build_unchecked(const GroupSpec& spec, const StorePtr& store,
     gloo = gloo_without_exchange(store, spec.index, static_cast<int>(spec.ranks.size()), interfaces,
                                  spec.on_demand, peer_timeout, spec.timeout);
   }
-  return assemble(spec, store, std::move(gloo), under("cuda/", store), needs_its_thread);
+  const auto ids = [ids = under("cuda/", store)](const std::string&, int) { return ids; };
+  return assemble(spec, store, std::move(gloo), ids, needs_its_thread);
 }
 
 }  // namespace rankgroups

@@ -1,6 +1,7 @@
 // The module for gloo, the store and ProcessGroup. It needs nothing from a GPU build of torch.
 #include "gloo/on_demand/backend.h"
 #include "gloo/own_sockets.h"
+#include "group/bindings.h"
 #include "host/alias.h"
 #include "host/builder.h"
 #include "host/functions.h"
@@ -14,14 +15,19 @@ using NoGil = py::call_guard<py::gil_scoped_release>;
 // For where the NCCL module cannot be had.
 struct PythonMaker : NcclMaker {
   explicit PythonMaker(const py::object& maker)
-      : creates(maker.attr("create")), awaits(maker.attr("await_init")) {}
+      : creates(maker.attr("create")),
+        connects(maker.attr("connect")),
+        awaits(maker.attr("await_init")) {}
 
   BackendPtr create(const StorePtr& ids, int index, int size) override {
     return creates.call<BackendPtr>(ids, index, size);
   }
+  void connect(const BackendPtr& backend, at::Device device) override {
+    connects.call<void>(backend, device);
+  }
   bool await_init(const BackendPtr& backend) override { return awaits.call<bool>(backend); }
 
-  const Callback creates, awaits;
+  const Callback creates, connects, awaits;
 };
 
 // The function is not owned, and must be a module's: torch may drop a backend on any thread, even
@@ -29,8 +35,14 @@ struct PythonMaker : NcclMaker {
 using FirstUse = std::pair<py::handle, uint64_t>;
 
 NcclSpec nccl_spec(const py::object& maker, Millis peer_timeout, bool is_lazy,
-                   std::optional<FirstUse> first_use, bool hides_device) {
-  NcclSpec spec{nullptr, peer_timeout, is_lazy, nullptr, hides_device};
+                   std::optional<FirstUse> first_use, bool hides_device,
+                   CommunicatorPtr communicator, bool is_shared, bool is_deferred, bool needs_pairs,
+                   std::string agreement) {
+  NcclSpec spec{nullptr,      peer_timeout,
+                is_lazy,      nullptr,
+                hides_device, std::move(communicator),
+                is_shared,    is_deferred,
+                needs_pairs,  std::move(agreement)};
   if (PyCapsule_IsValid(maker.ptr(), NcclMaker::kCapsule)) {
     spec.maker = *py::capsule(maker).get_pointer<NcclMakerPtr>();
   } else {
@@ -45,7 +57,8 @@ NcclSpec nccl_spec(const py::object& maker, Millis peer_timeout, bool is_lazy,
   return spec;
 }
 
-using NcclFields = std::tuple<py::object, Millis, bool, std::optional<FirstUse>, bool>;
+using NcclFields = std::tuple<py::object, Millis, bool, std::optional<FirstUse>, bool,
+                              CommunicatorPtr, bool, bool, bool, std::string>;
 using GroupFields =
     std::tuple<std::string, std::string, std::vector<uint64_t>, int, Millis, bool, Served,
                std::optional<at::Device>, std::optional<NcclFields>, std::optional<py::function>>;
@@ -67,7 +80,9 @@ PYBIND11_MODULE(_host, module) {
   require_same_sizes<c10d::Store, c10d::TCPStore, c10d::FileStore, c10d::Backend,
                      c10d::ProcessGroup, c10d::Work, ProcessGroupGloo, ProcessGroupGloo::Options>();
   present_as<ProcessGroupGloo, LeanGloo, OnDemandGloo>();
+  present_as<c10d::ProcessGroup, SplittingGroup>();
   close_ours_in_children();
+  bind_groups(module);
 
   module.attr("functions") = py::capsule(&driver_functions(), "rankgroups.Functions");
 

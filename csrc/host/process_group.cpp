@@ -19,41 +19,95 @@ void bind_unconnected(const GroupPtr& group, at::Device device) {
   }
 }
 
+std::function<BackendPtr(int)> pair_maker(const GroupSpec& spec, const Ids& ids) {
+  return [ids, maker = spec.nccl->maker, name = spec.name, own = spec.index,
+          device = *spec.device](int peer) {
+    const auto pair = c10::str(std::min(own, peer), ":", std::max(own, peer));
+    const auto backend = maker->create(ids(pair, own > peer), own > peer, 2);
+    backend->setGroupUid(name + ":" + pair);
+    backend->Backend::setBoundDeviceId(device);
+    maker->connect(backend, device);
+    return backend;
+  };
+}
+
+void name(Group& group, const GroupSpec& spec) {
+  group.setGroupName(spec.name);
+  group.setGroupDesc(spec.description);
+}
+
+void await_init(const NcclSpec& nccl, std::atomic<bool>& needs_its_thread) {
+  if (!nccl.is_lazy && nccl.maker->await_init(nccl.communicator->parts().bare)) {
+    needs_its_thread = true;
+  }
+}
+
+void add_new_nccl(const c10::intrusive_ptr<Group>& group, const GroupSpec& spec, const Ids& ids,
+                  std::atomic<bool>& needs_its_thread) {
+  const auto& nccl = *spec.nccl;
+  if (!nccl.is_lazy) {
+    nccl.communicator->init_begins(true, spec.device);
+  }
+  const int size = static_cast<int>(spec.ranks.size());
+  const auto bare = nccl.maker->create(ids("", spec.index), spec.index, size);
+  const auto backend = wrapped(spec, bare, group->getStore(), "nccl/");
+  Communicator::Parts parts{backend, bare};
+  if (nccl.is_deferred) {
+    parts.connect = [bare, maker = nccl.maker, device = *spec.device] {
+      maker->connect(bare, device);
+    };
+    parts.make_pair = nccl.needs_pairs ? pair_maker(spec, ids) : nullptr;
+  }
+  nccl.communicator->fill(std::move(parts));
+  group->own(nccl.communicator);
+  group->setBackend(at::kCUDA, BackendType::NCCL, backend);
+  name(*group, spec);
+  if (spec.device && nccl.hides_device) {
+    bind_unconnected(group, *spec.device);
+  } else if (spec.device && !nccl.is_lazy) {
+    backend->eagerConnectSingleDevice(*spec.device);
+  }
+  await_init(nccl, needs_its_thread);
+  // It was constructed with the longer one of the start-up.
+  bare->setTimeout(spec.timeout);
+}
+
+void add_shared_nccl(Group& group, const GroupSpec& spec, std::atomic<bool>& needs_its_thread) {
+  const auto& nccl = *spec.nccl;
+  group.setBoundDeviceId(spec.device);
+  group.borrow(nccl.communicator);
+  name(group, spec);
+  if (!nccl.is_lazy && !nccl.communicator->is_whole()) {
+    nccl.communicator->connect();
+    await_init(nccl, needs_its_thread);
+  }
+}
+
 }  // namespace
 
 bool Served::has(BackendType type) const {
   return std::ranges::any_of(bindings, [&](const auto& each) { return each.second == type; });
 }
 
-GroupPtr assemble(const GroupSpec& spec, const StorePtr& store, BackendPtr gloo,
-                  const StorePtr& ids, std::atomic<bool>& needs_its_thread) {
-  const int size = static_cast<int>(spec.ranks.size());
-  const bool is_lazy = spec.nccl && spec.nccl->is_lazy;
-  const bool hides_device = spec.device && spec.nccl && spec.nccl->hides_device;
-  const auto bare_nccl = spec.nccl ? spec.nccl->maker->create(ids, spec.index, size) : BackendPtr();
-  gloo = wrapped(spec, std::move(gloo), store, "gloo/");
-  const auto nccl = wrapped(spec, bare_nccl, store, "nccl/");
-
-  auto group = c10::make_intrusive<c10d::ProcessGroup>(store, spec.index, size);
+GroupPtr assemble(const GroupSpec& spec, const StorePtr& store, BackendPtr gloo, const Ids& ids,
+                  std::atomic<bool>& needs_its_thread) {
+  const c10::intrusive_ptr<Group> group =
+      c10::make_intrusive<SplittingGroup>(store, spec.index, static_cast<int>(spec.ranks.size()));
   group->setDefaultBackend(spec.served.bindings.back().second);
   // Before the backends: they take their device from the group as they are set.
-  group->setBoundDeviceId(hides_device ? std::nullopt : spec.device);
+  group->setBoundDeviceId(spec.nccl && spec.nccl->hides_device ? std::nullopt : spec.device);
+  gloo = wrapped(spec, std::move(gloo), store, "gloo/");
   for (const auto& [kind, type] : spec.served.bindings) {
-    group->setBackend(kind.type(), type, type == BackendType::NCCL ? nccl : gloo);
-  }
-  group->setGroupName(spec.name);
-  group->setGroupDesc(spec.description);
-  if (hides_device) {
-    bind_unconnected(group, *spec.device);
-  } else if (spec.device && !is_lazy) {
-    group->getBackend(spec.device->type())->eagerConnectSingleDevice(*spec.device);
-  }
-  if (bare_nccl) {
-    if (!is_lazy && spec.nccl->maker->await_init(bare_nccl)) {
-      needs_its_thread = true;
+    if (type == BackendType::GLOO) {
+      group->setBackend(kind.type(), type, gloo);
     }
-    // It was constructed with the longer one of the start-up.
-    bare_nccl->setTimeout(spec.timeout);
+  }
+  if (!spec.nccl) {
+    name(*group, spec);
+  } else if (spec.nccl->is_shared) {
+    add_shared_nccl(*group, spec, needs_its_thread);
+  } else {
+    spec.nccl->communicator->measure([&] { add_new_nccl(group, spec, ids, needs_its_thread); });
   }
   return group;
 }

@@ -3,13 +3,11 @@
 
 #include "driver.h"
 #include "gloo/address_book.h"
+#include "group/group.h"
 #include "host/python.h"
 #include "nccl_maker.h"
 
 namespace rankgroups {
-
-using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
-using BackendType = c10d::ProcessGroup::BackendType;
 
 // Each kind of device that a group serves, with its backend's type. The last one's is the default.
 struct Served {
@@ -31,6 +29,14 @@ struct NcclSpec {
   RollCall roll_call;
   // For a class that would connect if it were told its device.
   bool hides_device;
+  // It is filled here, unless it is that of an earlier group.
+  CommunicatorPtr communicator;
+  bool is_shared;
+  // Whether torch would have connected it at once; and whether its class then needs us to connect
+  // pairs of members.
+  bool is_deferred, needs_pairs;
+  // If not empty, what members must agree on before they go on.
+  std::string agreement;
 };
 
 struct GroupSpec : GlooSpec {
@@ -42,9 +48,11 @@ struct GroupSpec : GlooSpec {
   std::optional<Callback> wrap;
 };
 
-// `gloo` is connected already, if the group has it. NCCL's init exchanges its ids through `ids`,
-// and blocks here unless it is lazy.
-GroupPtr assemble(const GroupSpec& spec, const StorePtr& store, BackendPtr gloo,
-                  const StorePtr& ids, std::atomic<bool>& needs_its_thread);
+// The store for NCCL's ids: those of the whole group, or of a pair of its ranks such as "0:2".
+using Ids = std::function<StorePtr(const std::string& pair, int index)>;
+
+// `gloo` is connected already, if the group has it. NCCL's init blocks here unless it is lazy.
+GroupPtr assemble(const GroupSpec& spec, const StorePtr& store, BackendPtr gloo, const Ids& ids,
+                  std::atomic<bool>& needs_its_thread);
 
 }  // namespace rankgroups

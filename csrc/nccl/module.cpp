@@ -1,4 +1,6 @@
 // The module for NCCL and RCCL. It links torch's GPU libraries, so it is apart from the other.
+#include <c10/util/ScopeExit.h>
+
 #include "nccl_maker.h"
 #include "size_guard.h"
 
@@ -7,6 +9,17 @@ namespace {
 
 using Options = NcclBackend::Options;
 
+// With `lazy_init`, torch would ignore a request to connect.
+void as_if_eager(auto& options, const auto& connect) {
+  if constexpr (requires { options.lazy_init; }) {
+    const auto restore = c10::make_scope_exit(
+        [&options, was = std::exchange(options.lazy_init, false)] { options.lazy_init = was; });
+    connect();
+  } else {
+    connect();
+  }
+}
+
 class Maker : public NcclMaker {
  public:
   Maker(c10::intrusive_ptr<Options> options, bool keeps_thread_state)
@@ -14,6 +27,12 @@ class Maker : public NcclMaker {
 
   BackendPtr create(const StorePtr& ids, int index, int size) override {
     return c10::make_intrusive<NcclBackend>(ids, index, size, options_);
+  }
+
+  void connect(const BackendPtr& backend, at::Device device) override {
+    const auto options = backend->getBackendOptions();
+    as_if_eager(static_cast<Options&>(*options),
+                [&] { backend->eagerConnectSingleDevice(device); });
   }
 
   bool await_init(const BackendPtr& backend) override {

@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from rankgroups._api.groups import Groups
     from rankgroups._api.startup import init_dist, load_native
     from rankgroups._api.subgroup import new_group
+    from rankgroups._api.usage import GroupUsage, usage
+    from rankgroups._api.warm_up import warm_up
     from rankgroups._build.loader import NativeBuild
 
 __all__ = [
@@ -48,6 +50,7 @@ __all__ = [
     "Error",
     "GlobalParallelConfig",
     "GroupReport",
+    "GroupUsage",
     "Groups",
     "JointGroups",
     "Layout",
@@ -77,6 +80,8 @@ __all__ = [
     "resolve_dist_timeout",
     "routing_report",
     "uninstall",
+    "usage",
+    "warm_up",
 ]
 
 # These import torch, so they load on first use: planning must not pay for that.
@@ -90,6 +95,8 @@ _NEED_TORCH = {
     "_api.groups": ("Groups",),
     "_api.startup": ("init_dist", "load_native"),
     "_api.subgroup": ("new_group",),
+    "_api.usage": ("GroupUsage", "usage"),
+    "_api.warm_up": ("warm_up",),
     "_build.loader": ("NativeBuild",),
 }
 

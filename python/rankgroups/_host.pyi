@@ -13,9 +13,41 @@ class Served:
         self, bindings: Sequence[tuple[torch.device, ProcessGroup.BackendType]], /
     ) -> None: ...
 
-#: The fields of the C++'s ``NcclSpec``, in order.
+class Tally:
+    operations: int
+    on_nccl: int
+    transfers: int
+
+class Order:
+    groups: int
+    digest: int
+    has_overlapped: bool
+
+class Communicator:
+    is_whole: bool
+    pair_count: int
+    groups: int
+    memory: int | None
+    def can_serve(self, timeout: timedelta, /) -> bool: ...
+    def connect(self) -> None: ...
+
+def is_ours(group: ProcessGroup, /) -> bool: ...
+def tally_of(group: ProcessGroup, /) -> Tally: ...
+def communicator_of(group: ProcessGroup, /) -> Communicator | None: ...
+def record_order(group: ProcessGroup, order: Order, /) -> None: ...
+def warm_up(group: ProcessGroup, device: torch.device, /) -> None: ...
+
 NcclFields: TypeAlias = tuple[
-    object, timedelta, bool, tuple[Callable[[int, str], Store], int] | None, bool
+    object,  # what makes the backend
+    timedelta,  # how long to wait for its ids
+    bool,  # whether it is lazy
+    tuple[Callable[[int, str], Store], int] | None,  # the roll call
+    bool,  # whether its class must not be told its device
+    Communicator,
+    bool,  # whether that is an earlier group's
+    bool,  # whether torch would have connected it at once
+    bool,  # whether pairs of members need backends of their own until it connects
+    str,  # what members must agree on
 ]
 GroupFields: TypeAlias = tuple[
     str,  # name

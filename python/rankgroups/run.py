@@ -15,7 +15,7 @@ from rankgroups.errors import LayoutError
 
 # Some launchers put this before the arguments of whatever they run.
 _LOCAL_RANK = re.compile(r"--local[-_]rank=-?\d+")
-_SETTINGS = ("startup_timeout", "connect", "lazy", "ranks_per_store")
+_SETTINGS = ("startup_timeout", "connect", "lazy", "share", "ranks_per_store")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -32,7 +32,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--lazy",
         metavar="GROUPS",
-        help="NCCL groups to initialise at first use: 1 for all, or world",
+        help="NCCL groups to initialise at first use: 1 for all, or labels such as world,mesh_dp",
+    )
+    parser.add_argument(
+        "--share",
+        metavar="GROUPS",
+        help="NCCL groups that may share a communicator: 1 for all, 1,-mesh_pp for all but one",
     )
     parser.add_argument(
         "--ranks-per-store", metavar="RANKS", help="one further store per so many; 0 for none"

@@ -140,3 +140,109 @@ def test_members_must_agree_on_what_is_lazy(job):
         return raised(rg.init_dist, rg.Mesh(tp=2), lazy=["tp"] * rank)
 
     all_are(job.run(2, main), rg.PlanMismatch, "lazy=['tp']")
+
+
+def test_a_label_may_be_left_out(gpu_job):
+    def main(rank):
+        with rg.init_dist(SQUARE, lazy=["-tp"]):
+            assert {each.label for each in rg.usage() if not each.connected} == {"world", "sp"}
+        with rg.init_dist(SQUARE):
+            assert {each.label for each in rg.usage() if not each.connected} == {"tp"}
+
+    gpu_job.run(4, main, RANKGROUPS_LAZY="1,-world,-sp")
+
+
+def test_a_lazy_group_passes_messages_as_an_eager_one_does(gpu_job, nccl_class):
+    def exchange(rank, group):
+        tensor = torch.tensor([float(rank)]).to(gpu.device())
+        if rank == 0:
+            dist.send(tensor, 2, group)
+        elif rank == 2:
+            dist.recv(tensor, 0, group)
+            assert tensor.cpu().item() == 0
+
+    def main(rank):
+        groups = rg.init_dist({"pp": (0, 1, 2)}, lazy=True, startup_timeout=20, timeout=20)
+        group = groups["pp"].device_group
+        # Rank 1 waits elsewhere meanwhile.
+        for _ in range(2):
+            exchange(rank, group)
+            groups["pp"].barrier()
+        assert sizes() == [2] * (rank != 1)
+        use(group)
+        tensor = torch.tensor([float(rank)]).to(gpu.device())
+        if rank == 0:
+            dist.batch_isend_irecv([dist.P2POp(dist.isend, tensor, 1, group)])[0].wait()
+        elif rank == 1:
+            dist.recv(tensor, 0, group)
+            assert tensor.cpu().item() == 0
+        exchange(rank, group)
+        assert sizes() == [2] * (rank != 1) + [3]
+        groups.destroy()
+        assert len(gpu.calls("destroy")) == len(sizes())
+
+    gpu_job.run(3, main, **nccl_class)
+
+
+def test_taking_a_lazy_groups_communicator_connects_it(gpu_job, nccl_class):
+    def main(rank):
+        with rg.init_dist({"ep": (0, 1)}, lazy=True) as groups:
+            backend = groups["ep"].device_group._get_backend(gpu.device())
+            if hasattr(backend, "_comm_ptr"):
+                assert backend._comm_ptr() != 0
+            else:
+                backend.register_mem_pool(torch.cuda.MemPool())
+            assert sizes() == [2]
+
+    gpu_job.run(2, main, **nccl_class)
+
+
+def test_warming_up_connects_in_an_order_that_forms_no_cycle(gpu_job, nccl_class):
+    def main(rank):
+        rg.init_dist([], lazy=True)
+        made = {
+            ranks: rg.new_group(ranks, group_desc="ring" if 0 in ranks else "far")
+            for ranks in [(0, 1), (1, 2), (0, 2)]
+        }
+        error = raised(rg.warm_up, ["rign"])
+        assert "warm_up names 'rign'; the labels that this rank knows are far, ring" in str(error)
+        assert "pass a list of groups or labels" in str(raised(rg.warm_up, "ring"))
+        # Each rank names first the group with its successor.
+        ring = [tuple(sorted((rank, (rank + step) % 3))) for step in (1, 2)]
+        rg.warm_up(["far"])
+        assert sizes() == [2] * (rank != 0)
+        rg.warm_up([made[ranks] for ranks in ring])
+        assert sizes() == [2, 2]
+        rg.warm_up()
+        rg.warm_up()
+        assert [(each.connected, each.operations) for each in rg.usage()] == [(True, 0)] * 3
+        for ranks in sorted(ring):
+            use(made[ranks])
+        assert sizes() == [2, 2, 3]
+        dist.destroy_process_group()
+
+    gpu_job.run(3, main, **nccl_class)
+
+
+def test_a_routed_job_warms_up_what_torch_leaves_lazy(gpu_job, nccl_class):
+    def main(rank):
+        rg.install()
+        dist.init_process_group("nccl")
+        group = dist.new_group()
+        rg.warm_up()
+        assert [call["device"] for call in gpu.calls("init")] == [str(gpu.device().index)] * 2
+        use(group)
+        assert sizes() == [2, 2]
+        dist.destroy_process_group()
+
+    gpu_job.run(2, main, sets_device=False, **nccl_class)
+
+
+def test_a_member_that_misses_the_warm_up_is_named(gpu_job):
+    def main(rank):
+        rg.init_dist({"tp": (0, 1, 2)}, lazy=True, timeout=3, startup_timeout=3)
+        if rank != 1:
+            with pytest.raises(RuntimeError, match="rank 1: never arrived"):
+                rg.warm_up(["tp"])
+
+    gpu_job.run(3, main)

@@ -10,6 +10,9 @@
 #include <string>
 #include <vector>
 
+// What the communicators hold.
+std::atomic<size_t> used_memory = 0;
+
 namespace {
 
 constexpr size_t kMemory = size_t{16} << 30;
@@ -133,7 +136,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   open_context();
-  *free = kMemory;
+  *free = kMemory - used_memory;
   return answer(total, kMemory);
 }
 

@@ -46,6 +46,17 @@ bool await(auto condition) {
   return true;
 }
 
+std::optional<std::string> read(const Seat& seat, const std::string& topic, int peer) {
+  const auto path = path_of(seat, topic, peer);
+  await([&] { return std::filesystem::exists(path) || has_left(seat, peer); });
+  std::ifstream file(path, std::ios::binary);
+  return file ? std::optional((std::ostringstream() << file.rdbuf()).str()) : std::nullopt;
+}
+
+std::string message(int receiver, int number) {
+  return "to" + std::to_string(receiver) + "-" + std::to_string(number);
+}
+
 }  // namespace
 
 void record(const std::string& call) {
@@ -73,15 +84,21 @@ std::optional<std::vector<std::string>> Seat::meet(const std::string& own) {
   write(path_of(*this, topic, rank), own);
   std::vector<std::string> all;
   for (int peer = 0; peer < size; ++peer) {
-    const auto path = path_of(*this, topic, peer);
-    await([&] { return std::filesystem::exists(path) || has_left(*this, peer); });
-    std::ifstream file(path, std::ios::binary);
-    if (!file) {
+    const auto bytes = read(*this, topic, peer);
+    if (!bytes) {
       return std::nullopt;
     }
-    all.push_back((std::ostringstream() << file.rdbuf()).str());
+    all.push_back(*bytes);
   }
   return all;
+}
+
+void Seat::send(int peer, const std::string& bytes) {
+  write(path_of(*this, message(peer, sent[peer]++), rank), bytes);
+}
+
+std::optional<std::string> Seat::receive(int peer) {
+  return read(*this, message(rank, received[peer]++), peer);
 }
 
 bool Seat::part() {

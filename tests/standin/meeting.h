@@ -1,6 +1,7 @@
 // How the ranks of a communicator wait for each other and exchange data: by files in $STANDIN_DIR.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,12 +18,18 @@ struct Seat {
   // A file that is locked from `sit` until `leave`, or until the process ends.
   int presence = -1;
 
+  // By peer, how many messages it has sent and received.
+  std::map<int, int> sent = {}, received = {};
+
   void sit();
   void leave();
   // Whether some process has already had a meeting in this seat.
   bool was_taken() const;
   // Every rank's contribution. Nothing if one has left, or where NCCL would hang, which is logged.
   std::optional<std::vector<std::string>> meet(const std::string& own);
+  void send(int peer, const std::string& bytes);
+  // As `meet`, for the next message of one peer.
+  std::optional<std::string> receive(int peer);
   // Waits for all ranks that have not left to call it, and leaves. False where NCCL would hang.
   bool part();
 };

@@ -1,6 +1,6 @@
-// NCCL's API, for LD_PRELOAD. An init is the work of bootstrap.h. Splits, sums and the wait in a
-// destroy pass through files. Each rank logs its calls in $STANDIN_DIR/calls.$STANDIN_RANK, or else
-// under its $RANK.
+// NCCL's API, for LD_PRELOAD. An init is the work of bootstrap.h. Splits, sums, sends and the wait
+// in a destroy pass through files. Each rank logs its calls in $STANDIN_DIR/calls.$STANDIN_RANK, or
+// else under its $RANK.
 //
 // STANDIN_STALL="CALL NUMBER SECONDS" holds this process up in that call of ncclGetUniqueId ("id"),
 // in that init before ("init") or after ("joined") it has met its peers, or in that abort after it
@@ -9,8 +9,10 @@
 #include <nccl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <memory>
 #include <random>
@@ -22,6 +24,8 @@
 #include "meeting.h"
 
 using std::to_string;
+
+extern std::atomic<size_t> used_memory;
 
 struct ncclComm {
   Seat seat;
@@ -37,6 +41,13 @@ namespace {
 
 // The rest of an id is the bootstrap's own.
 constexpr int kNameOffset = 96;
+
+// Each connected communicator holds this much of the device's memory.
+constexpr size_t kCommMemory = size_t{32} << 20;
+
+// A group's receives wait for its end, so that its sends go first.
+thread_local int group_depth = 0;
+thread_local std::vector<std::function<bool()>> receives;
 
 int version() {
   const char* asked = std::getenv("STANDIN_NCCL_VERSION");
@@ -68,6 +79,7 @@ ncclResult_t join(ncclComm& comm, const ncclUniqueId& id, Origin origin) {
   if (const auto result = connect(comm.link, comm.seat, id, origin); result != ncclSuccess) {
     return result;
   }
+  used_memory += kCommMemory;
   stall("joined");
   record("ready id=" + comm.seat.name);
   return ncclSuccess;
@@ -205,6 +217,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   if (!is_ready(*comm) || !comm->link) {
     return ncclInvalidArgument;
   }
+  used_memory -= kCommMemory;
   const bool all_came = comm->seat.part();
   const auto result = std::exchange(comm->link, nullptr)->destroy();
   return all_came ? result : ncclRemoteError;
@@ -217,6 +230,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   }
   // Until now, the peers of an init that has failed here have been waiting.
   comm->seat.leave();
+  used_memory -= comm->link ? kCommMemory : 0;
   const auto result = comm->link ? std::exchange(comm->link, nullptr)->abort() : ncclSuccess;
   stall("abort");
   return result;
@@ -235,5 +249,36 @@ ncclResult_t ncclCommRegister(ncclComm_t, void* buffer, size_t, void** out) {
   return answer(out, buffer);
 }
 ncclResult_t ncclCommDeregister(ncclComm_t, void*) { return ncclSuccess; }
-ncclResult_t ncclGroupStart() { return ncclSuccess; }
-ncclResult_t ncclGroupEnd() { return ncclSuccess; }
+
+ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t) {
+  if (!is_ready(*comm) || (type != ncclFloat && type != ncclInt64)) {
+    return ncclInvalidArgument;
+  }
+  comm->seat.send(peer, {static_cast<const char*>(input), count * (type == ncclFloat ? 4 : 8)});
+  return ncclSuccess;
+}
+
+ncclResult_t ncclRecv(void* output, size_t, ncclDataType_t, int peer, ncclComm_t comm,
+                      cudaStream_t) {
+  if (!is_ready(*comm)) {
+    return ncclInvalidArgument;
+  }
+  ncclGroupStart();
+  receives.push_back([=] {
+    const auto bytes = comm->seat.receive(peer);
+    return bytes && (bytes->copy(static_cast<char*>(output), bytes->size()), true);
+  });
+  return ncclGroupEnd();
+}
+
+ncclResult_t ncclGroupStart() { return ++group_depth, ncclSuccess; }
+
+ncclResult_t ncclGroupEnd() {
+  if (--group_depth > 0) {
+    return ncclSuccess;
+  }
+  const auto due = std::exchange(receives, {});
+  return std::ranges::all_of(due, [](auto& each) { return each(); }) ? ncclSuccess
+                                                                     : ncclRemoteError;
+}

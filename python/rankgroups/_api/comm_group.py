@@ -202,8 +202,12 @@ def attach(
         member._device_group, member._cpu_group = handles[0], handles[-1]
 
 
+def built_handles(member: CommGroup) -> list[ProcessGroup]:
+    return [group for group in (member._device_group, member._cpu_group) if group is not None]
+
+
 def detach(member: CommGroup) -> list[ProcessGroup]:
-    handles = [group for group in (member._device_group, member._cpu_group) if group is not None]
+    handles = built_handles(member)
     member._device_group = member._cpu_group = member._build = None
     member.initialized, member._destroyed = False, True
     return handles

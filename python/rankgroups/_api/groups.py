@@ -12,6 +12,7 @@ from rankgroups import _core
 from rankgroups._api.comm_group import CommGroup, attach, detach, title
 from rankgroups._layout import values
 from rankgroups._layout.layout import Ranks
+from rankgroups._runtime import records
 from rankgroups._runtime.report import Report
 from rankgroups._runtime.result import Result
 from rankgroups._torch import registry
@@ -97,7 +98,7 @@ class Groups:
         # sockets close yet: the launcher would end this process before it has printed its error.
         everything = registry.all_groups()
         closing = threading.Timer(
-            _core.seconds("traceback"), [*everything, *self._unregister(registry.abort)].clear
+            _core.seconds("traceback"), [*everything, *self._unregister(_abort)].clear
         )
         closing.daemon = True
         with contextlib.suppress(RuntimeError):
@@ -118,6 +119,15 @@ def from_result(result: Result) -> Groups:
         members.append(member)
     assert result.engine is not None
     return Groups(members, result.report(), list(result.engine.placeholders), result.world)
+
+
+def _abort(group: ProcessGroup) -> None:
+    """Other groups may go on using its communicator, and then it has no peer to wait for."""
+    comm = records.comm_of(group)
+    if comm and comm.native.groups > 1 and group is not dist.group.WORLD:
+        dist.destroy_process_group(group)
+    else:
+        registry.abort(group)
 
 
 def _close_side_by_side(groups: list[ProcessGroup]) -> None:

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from rankgroups._api.groups import Groups, from_result
 from rankgroups._build import loader
-from rankgroups._layout import environment, values
+from rankgroups._layout import environment, selection, values
 from rankgroups._layout.layout import LayoutLike, as_layout, core_of, sized
 from rankgroups._runtime import arguments, pipeline
 from rankgroups._runtime.engines import choice
@@ -42,6 +42,7 @@ def init_dist(
     share_device: bool = True,
     pg_options: PgOptions = None,
     lazy: bool | Collection[str] | None = None,
+    share: bool | Collection[str] | None = None,
 ) -> Groups:
     """Initialises torch's default group, or adopts it, and builds this rank's groups.
 
@@ -61,7 +62,11 @@ def init_dist(
         pg_options: NCCL options for all groups, or a mapping to them from a label, a tuple or
             ``"world"``.
         lazy: NCCL communicators to initialise at first use: ``True`` for all, or those of these
-            labels and ``"world"``. By default ``RANKGROUPS_LAZY``, or else none.
+            labels and ``"world"``; ``"-label"`` leaves one out. By default ``RANKGROUPS_LAZY``, or
+            else none.
+        share: NCCL groups that may have one communicator with others just like them, given as for
+            ``lazy``. All members must then use them in one order. By default ``RANKGROUPS_SHARE``,
+            or else none.
     """
     layout = as_layout(layout)
     values.choice(engine, "engine", ("auto", "native", "torch"))
@@ -83,5 +88,7 @@ def init_dist(
     request.backend = devices.backend_for(request.device, with_gloo=request.mixed)
     request.connect, request.share_device, request.pg_options = connect, share_device, pg_options
     if lazy is not None:
-        request.lazy = arguments.lazy_labels(lazy, core)
+        request.lazy = selection.from_argument(lazy, "lazy", core.labels())
+    if share is not None:
+        request.share = selection.from_argument(share, "share", core.labels())
     return from_result(pipeline.run(request))

@@ -48,6 +48,7 @@ def new_group(
         world, ranks, timeout, name, pg_options, group_desc or None, device_id, sort_ranks
     )
     if isinstance(request, tuple):
+        world.labels.update(filter(None, [group_desc]))
         return registry.non_member(request)
     if choice.unsupported(name) or features.delegates_groups(world.group()):
         raise LayoutError(

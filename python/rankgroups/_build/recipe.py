@@ -162,7 +162,7 @@ def find_compiler() -> list[str]:
 
 
 def host_recipe(torch: Torch, csrc: Path) -> Recipe:
-    return Recipe(torch, csrc, ("host", "gloo", "store"), ("USE_C10D_GLOO",), (csrc / "gloo_shim",), ())
+    return Recipe(torch, csrc, ("host", "gloo", "group", "store"), ("USE_C10D_GLOO",), (csrc / "gloo_shim",), ())
 
 
 def nccl_recipe(torch: Torch, csrc: Path, nccl2: bool) -> Recipe:

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from rankgroups import _core
 from rankgroups._core import getenv
-from rankgroups._layout import values
+from rankgroups._layout import selection, values
 from rankgroups.errors import LayoutError
 
 CONNECT_MODES = ("auto", "eager", "on_demand")
@@ -140,16 +140,16 @@ def ranks_per_store() -> int:
     return min(count, _core.MAX_WORLD_SIZE)
 
 
-def lazy() -> bool | frozenset[str]:
-    text = _text("RANKGROUPS_LAZY").strip()
-    if text.lower() in ("", "0", "1", "false", "true"):
-        return text.lower() in ("1", "true")
-    labels = frozenset(label.strip() for label in text.split(","))
-    if any(not label or label.isdecimal() for label in labels):
-        raise LayoutError(
-            f"RANKGROUPS_LAZY is {text!r}; set it to 0, to 1, or to a list such as world,mesh_dp"
-        )
-    return labels
+def lazy() -> selection.Selection:
+    return selection.from_text(_text("RANKGROUPS_LAZY").strip(), "RANKGROUPS_LAZY")
+
+
+def share() -> selection.Selection:
+    return selection.from_text(_text("RANKGROUPS_SHARE").strip(), "RANKGROUPS_SHARE")
+
+
+def reports() -> bool:
+    return getenv("RANKGROUPS_REPORT") not in ("", "0")
 
 
 def gloo_interfaces() -> list[str]:

@@ -1,8 +1,8 @@
 """Turns the arguments of an entry point into a request."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
-from typing import SupportsIndex, cast
+from typing import SupportsIndex
 
 import torch
 import torch.distributed as dist
@@ -58,7 +58,7 @@ def _in_world(
     timeout: timedelta | None,
     startup_timeout: timedelta,
 ) -> Request:
-    inherited = world.connect, world.share_device, world.lazy
+    inherited = world.connect, world.share_device, world.lazy, world.share
     request = Request(subject, world, backend, device, bound, timeout, startup_timeout, *inherited)
     # Ranks that have made a world together need no second word about their launchers.
     if world.epoch is None and not world.is_between_jobs:
@@ -225,17 +225,6 @@ def check(request: Request) -> None:
         for options in given.values() if isinstance(given, Mapping) else [given]:
             if options is not None and not features.is_nccl_options(options):
                 raise LayoutError(f"pg_options holds {options!r}; pass ProcessGroupNCCL.Options")
-
-
-def lazy_labels(lazy: object, layout: _core.Layout) -> bool | frozenset[str]:
-    if isinstance(lazy, bool):
-        return lazy
-    labels = list(cast(Iterable[object], lazy)) if values.is_collection(lazy) else [None]
-    if not all(isinstance(label, str) for label in labels):
-        raise LayoutError(f'lazy is {lazy!r}; pass True, or a list of labels such as ["world"]')
-    if unknown := set(labels) - {"world", *layout.labels()}:
-        raise LayoutError(f'lazy names {unknown.pop()!r}; use "world", or a label of the layout')
-    return frozenset(map(str, labels))
 
 
 def connect_mode(asked: str, world: World) -> str:

@@ -1,5 +1,6 @@
 """The process groups that a request comes to."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from rankgroups import _core
+from rankgroups._layout import selection
 from rankgroups._runtime.request import Override, Request
 from rankgroups._runtime.world import WORLD_NAME
 from rankgroups._torch import features
@@ -29,6 +31,8 @@ class Communicator(NamedTuple):
     backend: str
     libraries: frozenset[str]
     timeout: timedelta
+    #: For a group that has no label, how many of the same ranks precede it.
+    number: int | None = None
     #: The device that it is bound to, and connects on at once.
     device: torch.device | None = None
     options: object = None
@@ -38,6 +42,17 @@ class Communicator(NamedTuple):
     @property
     def label(self) -> str | None:
         return None if self.description == "undefined" else self.description
+
+    @property
+    def handle(self) -> str:
+        """What settings know it by: its label, or one that all members derive alike."""
+        if self.number is None:
+            return selection.WORLD if self.name == WORLD_NAME else self.description
+        twin = ":cpu" * self.description.endswith(":cpu")
+        return selection.shape_label(self.ranks, self.number) + twin
+
+    def is_in(self, setting: selection.Selection) -> bool:
+        return setting.has(self.handle, self.description) if setting.labels else bool(setting)
 
     @property
     def members(self) -> int | Sequence[int]:
@@ -56,26 +71,28 @@ class Communicator(NamedTuple):
 def of_world(request: Request) -> Communicator:
     name, ranks = request.name, range(request.world.size)
     description = "default_pg" if name == WORLD_NAME else name
-    return _device_group(request, name, description, ranks, _AS_USUAL, "world", "world")
+    return _device_group(request, name, description, ranks, None, _AS_USUAL, "world")
 
 
 def of_group(request: Request, group: _core.PlannedGroup) -> list[Communicator]:
     """The device group, then its twin if it has one."""
     name, label, ranks = group.name, group.label, group.ranks
     description = label or request.description
+    number = None if label or request.is_described else request.world.groups_before(group)
     if group.host_only:
-        return [_host_group(request, name, description, ranks)]
+        return [_host_group(request, name, description, ranks, number)]
     override = request.overrides.get(label, _AS_USUAL) if request.overrides else _AS_USUAL
-    first = _device_group(request, name, description, ranks, override, description, label, ranks)
+    first = _device_group(request, name, description, ranks, number, override, label, ranks)
     if request.mixed:
         return [first]
-    return [first, _host_group(request, group.twin or "", f"{description}:cpu", ranks)]
+    return [first, _host_group(request, group.twin or "", f"{description}:cpu", ranks, number)]
 
 
 def _host_group(
-    request: Request, name: str, description: str, ranks: Sequence[int]
+    request: Request, name: str, description: str, ranks: Sequence[int], number: int | None
 ) -> Communicator:
-    return Communicator(name, description, ranks, "gloo", _GLOO, request.timeout_for("gloo"))
+    timeout = request.timeout_for("gloo")
+    return Communicator(name, description, ranks, "gloo", _GLOO, timeout, number)
 
 
 def _device_group(
@@ -83,21 +100,25 @@ def _device_group(
     name: str,
     description: str,
     ranks: Sequence[int],
+    number: int | None,
     override: Override,
-    lazy_label: str,
     *option_keys: object,
 ) -> Communicator:
-    backend, lazy, options = override.backend or request.backend, request.lazy, request.pg_options
+    backend, options = override.backend or request.backend, request.pg_options
     if options is not None and isinstance(options, Mapping):
         options = next((options[key] for key in reversed(option_keys) if key in options), None)
-    return Communicator(
+    spec = Communicator(
         name,
         description,
         ranks,
         backend,
         features.libraries(backend),
         override.timeout or request.timeout_for(backend),
+        number,
         request.device if request.bound else None,
-        options,
-        lazy if isinstance(lazy, bool) else lazy_label in lazy,
+        # The program may change its own object afterwards.
+        copy.copy(options)
+        if options is not None and features.is_nccl_options(options)
+        else options,
     )
+    return spec._replace(lazy=True) if spec.is_in(request.lazy) else spec

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -23,12 +24,15 @@ _log = logging.getLogger("rankgroups")
 _unwritable: set[str] = set()
 
 
+def lists(members: Sequence[int], rank: int) -> bool:
+    return len(members) <= _LISTED_BY_ALL or rank == min(members)
+
+
 def enter(request: Request) -> dict[str, Any] | None:
     """Returns what ``leave`` takes, or ``None`` if no reports are kept."""
     if not getenv("RANKGROUPS_REPORT_DIR"):
         return None
     listed, rank, epoch = request.members, request.world.rank, request.world.epoch
-    lists = listed is not None and (len(listed) <= _LISTED_BY_ALL or rank == min(listed))
     entry = {
         "format": JOURNAL_FORMAT,
         "version": JOURNAL_VERSION,
@@ -36,7 +40,7 @@ def enter(request: Request) -> dict[str, Any] | None:
         "call": request.key,
         "subject": request.subject,
         "size": request.world.size if listed is None else len(listed),
-        "members": "all" if listed is None else listed if lists else None,
+        "members": "all" if listed is None else listed if lists(listed, rank) else None,
         "rank": rank,
         "host": request.world.host,
         "pid": os.getpid(),
@@ -62,12 +66,15 @@ def leave(entry: dict[str, Any], clock: Clock, error: BaseException | None) -> N
 
 
 def _write(entry: dict[str, Any]) -> None:
+    append(entry["host"], f"{entry['pid']}.jsonl", json.dumps(entry))
+
+
+def append(host: str, name: str, line: str) -> None:
     folder = getenv("RANKGROUPS_REPORT_DIR")
-    name = f"{quote(entry['host'], safe='')}-{entry['pid']}.jsonl"
     try:
         os.makedirs(folder, exist_ok=True)
-        with Path(folder, name).open("a") as file:
-            file.write(json.dumps(entry) + "\n")
+        with Path(folder, f"{quote(host, safe='')}-{name}").open("a") as file:
+            file.write(f"{line}\n")
     except OSError as error:
         if folder not in _unwritable:
             _unwritable.add(folder)

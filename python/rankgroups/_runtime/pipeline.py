@@ -67,6 +67,7 @@ def _run(request: Request) -> Result:
     clock = Clock(request.startup_timeout.total_seconds())
     plan = _core.Plan(request.layout, world.rank, request.mixed, world.occurrences)
     groups = plan.groups()
+    world.labels.update(request.layout.labels())
     request.number = world.calls.get(series, 0)
     if request.makes_world:
         request.key = request.name if world.is_between_jobs else "world"
@@ -112,14 +113,14 @@ def _build(
         raise
     if request.makes_world:
         world.connect, world.share_device = request.connect, request.share_device
-        world.lazy = request.lazy
+        world.lazy, world.share = request.lazy, request.share
     built: dict[str, Built] = {}
 
     def commit(epoch: int) -> None:
         if request.all_or_nothing:
             world.use_up(plan, request.series, request.number)
         if engine is not None:
-            register.groups(world, engine, epoch, built)
+            register.groups(request, engine, epoch, built)
 
     try:
         verdict = call.run(request, engine, clock, commit)
@@ -171,8 +172,12 @@ def _engine(name: str, request: Request, specs: list[Communicator]) -> Engine | 
 
 
 def _meets_at_first_use(request: Request, planned: list[list[Communicator]]) -> bool:
-    """As under torch, a routed call for a lazy NCCL group waits for nobody."""
+    """As under torch, a routed call for a lazy NCCL group waits for nobody, unless the members have
+    to compare which communicator they share.
+    """
     if request.all_or_nothing or request.checks_collectives or request.world.epoch is None:
+        return False
+    if request.share:
         return False
     return (
         bool(planned)
@@ -201,7 +206,7 @@ def _build_one_rank(
     built: dict[str, Built] = {}
     assert engine is not None
     clock = Clock(request.startup_timeout.total_seconds())
-    call.run(request, engine, clock, lambda epoch: register.groups(world, engine, epoch, built))
+    call.run(request, engine, clock, lambda epoch: register.groups(request, engine, epoch, built))
     return [each.group for each in built.values()]
 
 

@@ -4,9 +4,11 @@ import weakref
 
 from torch.distributed import ProcessGroup, Store
 
+from rankgroups._runtime import records, usage_log
 from rankgroups._runtime.communicator import Communicator
-from rankgroups._runtime.engines import first_use
 from rankgroups._runtime.engines.base import Built, Engine
+from rankgroups._runtime.records import Record
+from rankgroups._runtime.request import Request
 from rankgroups._runtime.world import WORLD_NAME, World
 from rankgroups._torch import features, meshes, patches, registry
 
@@ -15,11 +17,16 @@ _stores_between_jobs: weakref.WeakKeyDictionary[ProcessGroup, Store | None]
 _stores_between_jobs = weakref.WeakKeyDictionary()
 
 
-def groups(world: World, engine: Engine, epoch: int, built: dict[str, Built]) -> None:
+def groups(request: Request, engine: Engine, epoch: int, built: dict[str, Built]) -> None:
     """Adds each to ``built``. Called again, it goes on from where it was interrupted."""
+    world, is_native = request.world, engine.name == "native"
     for name, each in engine.commit().items():
-        if engine.name == "native" and name not in built:
-            _register(world, each.group, each.spec)
+        if name not in built:
+            records.add(world, each.group, Record(each.spec, each.assignment))
+            if is_native:
+                _register(world, each.group, each.spec)
+            if each.spec.lazy and each.assignment:
+                patches.before_raw_use(features.nccl_class(), _connect_deferred)
         built[name] = each
     engine.release()
     meshes.watch_pickling()
@@ -27,10 +34,22 @@ def groups(world: World, engine: Engine, epoch: int, built: dict[str, Built]) ->
     if WORLD_NAME in built:
         group, world.epoch = built[WORLD_NAME].group, epoch
         world.attach(group)
-        if first_use.is_lazy(group) and features.splits_a_lazy_world():
-            patches.never_split(first_use.is_lazy)
+        if records.is_lazy(group) and features.splits_a_lazy_world():
+            patches.never_split(records.is_lazy)
         if engine.exchange and engine.exchange.reads_later() and world.connection.rank_0_serves:
             world.arrange_parting()
+    if is_native and usage_log.is_kept(world):
+        named = request.lazy.labels | request.share.labels
+        for each in built.values():
+            usage_log.add(world, each.group, Record(each.spec, each.assignment), named)
+
+
+def _connect_deferred(backend: object) -> None:
+    """For a program that takes the communicator itself, which without ``lazy`` would be there."""
+    for group in registry.all_groups():
+        comm = records.comm_of(group)
+        if comm and comm.first_use and backend in features.backends_of(group):
+            comm.native.connect()
 
 
 def _register(world: World, group: ProcessGroup, spec: Communicator) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from rankgroups import _core
 from rankgroups._layout import environment
+from rankgroups._layout.selection import Selection
 from rankgroups._runtime.order import Place
 from rankgroups._runtime.world import WORLD_NAME, World
 from rankgroups._torch import features
@@ -45,8 +46,9 @@ class Request:
     startup_timeout: timedelta
     connect: str
     share_device: bool
-    #: For all NCCL communicators, or for those with these descriptions and "world".
-    lazy: bool | frozenset[str]
+    #: The NCCL groups that wait for their first use, and those that may share a communicator.
+    lazy: Selection
+    share: Selection
 
     layout: _core.Layout = NO_GROUPS
     #: Whether a tuple is one group, rather than a device group and its gloo twin.
@@ -55,6 +57,8 @@ class Request:
     overrides: Mapping[str | None, Override] | None = None
     #: Of groups without a label.
     description: str = "undefined"
+    #: Whether the program gave that description, which is then their label.
+    is_described: bool = False
     #: Of the group of all the ranks. Under any other name it does not become the default group.
     name: str = WORLD_NAME
     #: "auto", "native", "torch", or "none" for a roll call.

@@ -53,6 +53,6 @@ class Result(NamedTuple):
 
 
 def _group_report(built: Built) -> GroupReport:
-    group, spec, on_demand, by_extension = built
+    group, spec, on_demand, by_extension, _ = built
     how = "on_demand" if on_demand else "eager", "c++" if by_extension else "torch"
     return GroupReport(group.group_name, spec.description, spec.ranks, spec.backend, *how)

@@ -6,7 +6,7 @@ from rankgroups._torch import features
 
 
 def of(request: Request, engine: Engine | None) -> list[tuple[str, str]]:
-    backend, lazy = _spelt(request.backend), request.lazy
+    backend = _spelt(request.backend)
     if request.overrides:
         named = sorted((str(key), o.backend) for key, o in request.overrides.items() if o.backend)
         backend += "".join(f", {_spelt(name)} for {key}" for key, name in named)
@@ -17,7 +17,8 @@ def of(request: Request, engine: Engine | None) -> list[tuple[str, str]]:
         ("bound to a device", f"{request.bound}"),
         ("mixed", f"{request.mixed}"),
         ("connect", request.connect),
-        ("lazy", f"{lazy if isinstance(lazy, bool) else sorted(lazy)}"),
+        ("lazy", f"{request.lazy}"),
+        ("share", f"{request.share}"),
         ("TORCH_DISTRIBUTED_DEBUG is DETAIL", f"{request.checks_collectives}"),
         *(engine.terms if engine else ()),
         *request.terms,

@@ -8,18 +8,23 @@ import time
 import weakref
 from collections.abc import Callable, Hashable
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core
-from rankgroups._layout import environment
+from rankgroups._layout import environment, selection
 from rankgroups._runtime.order import RankSet
 from rankgroups._runtime.store.calls import peek
 from rankgroups._runtime.store.connection import Connection
 from rankgroups._torch import features, registry
 from rankgroups.errors import LayoutError
+
+if TYPE_CHECKING:
+    from rankgroups._runtime.sharing import Duplicates
+    from rankgroups._runtime.usage_log import UsageLog
 
 WORLD_NAME = "0"
 
@@ -45,7 +50,8 @@ class World:
         self.job = None if is_between_jobs else environment.job_id()
         #: What later calls take over from the one that made the world.
         self.connect, self.share_device = "auto", True
-        self.lazy = False if is_between_jobs else environment.lazy()
+        self.lazy = selection.NONE if is_between_jobs else environment.lazy()
+        self.share = selection.NONE if is_between_jobs else environment.share()
         #: Known only if rankgroups made the world for one device.
         self.device: torch.device | None = None
         self.init_method: str | None = None
@@ -62,6 +68,13 @@ class World:
         self.routed_calls = 0
         #: By their members, ascending.
         self.rank_sets: dict[tuple[int, ...], RankSet] = {}
+        #: Likewise, how many groups torch has split off.
+        self.splits: dict[tuple[int, ...], int] = {}
+        #: Those that calls have given, whether this rank was a member or not.
+        self.labels: set[str] = set()
+        self.duplicates: weakref.WeakValueDictionary[Hashable, Duplicates]
+        self.duplicates = weakref.WeakValueDictionary()
+        self.usage_log: UsageLog | None = None
         #: The members of the calls under way that use up their names only if they commit.
         self.undecided: set[Hashable] = set()
         self._group: Callable[[], ProcessGroup | None] = type(None)
@@ -114,6 +127,11 @@ class World:
         one on the thread that holds it.
         """
         return self._locks.setdefault(members, threading.RLock())
+
+    def groups_before(self, group: _core.PlannedGroup) -> int:
+        """How many of the same ranks precede it, whether splits are torch's or built afresh."""
+        splits = self.splits and self.splits.get(tuple(sorted(group.ranks)))
+        return group.occurrence + (splits or 0)
 
     def use_up(self, plan: _core.Plan, series: str | None, number: int) -> None:
         self.occurrences.commit(plan)

@@ -26,6 +26,11 @@ _Value = TypeVar("_Value")
 
 _TESTED_RELEASES = re.compile(r"2\.(9|1[0-6])\.\d+(\+.*)?")
 
+_OF_ONE_GROUP = {
+    *("_timeout", "config", "global_ranks_in_group", "group_desc", "group_name"),
+    *("split_color", "split_from"),
+}
+
 _backend_caches: list[Any] = []
 _backend_tables: list[Any] = []
 
@@ -93,6 +98,21 @@ def backend_of(group: ProcessGroup, device: torch.device | None = None) -> Any:
 
 def backends_of(group: ProcessGroup) -> list[Any]:
     return [backend_of(group, device) for device in group._device_types]
+
+
+def distinct_backends(group: ProcessGroup) -> list[Any]:
+    return list({id(backend): backend for backend in backends_of(group)}.values())
+
+
+def has_connected(backend: Any) -> bool:
+    return bool(getattr(backend, "_is_initialized", lambda: True)())
+
+
+def sequence_number(backend: Any) -> int:
+    try:
+        return int(backend._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return 0
 
 
 def timeout_in(options: Any) -> timedelta | None:
@@ -230,6 +250,34 @@ def nccl_options(
     if hasattr(options, "group_desc"):
         options.group_desc = description
     return options
+
+
+def nccl_settings(given: Any) -> tuple[object, ...]:
+    """The values in NCCL's options that do not only say which group they are for."""
+    if given is None:
+        return _default_nccl_settings()
+    return tuple(
+        getattr(owner, name)
+        for owner in (given, given.config)
+        for name in dir(type(owner))
+        if name not in _OF_ONE_GROUP and isinstance(getattr(type(owner), name), property)
+    )
+
+
+@functools.cache
+def _default_nccl_settings() -> tuple[object, ...]:
+    return nccl_settings(bindings.ProcessGroupNCCL.Options())
+
+
+def connect_nccl(backend: Any, device: torch.device) -> None:
+    """With ``lazy_init`` torch would ignore the request."""
+    if was_lazy := getattr(backend.options, "lazy_init", False):
+        backend.options.lazy_init = False
+    try:
+        backend.eager_connect_single_device(device)
+    finally:
+        if was_lazy:
+            backend.options.lazy_init = True
 
 
 def await_nccl_init(backend: Any) -> None:

@@ -231,6 +231,25 @@ def never_split(is_lazy: Callable[[Any], bool]) -> None:
     vars(meshes)["split_group"] = split_for_mesh
 
 
+@functools.cache
+def before_raw_use(nccl_class: type, prepare: Callable[[object], None]) -> None:
+    """``prepare`` gets each backend whose communicator the program is about to use by itself."""
+
+    def prepared(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(backend: object, *args: Any, **kwargs: Any) -> Any:
+            prepare(backend)
+            return method(backend, *args, **kwargs)
+
+        return call
+
+    for name in ("_comm_ptr", "comm_ptr", "register_mem_pool"):
+        if isinstance(member := getattr(nccl_class, name, None), property):
+            setattr(nccl_class, name, property(prepared(member.__get__)))
+        elif member is not None:
+            setattr(nccl_class, name, prepared(member))
+
+
 def around_pickling_a_mesh(save: Renamer, load: Renamer, loaded: Callable[[Any], None]) -> None:
     """``save`` and ``load`` each translate the names of a mesh's groups."""
     mesh_class = importlib.import_module("torch.distributed.device_mesh").DeviceMesh

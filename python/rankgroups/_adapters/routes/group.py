@@ -30,6 +30,7 @@ _KNOWN = {
     "device_id",
     "sort_ranks",
 }
+_NO_LABEL = ("", "undefined")
 
 
 def new_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons.Record) -> Any:
@@ -60,6 +61,8 @@ def new_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons.R
         # torch alone says what a group of no ranks is.
         request = request or None
     is_local = given["use_local_synchronization"]
+    if isinstance(request, tuple) and given["group_desc"]:
+        world.labels.add(given["group_desc"])
     if isinstance(request, tuple) and is_local:
         record()
         return stock()
@@ -93,7 +96,7 @@ def build(
     name the group by, unless it would go by its ranks.
     """
     if description is not None:
-        request.description = description
+        request.description, request.is_described = description, description not in _NO_LABEL
     rank_set = request.world.rank_sets.setdefault(tuple(sorted(request.members or ())), RankSet())
     kind = request.description, features.libraries(request.backend), request.members
     request.place, request.all_or_nothing = rank_set.add(number, kind), False

@@ -8,14 +8,17 @@ from typing import Any
 
 import torch.distributed as dist
 
+import rankgroups
 from rankgroups import _core
 from rankgroups._adapters.routes import group as groups
 from rankgroups._adapters.routes import reasons
 from rankgroups._adapters.routes.names import Counts
+from rankgroups._build import loader
 from rankgroups._layout import values
-from rankgroups._runtime import arguments, pipeline
+from rankgroups._runtime import arguments, communicator, pipeline, records, sharing, usage_log
 from rankgroups._runtime import world as worlds
-from rankgroups._runtime.engines import choice, first_use
+from rankgroups._runtime.engines import choice, nccl
+from rankgroups._runtime.request import Request
 from rankgroups._torch import features, patches, registry
 
 _KNOWN = {"parent_pg", "split_ranks", "timeout", "pg_options", "group_desc", "backend"}
@@ -35,6 +38,8 @@ def split_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons
         or "its parent has been reconfigured" * features.has_been_reconfigured(parent)
     )
     counts, on_nccl = Counts.before_call(world), features.uses_nccl(backend)
+    if isinstance(given["group_desc"], str):
+        world.labels.add(given["group_desc"])
     childs = str(given.get("backend") or backend)
     if own is None or reason:
         record(own, backend, None, reason or reasons.UNUSUAL)
@@ -46,6 +51,8 @@ def split_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons
             # NCCL's split blocks for the whole parent, and gloo's for the child alone.
             _call_the_roll(world, parent, tuple(everyone) if on_nccl else own, backend, given)
             made = stock()
+            if isinstance(made, dist.ProcessGroup):
+                _remember(world, parent, made, childs, given)
         record(own, backend, getattr(made, "group_name", "no group of this rank's"))
     if own:
         places = dict(zip(everyone, itertools.count(), strict=False))
@@ -84,22 +91,44 @@ def _call_the_roll(
     pipeline.run(request)
 
 
+def _options(parent: dist.ProcessGroup, given: dict[str, Any]) -> object:
+    """The parent's as the program gave them, if that is known: ours add the parent's laziness."""
+    if given["pg_options"] is not None:
+        return given["pg_options"]
+    if (record := records.of(parent)) and record.assignment:
+        return record.spec.options
+    return getattr(features.backend_of(parent, parent.bound_device_id), "options", None)
+
+
 def _is_better_built_afresh(
     world: worlds.World, parent: dist.ProcessGroup, backend: str, given: dict[str, Any]
 ) -> bool:
-    """A split would first have to connect a lazy parent, which may never be needed."""
+    """A split is neither lazy nor shared, and would first have to connect a lazy parent. All the
+    parent's ranks must decide alike, so which groups the settings name makes no difference.
+    """
     options = getattr(features.backend_of(parent, parent.bound_device_id), "options", None)
-    own = given["pg_options"]
+    own, is_asked = given["pg_options"], world.lazy or world.share or records.is_lazy(parent)
+    # torch refuses to split a group that has no device.
+    has_device = world.bound_device is not None
     return (
-        (getattr(options, "lazy_init", False) or _is_lazy_on_request(world, parent))
+        bool(getattr(options, "lazy_init", False) or (is_asked and has_device))
         and features.libraries(backend) <= features.libraries(dist.get_backend(parent))
         and not (reasons.in_backend(backend, own) or reasons.shares_resources(backend, own))
     )
 
 
-def _is_lazy_on_request(world: worlds.World, parent: dist.ProcessGroup) -> bool:
-    """torch refuses to split a group that is lazy only because it has no device."""
-    return first_use.is_lazy(parent) and world.bound_device is not None
+def _request(
+    world: worlds.World,
+    parent: dist.ProcessGroup,
+    own: tuple[int, ...],
+    backend: str,
+    given: dict[str, Any],
+) -> Request:
+    device = parent.bound_device_id or world.bound_device
+    options = _options(parent, given) if features.uses_nccl(backend) else None
+    request = arguments.for_members(world, own, None, backend, given["timeout"], device, options)
+    request.description = f"{parent.group_desc}:split"
+    return request
 
 
 def _build_afresh(
@@ -112,8 +141,32 @@ def _build_afresh(
     world.routed_calls += not patches.hashes_splits() or patches.counts_hashed_names()
     if not own:
         return dist.GroupMember.NON_GROUP_MEMBER
-    device, timeout = parent.bound_device_id or world.bound_device, given["timeout"]
-    options = given["pg_options"] or features.backend_of(parent, device).options
-    request = arguments.for_members(world, own, None, backend, timeout, device, options)
-    description = given["group_desc"] or f"{parent.group_desc}:split"
-    return groups.build(request, timeout, description, "", None)
+    request = _request(world, parent, own, backend, given)
+    return groups.build(request, given["timeout"], given["group_desc"] or None, "", None)
+
+
+def _remember(
+    world: worlds.World,
+    parent: dist.ProcessGroup,
+    made: dist.ProcessGroup,
+    backend: str,
+    given: dict[str, Any],
+) -> None:
+    """Records torch's split as the group that would have been built afresh in its place."""
+    own = tuple(dist.get_process_group_ranks(made))
+    request = _request(world, parent, own, backend, given)
+    request.description, request.is_routed = made.group_desc, True
+    request.is_described = bool(given["group_desc"])
+    (planned,) = _core.Plan(request.layout, world.rank, True, world.occurrences).groups()
+    spec = communicator.of_group(request, planned)[0]._replace(name=made.group_name, lazy=False)
+    ascending = tuple(sorted(own))
+    world.splits[ascending] = world.splits.get(ascending, 0) + 1
+    is_ours = loader.is_linked() and rankgroups._host.is_ours(made)
+    native = rankgroups._host.communicator_of(made) if is_ours else None
+    record = records.Record(spec)
+    if native is not None:
+        device = nccl.device_for(request, spec)
+        record = records.Record(spec, sharing.of_split(world, spec, device, native))
+    records.add(world, made, record)
+    if is_ours and usage_log.is_kept(world):
+        usage_log.add(world, made, record)

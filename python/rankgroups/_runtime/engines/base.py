@@ -7,6 +7,7 @@ from torch.distributed import ProcessGroup
 
 from rankgroups import _core
 from rankgroups._runtime.communicator import Communicator, Step
+from rankgroups._runtime.sharing import Assignment
 
 
 class Built(NamedTuple):
@@ -15,6 +16,7 @@ class Built(NamedTuple):
     #: Whether it connects at first use, and whether the extension constructed all its backends.
     on_demand: bool
     by_extension: bool
+    assignment: Assignment | None = None
 
 
 class Engine(Protocol):

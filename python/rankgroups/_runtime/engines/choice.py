@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 from rankgroups import _core
 from rankgroups._build import loader
-from rankgroups._runtime.engines import first_use, nccl
+from rankgroups._runtime import records
+from rankgroups._runtime.engines import nccl
 from rankgroups._runtime.request import Request
 from rankgroups._torch import devices, features, private
 from rankgroups.errors import LayoutError, NativeUnavailable
@@ -52,6 +53,7 @@ def choose(request: Request) -> tuple[str, list[str]]:
     if features.uses_nccl(*backends):
         devices.require(torch.device("cuda"))
         ignored += ["the torch engine has no lazy communicators"] * bool(request.lazy)
+        ignored += ["the torch engine shares no communicators"] * bool(request.share)
         if reason := forbids_fresh_inits():
             _require_splits(request)
             return "torch", [f"{reason}, so torch splits the groups from the world", *ignored]
@@ -80,7 +82,7 @@ def _require_splits(request: Request) -> None:
     world = None if request.makes_world else dist.group.WORLD
     backend = request.backend if world is None else dist.get_backend(world)
     can_split = request.bound and features.uses_nccl(backend)
-    if world is not None and (world.bound_device_id is None or first_use.is_lazy(world)):
+    if world is not None and (world.bound_device_id is None or records.is_lazy(world)):
         can_split = False
     if request.engine == "native" or not can_split:
         raise LayoutError(

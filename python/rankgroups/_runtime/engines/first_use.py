@@ -10,6 +10,7 @@ import torch
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups._runtime.communicator import Communicator
+from rankgroups._runtime.world import WORLD_NAME
 from rankgroups._torch import features
 from rankgroups.errors import Error
 
@@ -22,8 +23,17 @@ _tokens = itertools.count()
 class FirstUse:
     def __init__(self, spec: Communicator, call_the_roll: RollCall) -> None:
         self._spec, self._call_the_roll = spec, call_the_roll
-        self._group: Callable[[], ProcessGroup | None] = lambda: None
+        self._groups: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
         self._failure: str | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    def place_in_order(self) -> tuple[object, ...]:
+        """The same on all members, so that connecting by it forms no cycle. The world is first."""
+        ranks, name = sorted(self._spec.ranks), self._spec.name
+        return name != WORLD_NAME, ranks[1 % len(ranks)] - ranks[0], tuple(ranks), name
 
     def callback(self) -> tuple[Callable[[int, str], Store], int]:
         """What the C++ is to call, and the number to call it with."""
@@ -31,10 +41,10 @@ class FirstUse:
         return _meet, token
 
     def attach(self, group: ProcessGroup) -> None:
-        self._group, _by_group[group] = weakref.ref(group), self
+        self._groups.add(group)
 
     def meet(self, pair: str) -> Store:
-        spec, group = self._spec, self._group()
+        spec, group = self._spec, next(iter(self._groups), None)
         if self._failure is not None:
             # torch has counted the attempt, so this rank's ids would no longer be its peers'.
             raise Error(f"this group's first use has failed, so make a new one: {self._failure}")
@@ -50,11 +60,6 @@ class FirstUse:
 
 # The C++ holds only a number, since it cannot release a Python object wherever torch drops it.
 _by_token: weakref.WeakValueDictionary[int, FirstUse] = weakref.WeakValueDictionary()
-_by_group: weakref.WeakKeyDictionary[ProcessGroup, FirstUse] = weakref.WeakKeyDictionary()
-
-
-def is_lazy(group: ProcessGroup) -> bool:
-    return group in _by_group
 
 
 def _meet(token: int, pair: str) -> Store:

@@ -11,11 +11,13 @@ from torch.distributed import ProcessGroup
 import rankgroups
 from rankgroups import _core
 from rankgroups._layout import environment
+from rankgroups._runtime import sharing
 from rankgroups._runtime.communicator import Communicator, Step
 from rankgroups._runtime.engines import nccl
 from rankgroups._runtime.engines.base import Built
 from rankgroups._runtime.engines.first_use import FirstUse, RollCall
 from rankgroups._runtime.request import Request
+from rankgroups._runtime.sharing import Assignment, NcclComm
 from rankgroups._runtime.world import WORLD_NAME
 from rankgroups._torch import devices, features
 
@@ -33,20 +35,33 @@ def _served(backend: str) -> "_host.Served":
     return rankgroups._host.Served([(torch.device(kind), _TYPES[name]) for kind, name in served])
 
 
+def _nccl_fields(
+    request: Request, spec: Communicator, device: torch.device | None, own: Assignment | None
+) -> "_host.NcclFields":
+    comm, is_lazy = own.comm if own else NcclComm(spec.name), nccl.is_lazy(spec)
+    timeout = max(spec.timeout, request.connect_timeout)
+    is_deferred = spec.lazy and not nccl.is_lazy(spec._replace(lazy=False))
+    return (
+        nccl.maker(spec, device, timeout),
+        timeout + timedelta(seconds=_core.seconds("store_margin")),
+        is_lazy,
+        comm.first_use.callback() if comm.first_use else None,
+        is_lazy and not features.nccl_can_wait(),
+        comm.native,
+        bool(own and own.borrows),
+        is_deferred,
+        is_deferred and features.uses_nccl2(),
+        str(own) if request.share and request.members is None else "",
+    )
+
+
 def fields(
-    request: Request, spec: Communicator, on_demand: bool, first_use: FirstUse | None
+    request: Request, spec: Communicator, on_demand: bool, assignment: Assignment | None
 ) -> "_host.GroupFields":
     device, of_nccl = spec.device, None
     if "nccl" in spec.libraries:
-        device, is_lazy = nccl.device_for(request, spec), nccl.is_lazy(spec)
-        timeout = max(spec.timeout, request.connect_timeout)
-        of_nccl = (
-            nccl.maker(spec, device, timeout),
-            timeout + timedelta(seconds=_core.seconds("store_margin")),
-            is_lazy,
-            first_use.callback() if first_use else None,
-            is_lazy and not features.nccl_can_wait(),
-        )
+        device = nccl.device_for(request, spec)
+        of_nccl = _nccl_fields(request, spec, device, assignment)
     if device is not None and device.type not in features.backend_map(spec.backend):
         device = None
     return (
@@ -78,16 +93,19 @@ class NativeEngine:
         on_gloo = [spec.members for spec in specs if "gloo" in spec.libraries]
         exchange = _core.Exchange(request.world.rank, on_gloo, connect, _core.PREFETCH_LIMIT)
         on_demand, groups, steps = iter(exchange.on_demand()), [], [_HANDSHAKES]
-        self._planned: list[tuple[Communicator, bool, FirstUse | None]] = []
-        for spec in specs:
-            on_nccl, is_late = (
-                "nccl" in spec.libraries,
-                "gloo" in spec.libraries and next(on_demand),
-            )
-            first_use = FirstUse(spec, call_the_roll) if on_nccl and nccl.is_lazy(spec) else None
-            groups.append(fields(request, spec, is_late, first_use))
-            steps.append(spec.step(exchanges_ids=on_nccl and not first_use))
-            self._planned.append((spec, bool(first_use) if on_nccl else is_late, first_use))
+        terms = [("gloo interfaces", str(len(interfaces) or 1)), ("gloo transport", transport)]
+        self._planned: list[tuple[Communicator, bool, Assignment | None]] = []
+        for spec, own in sharing.assign(request, specs):
+            is_late = "gloo" in spec.libraries and next(on_demand)
+            is_lazy = own is not None and nccl.is_lazy(spec)
+            if own and is_lazy and not own.borrows:
+                own.comm.first_use = FirstUse(spec, call_the_roll)
+            if own and request.share and request.members is not None:
+                terms.append(("for NCCL", str(own)))
+            groups.append(fields(request, spec, is_late, own))
+            steps.append(spec.step(own is not None and bool(request.share or not is_lazy)))
+            waits = is_lazy and not own.comm.native.is_whole if own else is_late
+            self._planned.append((spec, waits, own))
         # With this set, gloo tells a device's connections apart by rank alone.
         by_rank = _core.getenv("GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER") in ("1", "True")
         # Each thread has a current device of its own.
@@ -103,7 +121,6 @@ class NativeEngine:
         self._taken: list[list[ProcessGroup]] = []
         self.exchange: _core.Exchange | None = exchange
         self.steps: Sequence[Step] = steps
-        terms = [("gloo interfaces", str(len(interfaces) or 1)), ("gloo transport", transport)]
         if request.name != WORLD_NAME and features.uses_nccl(request.backend):
             # Separate jobs may run different versions of torch, whose classes cannot meet.
             terms.append(("torch's NCCL class", features.nccl_class().__name__))
@@ -113,11 +130,9 @@ class NativeEngine:
         # No signal handler can run between taking the groups and keeping them.
         self._taken.extend(itertools.starmap(self._builder.take_groups, [()]))
         built = {}
-        for group, (spec, on_demand, first_use) in zip(self._taken[0], self._planned, strict=True):
-            if first_use is not None:
-                first_use.attach(group)
+        for group, (spec, on_demand, own) in zip(self._taken[0], self._planned, strict=True):
             by_extension = "nccl" not in spec.libraries or nccl.fallback_reason() is None
-            built[spec.name] = Built(group, spec, on_demand, by_extension)
+            built[spec.name] = Built(group, spec, on_demand, by_extension, own)
         return built
 
     def release(self) -> None:

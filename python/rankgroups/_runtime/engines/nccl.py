@@ -63,6 +63,9 @@ class _TorchsMaker:
         place = [self._device] if features.binds_nccl_always() else []
         return features.nccl_class()(ids, index, size, self._options, *place)
 
+    def connect(self, backend: object, device: torch.device) -> None:
+        features.connect_nccl(backend, device)
+
     def await_init(self, backend: object) -> bool:
         features.await_nccl_init(backend)
         return features.keeps_thread_state(backend)

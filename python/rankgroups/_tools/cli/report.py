@@ -1,13 +1,15 @@
-"""Summarise the reports that jobs have left in a RANKGROUPS_REPORT_DIR."""
+"""Summarise a RANKGROUPS_REPORT_DIR, and advise on which communicators the job can do without."""
 
 import argparse
 import statistics
 import time
+from dataclasses import asdict
 from typing import Any
 
 from rankgroups._layout.values import printable
-from rankgroups._tools import attempts, timeline
+from rankgroups._tools import advice, attempts, timeline, usage_files
 from rankgroups._tools.attempts import Attempt
+from rankgroups._tools.cli import advice_text
 from rankgroups._tools.cli.common import Output, check_outputs
 from rankgroups._tools.tables import host_lines
 
@@ -23,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Output:
     check_outputs(options.trace, options.plot)
     found, damaged = attempts.load(options.folder)
+    usage, unread = usage_files.load(options.folder)
+    advised, damaged = advice.advise(usage) if usage else None, damaged + unread
     worlds = [each for each in found if each.verdict.call == "world"]
     last = found[found.index(worlds[-1]) :] if worlds else found
     if options.plot:
@@ -37,12 +41,15 @@ def run(options: argparse.Namespace) -> Output:
     if later := [each for each in found if each.verdict.outcome == "ok" and each.verdict.world]:
         slowest = max(later, key=lambda each: each.seconds)
         sections.append(f"{len(later)} later calls succeeded. The slowest:\n{_text(slowest)}")
+    if advised:
+        sections += advice_text.sections(advised)
     if damaged:
         sections.append(f"{damaged} lines could not be read.")
     missing = sorted({rank for each in last for rank in each.missing_ranks})
     data = {
         "missing_ranks": missing,
         "attempts": list(map(_plain, found)),
+        "advice": advised and asdict(advised),
         "damaged_lines": damaged,
     }
     return Output("\n\n".join(sections), data)

@@ -1,0 +1,54 @@
+"""The ``groups`` argument of the calls that act on groups which exist."""
+
+from collections.abc import Iterable
+from typing import cast
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from rankgroups._api.comm_group import CommGroup, built_handles
+from rankgroups._api.usage import label_of
+from rankgroups._layout import selection, values
+from rankgroups._runtime import world as worlds
+from rankgroups._runtime.saved_usage import listing
+from rankgroups._torch import registry
+from rankgroups.errors import LayoutError
+
+Chosen = Iterable[ProcessGroup | CommGroup | str] | None
+
+
+def resolve(groups: Chosen, call: str) -> tuple[worlds.World, list[ProcessGroup]]:
+    """The world, and the groups in the order made. ``None`` stands for all of the world's."""
+    if (world := worlds.current()) is None:
+        raise LayoutError(
+            f"there is no default process group; call init_dist or init_process_group before {call}"
+        )
+    own = [group for group in registry.all_groups() if not registry.is_between_jobs(group)]
+    if groups is None:
+        return world, own
+    if not values.is_collection(groups):
+        raise LayoutError(f'groups is {groups!r}; pass a list of groups or labels, such as ["tp"]')
+    labels = {group: label_of(group) for group in own}
+    wanted: set[ProcessGroup] = set()
+    for item in cast(Iterable[object], groups):
+        if isinstance(item, str):
+            _require_known(item, {*labels.values(), *world.labels}, call)
+            wanted.update(group for group in own if labels[group] in (item, f"{item}:cpu"))
+        elif isinstance(item, CommGroup):
+            wanted.update(built_handles(item))
+        elif isinstance(item, ProcessGroup):
+            wanted.add(item)
+        elif item is not dist.GroupMember.NON_GROUP_MEMBER:
+            raise LayoutError(f"groups holds {item!r}; pass process groups or their labels")
+    for group in wanted - set(own):
+        kind = "is between jobs" if registry.is_between_jobs(group) else "has been destroyed"
+        raise LayoutError(f"the group {group.group_desc!r} {kind}; leave it out of {call}")
+    return world, [group for group in own if group in wanted]
+
+
+def _require_known(label: str, known: set[str], call: str) -> None:
+    """A rank need not be a member of a group, if it has heard of it."""
+    if label not in known and not selection.is_shape_label(label):
+        raise LayoutError(
+            f"{call} names {label!r}; the labels that this rank knows are {listing(known)}"
+        )

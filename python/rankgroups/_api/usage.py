@@ -1,0 +1,60 @@
+"""``usage``: what this rank's groups have cost, and how much it has used them."""
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+import rankgroups
+from rankgroups._build import loader
+from rankgroups._layout import selection
+from rankgroups._runtime import records
+from rankgroups._torch import features, registry
+
+
+@dataclass(frozen=True)
+class GroupUsage:
+    """One process group."""
+
+    name: str
+    #: What ``lazy``, ``share`` and ``warm_up`` know it by.
+    label: str
+    ranks: tuple[int, ...]
+    backend: str
+    #: ``False`` while a lazy NCCL communicator awaits its first use.
+    connected: bool
+    #: Collectives, sends and receives.
+    operations: int
+    #: The bytes of device memory that its NCCL init took, where they could be read.
+    memory: int | None = None
+    #: The name of the group whose NCCL communicator it has, if that is another's.
+    shares: str | None = None
+
+
+def usage() -> tuple[GroupUsage, ...]:
+    """This rank's groups, in the order made."""
+    return tuple(map(_usage_of, registry.all_groups()))
+
+
+def label_of(group: ProcessGroup) -> str:
+    if record := records.of(group):
+        return record.spec.handle
+    if group is dist.group.WORLD:
+        return selection.WORLD
+    return group.group_name if group.group_desc == "undefined" else group.group_desc
+
+
+def _usage_of(group: ProcessGroup) -> GroupUsage:
+    name, backend = group.group_name, str(dist.get_backend(group))
+    heading = name, label_of(group), tuple(dist.get_process_group_ranks(group)), backend
+    if loader.is_linked() and rankgroups._host.is_ours(group):
+        operations = rankgroups._host.tally_of(group).operations
+    else:
+        operations = sum(map(features.sequence_number, features.distinct_backends(group)))
+    if (comm := records.comm_of(group)) and comm.first_use:
+        connected = comm.is_connected
+    else:
+        connected = all(map(features.has_connected, features.distinct_backends(group)))
+    if comm and comm.name != name:
+        return GroupUsage(*heading, connected, operations, shares=comm.name)
+    return GroupUsage(*heading, connected, operations, comm.native.memory if comm else None)

@@ -1,0 +1,26 @@
+"""``warm_up``: lazy communicators connected now."""
+
+import torch
+
+import rankgroups
+from rankgroups._api import chosen
+from rankgroups._runtime import records
+from rankgroups._torch import devices
+
+
+def warm_up(groups: chosen.Chosen = None) -> None:
+    """Connects lazy NCCL communicators, and runs one small collective on each.
+
+    All their members call it. A member that does not is named, as at a first use.
+
+    Args:
+        groups: Process groups, ``CommGroup``s or labels. By default the world and all its groups.
+    """
+    world, found = chosen.resolve(groups, "warm_up")
+    waiting = {}
+    for group in found:
+        if (comm := records.comm_of(group)) and comm.first_use and not comm.native.is_whole:
+            waiting[comm.first_use.place_in_order()] = group
+    for _, group in sorted(waiting.items()):
+        device = group.bound_device_id or devices.choose(torch.device("cuda"), world.rank)
+        rankgroups._host.warm_up(group, device)

@@ -1,0 +1,90 @@
+"""One rank's use of its groups, as it is saved. docs/communicators.md describes the fields."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rankgroups._layout.values import printable
+
+FORMAT = "rankgroups-usage"
+VERSION = 1
+
+_SHOWN_LABELS = 24
+
+
+@dataclass(frozen=True)
+class SavedNccl:
+    operations: int
+    transfers: int
+    communicator: str
+    inits: int
+    memory: int | None
+    is_lazy_anyway: bool
+    duplicates: str
+    order: str | None
+
+
+@dataclass(frozen=True)
+class SavedGroup:
+    name: str
+    label: str
+    description: str
+    size: int
+    lowest: int
+    ranks: list[int] | None
+    backend: str
+    operations: int
+    nccl: SavedNccl | None
+
+
+@dataclass(frozen=True)
+class SavedUsage:
+    world: str | None
+    began: float
+    rank: int
+    world_size: int
+    host: str
+    named: list[str]
+    groups: list[SavedGroup]
+
+    @property
+    def on_nccl(self) -> list[tuple[str, SavedNccl]]:
+        return [(group.label, group.nccl) for group in self.groups if group.nccl]
+
+    @property
+    def inits(self) -> int:
+        return sum({own.communicator: own.inits for _, own in self.on_nccl}.values())
+
+    @property
+    def memory(self) -> int:
+        return sum(own.memory or 0 for _, own in self.on_nccl)
+
+    @property
+    def labels(self) -> set[str]:
+        return {label for group in self.groups for label in (group.label, group.description)}
+
+    def summary(self) -> str:
+        used = sum(group.operations > 0 for group in self.groups)
+        lines = [f"rankgroups: rank {self.rank} used {used} of its {len(self.groups)} groups"]
+        if on_nccl := self.on_nccl:
+            memory = f", which took {mebibytes(self.memory)}" * bool(self.memory)
+            lines.append(f"NCCL groups: {len(on_nccl)}; communicators: {self.inits}{memory}")
+            if unused := {label for label, own in on_nccl if not own.operations}:
+                lines.append(f"NCCL groups that it did not use: {listing(unused)}")
+            copies = {(own.duplicates, own.communicator) for _, own in on_nccl}
+            if spare := len(copies) - len({duplicates for duplicates, _ in copies}):
+                lines.append(f"NCCL groups that duplicate another and do not share: {spare}")
+            if unused or spare:
+                lines.append("for advice, set RANKGROUPS_REPORT_DIR and run `rankgroups report`")
+        if absent := set(self.named) - self.labels:
+            lines.append(f"labels in the settings that no group of its has: {listing(absent)}")
+        return "\n  ".join(lines)
+
+
+def mebibytes(count: int) -> str:
+    return f"{count / 2**20:,.0f} MiB"
+
+
+def listing(labels: Iterable[str]) -> str:
+    ordered = sorted(labels)
+    more = [f"and {len(ordered) - _SHOWN_LABELS:,} more"] * (len(ordered) > _SHOWN_LABELS)
+    return ", ".join([*map(printable, ordered[:_SHOWN_LABELS]), *more])

@@ -1,0 +1,98 @@
+"""How a world's groups were used, for ``RANKGROUPS_REPORT_DIR`` and ``RANKGROUPS_REPORT``.
+
+Both are written when the default group goes, or else at exit.
+"""
+
+import itertools
+import json
+import os
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from torch.distributed import ProcessGroup
+
+import rankgroups
+from rankgroups._core import getenv
+from rankgroups._layout import environment
+from rankgroups._runtime import journal
+from rankgroups._runtime.engines import nccl
+from rankgroups._runtime.records import Record
+from rankgroups._runtime.saved_usage import FORMAT, VERSION, SavedGroup, SavedNccl, SavedUsage
+from rankgroups._runtime.world import World
+
+if TYPE_CHECKING:
+    from rankgroups import _host
+
+_numbers = itertools.count()
+
+
+def _is_summarised(world: World) -> bool:
+    return world.rank == 0 and environment.reports()
+
+
+def is_kept(world: World) -> bool:
+    is_asked = bool(getenv("RANKGROUPS_REPORT_DIR")) or _is_summarised(world)
+    return is_asked and not world.is_between_jobs
+
+
+def add(world: World, group: ProcessGroup, record: Record, named: Iterable[str] = ()) -> None:
+    """``named`` are the labels in the settings of the call that made it."""
+    if world.usage_log is None:
+        from multiprocessing.util import Finalize
+
+        world.usage_log = log = UsageLog(world)
+        # Unlike atexit, this also runs in a process that multiprocessing has forked.
+        Finalize(world.group(), log.write, (_is_summarised(world),), exitpriority=0)
+    world.usage_log.named.update(named)
+    world.usage_log.groups[record.spec.name] = record, rankgroups._host.tally_of(group)
+
+
+class UsageLog:
+    """It holds no group, so that each ends as it otherwise would."""
+
+    def __init__(self, world: World) -> None:
+        epoch = None if world.epoch is None else f"{world.epoch:016x}"
+        self._heading = epoch, time.time(), world.rank, world.size, world.host
+        self.groups: dict[str, tuple[Record, _host.Tally]] = {}
+        self.named = {*world.lazy.labels, *world.share.labels}
+
+    def write(self, reports: bool) -> None:
+        rank = self._heading[2]
+        groups = [_saved(record, tally, rank) for record, tally in self.groups.values()]
+        usage = SavedUsage(*self._heading, sorted(self.named), groups)
+        if reports:
+            sys.stderr.write(f"{usage.summary()}\n")
+        if getenv("RANKGROUPS_REPORT_DIR"):
+            text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(usage)})
+            journal.append(usage.host, f"{os.getpid()}-{next(_numbers)}.usage.json", text)
+
+
+def _saved(record: Record, tally: "_host.Tally", rank: int) -> SavedGroup:
+    spec, own = record
+    ranks, of_nccl = spec.ranks, None
+    if own is not None:
+        comm, order = own.comm, own.duplicates.order
+        of_nccl = SavedNccl(
+            operations=tally.on_nccl,
+            transfers=tally.transfers,
+            communicator=comm.name,
+            inits=comm.native.is_whole + comm.native.pair_count,
+            memory=None if own.borrows else comm.native.memory,
+            is_lazy_anyway=nccl.is_lazy(spec._replace(lazy=False)),
+            duplicates=own.duplicates.name,
+            order=None if order.has_overlapped else f"{order.digest:016x}",
+        )
+    return SavedGroup(
+        name=spec.name,
+        label=spec.handle,
+        description=spec.description,
+        size=len(ranks),
+        lowest=min(ranks),
+        ranks=list(ranks) if journal.lists(ranks, rank) else None,
+        backend=spec.backend,
+        operations=tally.operations,
+        nccl=of_nccl,
+    )

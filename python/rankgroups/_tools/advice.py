@@ -1,0 +1,172 @@
+"""Which NCCL groups a recorded job could make lazy or share, and what that would save."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Set
+from dataclasses import dataclass
+
+from rankgroups._layout import selection
+from rankgroups._runtime.saved_usage import SavedGroup, SavedNccl, SavedUsage
+
+TRANSFERS = "they send or receive"
+ORDER = "their members did not use them and their duplicates in one order"
+UNRECORDED = "not every rank has saved its use"
+
+
+@dataclass(frozen=True)
+class Label:
+    """All the NCCL groups of one label."""
+
+    label: str
+    groups: int
+    sizes: list[int]
+    #: How many of them no member used.
+    unused: int
+    #: The most that one rank ran on them.
+    operations: int
+    #: The other labels that have a group just like one of these.
+    duplicates: list[str]
+
+
+@dataclass(frozen=True)
+class Count:
+    """Of communicators: on the rank that has most, and on all ranks together."""
+
+    most: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Setting:
+    #: The variables for the next run, and the communicators that it will have.
+    variables: dict[str, str]
+    communicators: Count
+
+
+@dataclass(frozen=True)
+class Advice:
+    ranks: int
+    world_size: int
+    labels: list[Label]
+    communicators: Count
+    #: The most bytes that one rank's inits took.
+    memory: int
+    #: ``None`` if it would save nothing. Sharing comes on top of laziness.
+    lazy: Setting | None
+    share: Setting | None
+    #: By reason, the labels that duplicate a used one but are not to share.
+    not_shared: dict[str, list[str]]
+    #: Those in the job's settings that no rank's group has.
+    absent_labels: list[str]
+
+
+def advise(job: list[SavedUsage]) -> Advice:
+    labels = _labels(job)
+    lazy = {row.label for row in labels if row.unused == row.groups}
+    # A setting would change nothing for groups that torch leaves lazy.
+    lazy &= {group.label for _, group, own in _each(job) if not own.is_lazy_anyway}
+    shared, not_shared = _sharing(job)
+    now, when_lazy = _count([usage.inits for usage in job]), _predict(job, lazy, None)
+    when_shared = _predict(job, lazy, shared)
+    variables = {"RANKGROUPS_LAZY": selection.to_text(lazy)} if lazy else {}
+    with_sharing = variables | {"RANKGROUPS_SHARE": selection.to_text(shared)}
+    absent = {label for usage in job for label in usage.named}.difference(*(u.labels for u in job))
+    return Advice(
+        len(job),
+        job[0].world_size,
+        labels,
+        now,
+        max(usage.memory for usage in job),
+        Setting(variables, when_lazy) if when_lazy.total < now.total else None,
+        Setting(with_sharing, when_shared) if when_shared.total < when_lazy.total else None,
+        not_shared,
+        sorted(absent),
+    )
+
+
+def _each(job: list[SavedUsage]) -> Iterator[tuple[int, SavedGroup, SavedNccl]]:
+    for usage in job:
+        yield from ((usage.rank, group, group.nccl) for group in usage.groups if group.nccl)
+
+
+def _identity(group: SavedGroup) -> Hashable:
+    """Some versions of torch give all the parts of a split one name."""
+    return group.name, group.lowest
+
+
+def _used(job: list[SavedUsage]) -> set[Hashable]:
+    return {_identity(group) for _, group, own in _each(job) if own.operations}
+
+
+def _labels(job: list[SavedUsage]) -> list[Label]:
+    used = _used(job)
+    groups: dict[str, dict[Hashable, int]] = defaultdict(dict)
+    operations: dict[str, dict[int, int]] = defaultdict(lambda: defaultdict(int))
+    alike: dict[Hashable, list[str]] = defaultdict(list)
+    for rank, group, own in _each(job):
+        groups[group.label][_identity(group)] = group.size
+        operations[group.label][rank] += own.operations
+        alike[rank, own.duplicates].append(group.label)
+    others: dict[str, set[str]] = defaultdict(set)
+    for together in set(map(tuple, alike.values())):
+        for label in together:
+            others[label].update(o for o in together if o != label or together.count(o) > 1)
+    return [
+        Label(
+            label,
+            len(own),
+            sorted(set(own.values())),
+            len(own.keys() - used),
+            max(operations[label].values()),
+            sorted(others[label]),
+        )
+        for label, own in groups.items()
+    ]
+
+
+def _sharing(job: list[SavedUsage]) -> tuple[set[str], dict[str, list[str]]]:
+    """The labels that may share, and why the others that have a used duplicate may not."""
+    used = _used(job)
+    views: dict[Hashable, set[tuple[str, str | None]]] = defaultdict(set)
+    alike: dict[Hashable, list[SavedGroup]] = defaultdict(list)
+    for rank, group, own in _each(job):
+        views[_identity(group)].add((own.duplicates, own.order))
+        if _identity(group) in used:
+            alike[rank, own.duplicates].append(group)
+    sets = [together for together in alike.values() if len(together) > 1]
+    candidates = {group.label for together in sets for group in together}
+    if len(job) < job[0].world_size:
+        return set(), {UNRECORDED: sorted(candidates)} if candidates else {}
+
+    def disagree(group: SavedGroup) -> bool:
+        (_, order), *more = views[_identity(group)]
+        return bool(more) or order is None
+
+    # Only a send's two ends see it, so their counts cannot show one order for all members.
+    transfers = candidates & {group.label for _, group, own in _each(job) if own.transfers}
+    disordered = {g.label for together in sets for g in together if disagree(g)} - transfers
+    allowed, shared = candidates - transfers - disordered, set()
+    for together in sets:
+        if len(labels := [group.label for group in together if group.label in allowed]) > 1:
+            shared.update(labels)
+    reasons = {TRANSFERS: transfers, ORDER: disordered}
+    return shared, {reason: sorted(labels) for reason, labels in reasons.items() if labels}
+
+
+def _predict(job: list[SavedUsage], lazy: Set[str], shared: Set[str] | None) -> Count:
+    """Without ``shared``, groups share as they did."""
+    counts = []
+    for usage in job:
+        inits: dict[Hashable, int] = {}
+        for label, own in usage.on_nccl:
+            if label in lazy:
+                continue
+            key: Hashable = own.communicator
+            if shared is not None:
+                key = ("shared", own.duplicates) if label in shared else len(inits)
+            inits[key] = max(inits.get(key, 0), own.inits if own.is_lazy_anyway else 1)
+        counts.append(sum(inits.values()))
+    return _count(counts)
+
+
+def _count(by_rank: list[int]) -> Count:
+    return Count(max(by_rank), sum(by_rank))

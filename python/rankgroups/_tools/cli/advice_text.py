@@ -1,0 +1,83 @@
+"""The part of ``rankgroups report`` that is about NCCL's communicators."""
+
+import shlex
+
+from rankgroups._runtime.saved_usage import listing, mebibytes
+from rankgroups._tools.advice import Advice, Count, Setting
+from rankgroups._tools.tables import table
+
+_SHOWN_ROWS = 40
+_SHOWN_DUPLICATES = 2
+
+
+def sections(advice: Advice) -> list[str]:
+    found = [_heading(advice), _table(advice), *_settings(advice)] if advice.labels else []
+    if advice.absent_labels:
+        found.append(f"The settings name labels that no group had: {listing(advice.absent_labels)}")
+    return found
+
+
+def _count(count: Count) -> str:
+    return f"{count.total:,} communicators, at most {count.most:,} on a rank"
+
+
+def _heading(advice: Advice) -> str:
+    lines = [f"The ranks initialised {_count(advice.communicators)}."]
+    if advice.memory:
+        lines.append(f"One rank's inits took up to {mebibytes(advice.memory)} of device memory.")
+    if advice.ranks < advice.world_size:
+        lines.append(
+            f"Only {advice.ranks:,} of {advice.world_size:,} ranks saved their use, which a rank "
+            "does as it exits. The others may have used more."
+        )
+    return "\n".join(lines)
+
+
+def _table(advice: Advice) -> str:
+    def duplicates(labels: list[str]) -> str:
+        more = len(labels) - _SHOWN_DUPLICATES
+        return ", ".join(labels[:_SHOWN_DUPLICATES]) + f" and {more} more" * (more > 0)
+
+    rows = [
+        (
+            row.label,
+            row.groups,
+            ",".join(map(str, row.sizes)),
+            "all" if row.unused == row.groups else row.unused,
+            row.operations,
+            duplicates(row.duplicates),
+        )
+        for row in advice.labels[:_SHOWN_ROWS]
+    ]
+    text = table(("label", "groups", "size", "unused", "operations", "duplicates"), rows)
+    more = len(advice.labels) - len(rows)
+    return text + f"\nand {more:,} more labels; --json lists all" * (more > 0)
+
+
+def _lines(setting: Setting, now: Count) -> list[str]:
+    saved = now.total - setting.communicators.total
+    return [
+        *(f"  export {name}={shlex.quote(value)}" for name, value in setting.variables.items()),
+        f"That saves {saved:,}, and leaves {_count(setting.communicators)}.",
+    ]
+
+
+def _settings(advice: Advice) -> list[str]:
+    lazy = ["Making groups lazy would save nothing."]
+    if advice.lazy:
+        lazy = [
+            "Make the unused groups lazy. One that is used after all connects then.",
+            *_lines(advice.lazy, advice.communicators),
+        ]
+    share = []
+    if advice.share:
+        share = [
+            "Duplicates can share a communicator, but only if all their members always use them in",
+            "one order. This run did. A run that does not may hang or give wrong results.",
+            *_lines(advice.share, advice.communicators),
+        ]
+    share += [
+        f"Not to be shared, since {reason}: {listing(labels)}"
+        for reason, labels in advice.not_shared.items()
+    ]
+    return ["\n".join(lines) for lines in (lazy, share) if lines]

@@ -1,0 +1,56 @@
+"""Reads what the ranks have saved of their groups' use in a ``RANKGROUPS_REPORT_DIR``."""
+
+import json
+import math
+import types
+import typing
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from rankgroups._core import MAX_WORLD_SIZE
+from rankgroups._runtime.saved_usage import FORMAT, VERSION, SavedUsage
+from rankgroups.errors import LayoutError
+
+
+def load(folder: str) -> tuple[list[SavedUsage], int]:
+    """Those of the latest world by ascending rank, and the number that could not be read."""
+    try:
+        paths = sorted(filter(Path.is_file, Path(folder).glob("*.usage.json")))
+        read = [_usage(line, path) for path in paths for line in path.read_bytes().splitlines()]
+    except OSError as error:
+        raise LayoutError(f"cannot read {error.filename}: {error.strerror}") from None
+    found = sorted(filter(None, read), key=lambda usage: usage.began)
+    by_rank = {
+        usage.rank: usage
+        for usage in found
+        if (usage.world, usage.world_size) == (found[-1].world, found[-1].world_size)
+    }
+    return [by_rank[rank] for rank in sorted(by_rank)], len(read) - len(found)
+
+
+def _usage(line: bytes, path: Path) -> SavedUsage | None:
+    try:
+        entry = json.loads(line)
+        if entry["format"] != FORMAT:
+            return None
+        if (version := entry["version"]) == VERSION:
+            usage: SavedUsage = _as(SavedUsage, entry)
+            is_sound = usage.rank < usage.world_size <= MAX_WORLD_SIZE
+            return usage if is_sound and math.isfinite(usage.began) else None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    raise LayoutError(
+        f"{path} is version {version!r}, and this release reads {VERSION}; upgrade it"
+    )
+
+
+def _as(kind: Any, value: Any) -> Any:
+    """Raises unless the value has the type's shape. No number in these files is negative."""
+    if is_dataclass(kind) and isinstance(kind, type):
+        return kind(**{field.name: _as(field.type, value[field.name]) for field in fields(kind)})
+    if isinstance(kind, types.UnionType):
+        return None if value is None else _as(typing.get_args(kind)[0], value)
+    if type(value) is not (typing.get_origin(kind) or kind) or (kind is int and value < 0):
+        raise TypeError(kind)
+    return [_as(typing.get_args(kind)[0], item) for item in value] if type(value) is list else value
