@@ -22,7 +22,7 @@ SOURCES := $(NATIVE_SOURCES) $(shell find python -type f -not -path '*/__pycache
 INSTALLED := $(VENV)/.installed
 
 .PHONY: torch modules demo check quick-tests test test-rust test-python test-gpu test-nccl test-rocm test-placement nccl-tests \
-	rocm-build test-torches test-installs test-megatron test-sglang \
+	rocm-build test-torches test-installs test-megatron test-sglang traces \
 	test-frameworks test-conformance test-asan test-tsan offline-bundle test-bundle soak lint format
 
 demo: $(INSTALLED)
@@ -45,7 +45,7 @@ test-python: $(INSTALLED)
 # The NCCL tests on real GPUs; one is enough.
 test-gpu: $(INSTALLED)
 	RANKGROUPS_TEST_GPU=1 $(BIN)/pytest tests/ranks/test_between_jobs.py \
-		$(addprefix tests/nccl/test_,nccl.py nccl_routing.py nccl_lazy.py)
+		$(addprefix tests/nccl/test_,nccl.py nccl_routing.py nccl_lazy.py nccl_sharing.py nccl_advice.py)
 
 # The NCCL tests with NCCL's own library connecting the ranks, under both of torch's classes.
 test-nccl: nccl-tests
@@ -54,6 +54,7 @@ test-nccl: nccl-tests
 nccl-tests: $(NCCL_LIBRARY) $(INSTALLED)
 	RANKGROUPS_TEST_NCCL=$(abspath $(NCCL_LIBRARY)) $(BIN)/pytest --numprocesses $(JOBS) -m nccl \
 		--ignore tests/tools/test_bench_store.py
+	RANKGROUPS_TEST_NCCL=$(abspath $(NCCL_LIBRARY)) $(BIN)/python scripts/time_communicators.py
 
 $(NCCL_LIBRARY):
 	@command -v micromamba >/dev/null || { \
@@ -86,7 +87,7 @@ test-installs: $(VENV)/.torch
 
 # Real frameworks with and without routing; FRAMEWORKS='ray vllm' picks some. It needs Python 3.12,
 # Open MPI's mpirun, unshare and ip.
-FRAMEWORK_VENVS = $(if $(FRAMEWORKS),$(if $(filter vllm,$(FRAMEWORKS)),vllm),vllm)
+FRAMEWORK_VENVS = $(if $(FRAMEWORKS),$(if $(filter vllm %-older,$(FRAMEWORKS)),vllm),vllm)
 test-frameworks: $(patsubst %,.venv-%/.routed,frameworks $(FRAMEWORK_VENVS))
 	.venv-frameworks/bin/python scripts/frameworks/check.py $(FRAMEWORKS)
 
@@ -98,7 +99,11 @@ test-sglang: $(INSTALLED)
 	PYTHONPATH=$(VENV)/sglang $(BIN)/python scripts/check_sglang.py
 
 test-megatron:
-	$(MAKE) test-frameworks FRAMEWORKS='megatron megatron-nccl megatron-nccl-bound'
+	$(MAKE) test-frameworks FRAMEWORKS='megatron $(addprefix megatron-,nccl nccl-bound fewer fewer-older)'
+
+# Records the frameworks' calls and collectives anew, into tests/traces.
+traces: .venv-frameworks/.routed
+	.venv-frameworks/bin/python scripts/frameworks/record_traces.py
 
 .PRECIOUS: .venv-%/.packages
 .venv-%/.packages: scripts/frameworks/%.txt
@@ -108,7 +113,7 @@ test-megatron:
 	touch $@
 
 .venv-%/.routed: .venv-%/.packages $(SOURCES)
-	$(@D)/bin/pip install --quiet '.$(if $(filter frameworks,$*),[cuda])'
+	$(@D)/bin/pip install --quiet '.[cuda]'
 	touch $@
 
 # torch's own distributed tests, on stock groups and on ours.

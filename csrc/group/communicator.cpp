@@ -103,11 +103,11 @@ void Communicator::shut_down_pairs() {
   }
 }
 
-void Communicator::abort_pairs() {
-  is_aborted_ = true;
+bool Communicator::abort_pairs() {
   for (const auto& [peer, pair] : take_pairs()) {
     pair->abort();
   }
+  return !is_aborted_.exchange(true);
 }
 
 }  // namespace rankgroups

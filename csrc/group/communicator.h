@@ -44,7 +44,9 @@ class Communicator {
   BackendPtr route_to(int peer);
 
   void shut_down_pairs();
-  void abort_pairs();
+  // Returns whether it is the first time. The older class crashes on a second abort.
+  bool abort_pairs();
+  bool is_aborted() const { return is_aborted_; }
 
   // The group that is coalescing its operations.
   std::atomic<const void*> coalescing = nullptr;

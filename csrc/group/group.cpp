@@ -61,6 +61,8 @@ void Group::setGroupDesc(const std::string& description) {
 
 void Group::require_own_turn() {
   TORCH_CHECK(!has_left_others_, "the group \"", pg_desc_, "\" has been destroyed");
+  TORCH_CHECK_WITH(DistBackendError, is_closed_ || !communicator_->is_aborted(), "the group \"",
+                   pg_desc_, "\" shares its communicator with a group that has been aborted");
   const void* other = communicator_->coalescing.load(std::memory_order_relaxed);
   TORCH_CHECK(!other || other == this, "the group \"", pg_desc_,
               "\" was used while another group of its communicator was coalescing operations; "
@@ -231,12 +233,9 @@ void Group::shutdown() {
 }
 
 void Group::abort() {
-  const bool spares_nccl = has_left_others_;
-  if (communicator_ && !spares_nccl) {
-    communicator_->abort_pairs();
-  }
+  const bool ends_nccl = communicator_ && !has_left_others_ && communicator_->abort_pairs();
   for (const auto& [type, backend] : backendTypeToBackend_) {
-    if (type != NCCL || !spares_nccl) {
+    if (type != NCCL || ends_nccl || !communicator_) {
       backend->abort();
     }
   }

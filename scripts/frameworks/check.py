@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,12 +71,25 @@ class Case:
     #: ``python -m rankgroups.run`` switches routing on, instead of the variable.
     by_runner: bool = False
     on_stand_in: bool = False
+    #: It compares the communicators of several settings, and withholds no rank.
+    counts_communicators: bool = False
 
 
 CASES = {
     "megatron": Case(TORCHRUN, "megatron_job.py gloo", 8),
     "megatron-nccl": Case(TORCHRUN, "megatron_job.py nccl", 8, on_stand_in=True),
     "megatron-nccl-bound": Case(TORCHRUN, "megatron_job.py nccl bound", 8, on_stand_in=True),
+    "megatron-fewer": (
+        _FEWER := Case(
+            TORCHRUN,
+            "megatron_job.py nccl bound replay",
+            8,
+            on_stand_in=True,
+            counts_communicators=True,
+        )
+    ),
+    # The torch there has the older NCCL class.
+    "megatron-fewer-older": replace(_FEWER, venv="vllm"),
     "deepspeed-pipeline": Case(TORCHRUN, "deepspeed_job.py pipeline", 4),
     "deepspeed-zero3": Case(TORCHRUN, "deepspeed_job.py zero3", 2),
     "lightning": Case("python", "lightning_job.py", 2, has_subgroups=False),
@@ -167,7 +180,7 @@ def compare(case: Case, rank: int, stock: Record, routed: Record) -> None:
         )
 
 
-def build_stand_in(folder: Path) -> None:
+def build_stand_in(folder: Path, venv: str = "frameworks") -> None:
     from rankgroups._build import loader, recipe
 
     includes = [f"-isystem{path}" for path in loader.recipe_for("nccl").includes]
@@ -175,18 +188,45 @@ def build_stand_in(folder: Path) -> None:
     flags = ["-std=c++20", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so.1"]
     subprocess.run([*recipe.find_compiler(), *flags, *includes, *sources], cwd=folder, check=True)
     # Compiled now, so that it is not counted against a start-up.
-    loader.load_nccl()
+    rankgroups(venv, "build", "--nccl")
+
+
+def rankgroups(venv: str, *arguments: str) -> Any:
+    command = [ROOT / f".venv-{venv}/bin/rankgroups", *arguments, "--json"]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
 def nccl_calls(folder: Path, rank: int) -> int:
     return len(re.findall(r"^(init|split)\b", (folder / f"calls.{rank}").read_text(), re.M))
 
 
+def count_communicators(case: Case, folder: Path, stock: list[Record]) -> str:
+    def counts(name: str, variables: dict[str, str]) -> list[int]:
+        found = records(case, folder / name, {"RANKGROUPS_INSTALL": "1", **variables})
+        require(found == stock, f"the {name} run's results are not stock's")
+        return [nccl_calls(folder / name, rank) for rank in range(case.ranks)]
+
+    report = str(folder / "report")
+    found = {
+        "stock": [nccl_calls(folder / "stock", rank) for rank in range(case.ranks)],
+        "routed": counts("routed", {"RANKGROUPS_REPORT_DIR": report}),
+        "shared": counts("shared", {"RANKGROUPS_SHARE": "1"}),
+    }
+    advice = rankgroups(case.venv, "report", report)["advice"]
+    found["advised"] = counts("advised", advice["lazy"]["variables"])
+    used = sum(row["operations"] > 0 for row in advice["labels"])
+    summary = f"the same results; inits and splits by rank: {found}; {used} labels are used"
+    require(max(found["shared"]) <= 8 and set(found["advised"]) == {used}, summary)
+    return summary
+
+
 def check(case: Case, folder: Path) -> str:
     if case.on_stand_in:
-        build_stand_in(folder)
+        build_stand_in(folder, case.venv)
     routing = {"RANKGROUPS_INSTALL": "1"}
     stock = records(case, folder / "stock", {})
+    if case.counts_communicators:
+        return count_communicators(case, folder, stock)
     routed = records(case, folder / "routed", routing)
     for rank in range(case.ranks):
         compare(case, rank, stock[rank], routed[rank])

@@ -1,10 +1,12 @@
 """megatron-core's start-up on 8 ranks.
 
-The arguments are the backend and, to bind the world to a device, "bound".
+The arguments are the backend; "bound", to bind the world to a device; and "replay", to run the
+operations of two recorded training steps in place of one on every group.
 """
 
 import os
 import sys
+from pathlib import Path
 
 import probe
 import torch
@@ -20,11 +22,16 @@ if __name__ == "__main__":
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=2, pipeline_model_parallel_size=2
     )
-    probe.save(
-        {
-            name: dist.get_process_group_ranks(group)
-            for name, group in vars(parallel_state).items()
-            if isinstance(group, dist.ProcessGroup)
-        }
-    )
+    members = {
+        name: dist.get_process_group_ranks(group)
+        for name, group in vars(parallel_state).items()
+        if isinstance(group, dist.ProcessGroup)
+    }
+    if "replay" in sys.argv:
+        sys.path.append(str(Path(__file__).resolve().parents[2] / "tests"))
+        import replay
+
+        probe.write([members, replay.run_operations(replay.load("megatron-core"), device)])
+    else:
+        probe.save(members)
     dist.destroy_process_group()

@@ -46,5 +46,9 @@ def save(results: object) -> None:
         "world_routed": report.world is not None and report.world.routed,
         "report": report.summary(),
     }
-    Path(os.environ["CHECK_FOLDER"], f"{dist.get_rank()}.json").write_text(json.dumps(record))
+    write(record)
     dist.barrier()
+
+
+def write(record: object) -> None:
+    Path(os.environ["CHECK_FOLDER"], f"{dist.get_rank()}.json").write_text(json.dumps(record))

@@ -27,7 +27,13 @@ from rankgroups._tools.progress import progress
 from rankgroups._tools.selftest import entry_points
 
 BASICS = ["roll call", "versions", "installation", "reachability", "stock torch"]
-NCCL_ONLY = ["init_dist, lazy", "init_dist, partly lazy", "routed DeviceMesh, no device set"]
+NCCL_ONLY = [
+    "init_dist, lazy",
+    "init_dist, partly lazy",
+    "routed torch calls, shared",
+    "routed DeviceMesh, no device set",
+    "sharing",
+]
 BRIEF = ("--rounds=1", "--collectives=all_reduce")
 
 
@@ -79,7 +85,7 @@ def test_local_ranks_pass_through_every_entry_point(output):
     assert (results["format"], results["version"]) == ("rankgroups-selftest", 1)
     assert (results["ok"], results["mesh"]) == (True, {"dp": 2, "tp": 2})
     assert not [note for note in results["notes"] if "has no split_group" not in note]
-    assert list(checks) == [*BASICS, *entry_points.ENTRY_POINTS, "start-up"]
+    assert list(checks) == [*BASICS, *entry_points.ENTRY_POINTS, "sharing", "start-up"]
     assert having(checks, "skipped") == ["reachability", *NCCL_ONLY]
     # 13 facts of each of these groups: the world, and on 4, 4 and 3 ranks a group and its twin.
     assert checks["init_dist"]["detail"].startswith(f"{13 * (4 + 2 * 11)} results")
@@ -93,7 +99,7 @@ def test_it_runs_under_torchrun(output):
     assert result.returncode == 0, result.stdout + result.stderr
     results, checks = read(output)
     assert json.loads(result.stdout) == results
-    assert list(checks) == [*BASICS, *entry_points.ENTRY_POINTS, "start-up"]
+    assert list(checks) == [*BASICS, *entry_points.ENTRY_POINTS, "sharing", "start-up"]
     assert (having(checks, "failed"), having(checks, "skipped")) == ([], NCCL_ONLY)
 
 
@@ -105,6 +111,8 @@ def test_it_runs_on_nccl_with_several_ranks_to_a_gpu(output, tmp_path, stand_in)
     results, checks = read(output)
     assert having(checks, "skipped") == ["reachability"]
     assert [own["device"] for own in results["ranks"]] == ["cuda:0"] * 4
+    assert checks["sharing"]["detail"].startswith("3 communicators in place of 7 save a rank")
+    assert results["sharing"]["shared"]["bytes"] == []
     assert [note[:17] for note in results["notes"]] == ["ranks share a GPU"]
     assert {"init_device_mesh", "torch, DeviceMesh", "torch, lazy world"} <= set(results["startup"])
 
@@ -124,6 +132,9 @@ def test_each_rank_takes_a_gpu_of_another_number_and_a_wrong_one_fails(gpu_job, 
 
     (status, (results, _)), (faulty_status, (_, checks)) = gpu_job.launch(run)
     assert (status, faulty_status) == (0, 1)
+    (separate,), (shared,) = (results["sharing"][name]["bytes"] for name in ("separate", "shared"))
+    # The stand-in's communicators take 32 MiB each.
+    assert separate - shared == 4 * 32 * 2**20
     assert [own["device"] for own in results["ranks"]] == ["cuda:1", "cuda:2", "cuda:3", "cuda:0"]
     assert having(checks, "failed") == ["routed DeviceMesh, no device set"]
     assert "the current device is 0, and 1 on stock torch" in str(checks)
@@ -165,7 +176,7 @@ def test_a_door_that_joins_the_wrong_peers_fails_alone(job, output):
     assert status == 1
     results, checks = read(output)
     assert (results["ok"], having(checks, "failed")) == (False, ["new_group"])
-    assert having(checks, "skipped") == ["reachability", "start-up"]
+    assert having(checks, "skipped") == ["reachability", "sharing", "start-up"]
     assert "wrong peers" in text
     assert "check_sum" in checks["new_group"]["traceback"]
 
@@ -207,7 +218,7 @@ def test_a_rank_that_fails_in_a_collective_is_reported(job, output, fault, expec
     (status, text), _ = launched(job, output, 2, *arguments, plant=plant)
     checks = read(output)[1]
     assert (status, having(checks, "failed")) == (1, ["stock torch"])
-    assert having(checks, "skipped") == [*entry_points.ENTRY_POINTS, "start-up"]
+    assert having(checks, "skipped") == [*entry_points.ENTRY_POINTS, "sharing", "start-up"]
     for part in expected:
         assert part.format(socket.gethostname()) in text
 

@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 from rankgroups._api.comm_group import CommGroup, built_handles
 from rankgroups._api.usage import label_of
 from rankgroups._layout import selection, values
+from rankgroups._runtime import records
 from rankgroups._runtime import world as worlds
 from rankgroups._runtime.saved_usage import listing
 from rankgroups._torch import registry
@@ -28,12 +29,15 @@ def resolve(groups: Chosen, call: str) -> tuple[worlds.World, list[ProcessGroup]
         return world, own
     if not values.is_collection(groups):
         raise LayoutError(f'groups is {groups!r}; pass a list of groups or labels, such as ["tp"]')
-    labels = {group: label_of(group) for group in own}
+    labels = {
+        group: record.spec.aliases if (record := records.of(group)) else (label_of(group),)
+        for group in own
+    }
     wanted: set[ProcessGroup] = set()
     for item in cast(Iterable[object], groups):
         if isinstance(item, str):
-            _require_known(item, {*labels.values(), *world.labels}, call)
-            wanted.update(group for group in own if labels[group] in (item, f"{item}:cpu"))
+            _require_known(item, {first for first, *_ in labels.values()} | world.labels, call)
+            wanted.update(group for group in own if {item, f"{item}:cpu"} & {*labels[group]})
         elif isinstance(item, CommGroup):
             wanted.update(built_handles(item))
         elif isinstance(item, ProcessGroup):
@@ -48,7 +52,7 @@ def resolve(groups: Chosen, call: str) -> tuple[worlds.World, list[ProcessGroup]
 
 def _require_known(label: str, known: set[str], call: str) -> None:
     """A rank need not be a member of a group, if it has heard of it."""
-    if label not in known and not selection.is_shape_label(label):
+    if not selection.is_known(label, known):
         raise LayoutError(
             f"{call} names {label!r}; the labels that this rank knows are {listing(known)}"
         )

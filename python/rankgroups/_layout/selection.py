@@ -84,8 +84,8 @@ def from_argument(given: object, name: str, known: Collection[str]) -> Selection
             raise LayoutError(
                 f'{name} is {given!r}; pass True, or a list of labels such as ["world"] or ["-pp"]'
             )
-        label = item if item in known else item.removeprefix("-")
-        if label != WORLD and label not in known and not is_shape_label(label):
+        label = item if is_known(item, known) else item.removeprefix("-")
+        if not is_known(label, known):
             raise LayoutError(f'{name} names {label!r}; use "world", or a label of the layout')
         (named if label == item else without).append(label)
     return _of(named, without)
@@ -104,5 +104,12 @@ def shape_label(ranks: Sequence[int], number: int) -> str:
     return f"size{len(ranks)}.{hashlib.sha256(str(offsets).encode()).hexdigest()[:8]}.{number}"
 
 
-def is_shape_label(label: str) -> bool:
-    return bool(_SHAPE.fullmatch(label))
+def numbered(label: str, number: int) -> str:
+    """For one of several groups that have the same label and ranks."""
+    return f"{label}@{number}"
+
+
+def is_known(label: str, known: Collection[str]) -> bool:
+    """Which shapes occur, no one rank can tell."""
+    plain = re.sub(r"@\d+$", "", label)
+    return label in known or plain in known or plain == WORLD or bool(_SHAPE.fullmatch(plain))

@@ -31,8 +31,9 @@ class Communicator(NamedTuple):
     backend: str
     libraries: frozenset[str]
     timeout: timedelta
-    #: For a group that has no label, how many of the same ranks precede it.
-    number: int | None = None
+    #: How many groups of the same ranks precede it, and whether its description is the program's.
+    number: int = 0
+    is_described: bool = True
     #: The device that it is bound to, and connects on at once.
     device: torch.device | None = None
     options: object = None
@@ -46,13 +47,17 @@ class Communicator(NamedTuple):
     @property
     def handle(self) -> str:
         """What settings know it by: its label, or one that all members derive alike."""
-        if self.number is None:
+        if self.is_described:
             return selection.WORLD if self.name == WORLD_NAME else self.description
         twin = ":cpu" * self.description.endswith(":cpu")
         return selection.shape_label(self.ranks, self.number) + twin
 
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        return (handle := self.handle), selection.numbered(handle, self.number), self.description
+
     def is_in(self, setting: selection.Selection) -> bool:
-        return setting.has(self.handle, self.description) if setting.labels else bool(setting)
+        return setting.has(*self.aliases) if setting.labels else bool(setting)
 
     @property
     def members(self) -> int | Sequence[int]:
@@ -71,14 +76,14 @@ class Communicator(NamedTuple):
 def of_world(request: Request) -> Communicator:
     name, ranks = request.name, range(request.world.size)
     description = "default_pg" if name == WORLD_NAME else name
-    return _device_group(request, name, description, ranks, None, _AS_USUAL, "world")
+    return _device_group(request, name, description, ranks, (0, True), _AS_USUAL, "world")
 
 
 def of_group(request: Request, group: _core.PlannedGroup) -> list[Communicator]:
     """The device group, then its twin if it has one."""
     name, label, ranks = group.name, group.label, group.ranks
     description = label or request.description
-    number = None if label or request.is_described else request.world.groups_before(group)
+    number = request.world.groups_before(group), bool(label) or request.is_described
     if group.host_only:
         return [_host_group(request, name, description, ranks, number)]
     override = request.overrides.get(label, _AS_USUAL) if request.overrides else _AS_USUAL
@@ -89,10 +94,10 @@ def of_group(request: Request, group: _core.PlannedGroup) -> list[Communicator]:
 
 
 def _host_group(
-    request: Request, name: str, description: str, ranks: Sequence[int], number: int | None
+    request: Request, name: str, description: str, ranks: Sequence[int], number: tuple[int, bool]
 ) -> Communicator:
     timeout = request.timeout_for("gloo")
-    return Communicator(name, description, ranks, "gloo", _GLOO, timeout, number)
+    return Communicator(name, description, ranks, "gloo", _GLOO, timeout, *number)
 
 
 def _device_group(
@@ -100,7 +105,7 @@ def _device_group(
     name: str,
     description: str,
     ranks: Sequence[int],
-    number: int | None,
+    number: tuple[int, bool],
     override: Override,
     *option_keys: object,
 ) -> Communicator:
@@ -114,7 +119,7 @@ def _device_group(
         backend,
         features.libraries(backend),
         override.timeout or request.timeout_for(backend),
-        number,
+        *number,
         request.device if request.bound else None,
         # The program may change its own object afterwards.
         copy.copy(options)

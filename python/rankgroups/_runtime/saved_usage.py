@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from rankgroups._layout.selection import numbered
 from rankgroups._layout.values import printable
 
 FORMAT = "rankgroups-usage"
@@ -27,6 +28,7 @@ class SavedNccl:
 class SavedGroup:
     name: str
     label: str
+    number: int
     description: str
     size: int
     lowest: int
@@ -34,6 +36,10 @@ class SavedGroup:
     backend: str
     operations: int
     nccl: SavedNccl | None
+
+    @property
+    def aliases(self) -> set[str]:
+        return {self.label, numbered(self.label, self.number), self.description}
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ class SavedUsage:
 
     @property
     def labels(self) -> set[str]:
-        return {label for group in self.groups for label in (group.label, group.description)}
+        return {label for group in self.groups for label in group.aliases}
 
     def summary(self) -> str:
         used = sum(group.operations > 0 for group in self.groups)

@@ -88,6 +88,7 @@ def _saved(record: Record, tally: "_host.Tally", rank: int) -> SavedGroup:
     return SavedGroup(
         name=spec.name,
         label=spec.handle,
+        number=spec.number,
         description=spec.description,
         size=len(ranks),
         lowest=min(ranks),

@@ -60,10 +60,7 @@ class Advice:
 
 
 def advise(job: list[SavedUsage]) -> Advice:
-    labels = _labels(job)
-    lazy = {row.label for row in labels if row.unused == row.groups}
-    # A setting would change nothing for groups that torch leaves lazy.
-    lazy &= {group.label for _, group, own in _each(job) if not own.is_lazy_anyway}
+    lazy = _unused(job)
     shared, not_shared = _sharing(job)
     now, when_lazy = _count([usage.inits for usage in job]), _predict(job, lazy, None)
     when_shared = _predict(job, lazy, shared)
@@ -73,7 +70,7 @@ def advise(job: list[SavedUsage]) -> Advice:
     return Advice(
         len(job),
         job[0].world_size,
-        labels,
+        _labels(job),
         now,
         max(usage.memory for usage in job),
         Setting(variables, when_lazy) if when_lazy.total < now.total else None,
@@ -95,6 +92,18 @@ def _identity(group: SavedGroup) -> Hashable:
 
 def _used(job: list[SavedUsage]) -> set[Hashable]:
     return {_identity(group) for _, group, own in _each(job) if own.operations}
+
+
+def _unused(job: list[SavedUsage]) -> set[str]:
+    """Labels where none of their groups was used, and otherwise those of single ones."""
+    used = _used(job)
+    needed = set().union(*(g.aliases for _, g, _ in _each(job) if _identity(g) in used))
+    # A setting would change nothing for groups that torch leaves lazy.
+    return {
+        group.label if group.label not in needed else selection.numbered(group.label, group.number)
+        for _, group, own in _each(job)
+        if not own.is_lazy_anyway
+    } - needed
 
 
 def _labels(job: list[SavedUsage]) -> list[Label]:
@@ -157,12 +166,12 @@ def _predict(job: list[SavedUsage], lazy: Set[str], shared: Set[str] | None) -> 
     counts = []
     for usage in job:
         inits: dict[Hashable, int] = {}
-        for label, own in usage.on_nccl:
-            if label in lazy:
+        for _, group, own in _each([usage]):
+            if not lazy.isdisjoint(group.aliases):
                 continue
             key: Hashable = own.communicator
             if shared is not None:
-                key = ("shared", own.duplicates) if label in shared else len(inits)
+                key = ("shared", own.duplicates) if group.label in shared else len(inits)
             inits[key] = max(inits.get(key, 0), own.inits if own.is_lazy_anyway else 1)
         counts.append(sum(inits.values()))
     return _count(counts)

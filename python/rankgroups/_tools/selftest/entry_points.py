@@ -112,6 +112,15 @@ def _routed(trial: Trial) -> Built:
     return built
 
 
+def share_all(shares: bool) -> None:
+    os.environ.update(RANKGROUPS_SHARE=str(int(shares)), RANKGROUPS_LAZY="0")
+
+
+def _routed_and_shared(trial: Trial) -> Built:
+    share_all(True)
+    return _routed(trial)
+
+
 def _routed_mesh(trial: Trial) -> Built:
     """The commonest GPU job, which leaves the choice of its device to the mesh."""
     routing.install()
@@ -168,7 +177,7 @@ def _unless_native(device: torch.device) -> str | None:
     return choice.unsupported(devices.backend_for(device, with_gloo=False))
 
 
-def _unless_nccl(device: torch.device) -> str | None:
+def unless_nccl(device: torch.device) -> str | None:
     return None if device.type == "cuda" else "it is for NCCL"
 
 
@@ -183,11 +192,12 @@ class EntryPoint:
 ENTRY_POINTS = {
     "init_dist": EntryPoint(_init_dist),
     "init_dist, mixed, on demand": EntryPoint(partial(_init_dist, mixed=True, connect="on_demand")),
-    "init_dist, lazy": EntryPoint(partial(_init_dist, lazy=True), _unless_nccl),
-    "init_dist, partly lazy": EntryPoint(partial(_init_dist, lazy=["world", "tp"]), _unless_nccl),
+    "init_dist, lazy": EntryPoint(partial(_init_dist, lazy=True), unless_nccl),
+    "init_dist, partly lazy": EntryPoint(partial(_init_dist, lazy=["world", "tp"]), unless_nccl),
     "new_group": EntryPoint(_new_group, _unless_native),
     "init_device_mesh": EntryPoint(_init_device_mesh),
     "connect_group": EntryPoint(_connect_group, _unless_native),
     "routed torch calls": EntryPoint(_routed),
-    "routed DeviceMesh, no device set": EntryPoint(_routed_mesh, _unless_nccl, sets_device=False),
+    "routed torch calls, shared": EntryPoint(_routed_and_shared, unless_nccl),
+    "routed DeviceMesh, no device set": EntryPoint(_routed_mesh, unless_nccl, sets_device=False),
 }

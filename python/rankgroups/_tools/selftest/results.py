@@ -57,6 +57,8 @@ class Results:
     notes: list[str] = field(default_factory=list)
     #: By contender, the slowest rank's seconds in each round.
     startup: dict[str, list[float]] = field(default_factory=dict)
+    #: For "separate" and "shared": the most "communicators", "seconds" and "bytes" in each round.
+    sharing: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     finished: bool = False
 
     @property

@@ -8,14 +8,14 @@ import torch
 from rankgroups._adapters import routing
 from rankgroups._tools.bench.startup import import_everything
 from rankgroups._tools.progress import Step, progress
-from rankgroups._tools.selftest import entry_points, facts, hosts, reach, timing
+from rankgroups._tools.selftest import entry_points, facts, hosts, reach, sharing, timing
 from rankgroups._tools.selftest.jobs import Job
 from rankgroups._tools.selftest.parity import Parity
 from rankgroups._tools.selftest.results import Check, Results
 from rankgroups._tools.selftest.trials import Trials
 
 _BASICS = ("roll call", "versions", "installation", "reachability", "stock torch")
-_STARTUP = "start-up"
+_SHARING, _STARTUP = "sharing", "start-up"
 
 
 def run(job: Job, results: Results, doctor: hosts.Doctor) -> None:
@@ -25,11 +25,11 @@ def run(job: Job, results: Results, doctor: hosts.Doctor) -> None:
     results.save()
     timed = results.settings.rounds * len(timing.contenders_for(job.own[0].kind))
     with progress(
-        "selftest", len(_BASICS) + len(entry_points.ENTRY_POINTS) + timed, job.reports
+        "selftest", len(_BASICS) + len(entry_points.ENTRY_POINTS) + 1 + timed, job.reports
     ) as begin:
         _run_until_stopped(job, results, doctor, begin)
     reason = f"{next((c.name for c in results.checks if c.status == 'failed'), None)} failed"
-    for name in (*_BASICS, *entry_points.ENTRY_POINTS, _STARTUP)[len(results.checks) :]:
+    for name in (*_BASICS, *entry_points.ENTRY_POINTS, _SHARING, _STARTUP)[len(results.checks) :]:
         results.add(Check(name, "skipped", reason))
     results.finished = True
     results.save()
@@ -62,6 +62,10 @@ def _run_until_stopped(job: Job, results: Results, doctor: hosts.Doctor, begin: 
             results.add(Check(name, "skipped", refusal))
         else:
             passed &= check(name, parity.compare, entry_point)
+    if refusal := entry_points.unless_nccl(torch.device(job.own[0].device)):
+        results.add(Check(_SHARING, "skipped", refusal))
+    else:
+        passed &= check(_SHARING, sharing.check, trials, results)
     if passed:
         results.check(_STARTUP, lambda: timing.measure(trials, results, begin))
 

@@ -1,0 +1,58 @@
+"""Counts and times the communicators of the frameworks' recorded calls, and prints JSON.
+
+`make test-nccl` runs it with NCCL's own library connecting the ranks. No GPU takes part.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+os.environ["RES_OPTIONS"] = "attempts:0"
+
+import gpu
+import replay
+
+
+def measure(job: gpu.GpuJob, framework: str, folder: Path, rounds: int) -> dict[str, Any]:
+    trace = replay.load(framework)
+    job.run(replay.RANKS, replay.job(trace, {"RANKGROUPS_REPORT_DIR": str(folder)}))
+    lazy, both = replay.advised(folder)
+    setups = {
+        "stock": None,
+        "routed": {},
+        "shared": {"RANKGROUPS_SHARE": "1"},
+        "advised lazy": lazy,
+        "advised lazy and shared": both,
+    }
+    found = {name: {"variables": own, "seconds": []} for name, own in setups.items()}
+    names = list(setups)
+    for number in range(rounds):
+        for name in (names[(number + i) % len(names)] for i in range(len(names))):
+            by_rank = job.run(replay.RANKS, replay.job(trace, setups[name]))
+            counts, seconds, _ = zip(*by_rank, strict=True)
+            found[name]["inits_and_splits"] = counts
+            found[name]["seconds"].append(round(max(seconds), 3))
+    return {"version": trace["version"], "setups": found}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=1)
+    rounds = parser.parse_args().rounds
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        job = gpu.GpuJob(folder, gpu.build_stand_in(folder))
+        found = {each: measure(job, each, folder / each, rounds) for each in replay.FRAMEWORKS}
+    bootstrap = "NCCL's own library, without a GPU" if gpu.REAL_NCCL else "the stand-in"
+    print(json.dumps({"torch": torch.__version__, "bootstrap": bootstrap, **found}))
+
+
+if __name__ == "__main__":
+    main()
