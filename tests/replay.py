@@ -41,8 +41,8 @@ def run_operations(trace, device):
     """Returns what each gave."""
     rank, groups, results = dist.get_rank(), _groups_by_key(), []
     words = [operation.split() for operation in trace["operations"][rank]]
-    for (key, is_transfer), run in itertools.groupby(words, lambda w: (w[0], len(w) > 1)):
-        group, run = groups[key], list(run)
+    for (key, is_transfer), same in itertools.groupby(words, lambda w: (w[0], len(w) > 1)):
+        group, run = groups[key], list(same)
         place = "cpu" if dist.get_backend(group) == "gloo" else device
         tensors = [torch.tensor([2.0**rank]).to(place) for _ in run]
         members = dist.get_process_group_ranks(group)

@@ -95,7 +95,7 @@ if __name__ == "__main__":
             is_current_stream_capturing=bool,
             current_stream=mock.Mock(),
         ),
-        mock.patch.object(tracker, "fork", lambda *_: contextlib.nullcontext()),
+        mock.patch.object(tracker, "fork", return_value=contextlib.nullcontext()),
     ):
         train()
     probe.save(None)

@@ -12,7 +12,7 @@ from pathlib import Path
 import check
 
 RANKS = 8
-#: By package, a job that trains on gloo; and one that makes the groups on NCCL, if its calls differ.
+#: By package, a job that trains on gloo; and one that makes the groups on NCCL, if that differs.
 JOBS = {
     "megatron-core": ("megatron_training.py", None),
     "torchtitan": ("torchtitan_training.py cpu", "torchtitan_training.py cuda"),

@@ -33,7 +33,7 @@ def watch(group: object) -> None:
 
 def recording(function: str) -> patches.Handler:
     def handle(given: dict[str, Any], stock: Callable[[], Any]) -> Any:
-        assert not (given.get("pg_options") or given.get("backend_options"))
+        assert not any(map(given.get, ("pg_options", "backend_options")))
         assert given.get("parent_pg") in (None, dist.group.WORLD)
         call = {name: given.get(name) for name in ("ranks", "split_ranks", "backend", "group_desc")}
         call["ranks"] = call["ranks"] and list(map(int, call["ranks"]))
