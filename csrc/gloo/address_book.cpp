@@ -153,7 +153,8 @@ Bytes AddressBook::read(const GlooSpec& spec, const std::string& key) {
   }
   const auto found = known_.find(entry);
   TORCH_CHECK(found != known_.end(), "a peer published no address as ", entry,
-              "; list the same number of interfaces in GLOO_SOCKET_IFNAME on every rank");
+              "; every member must have the group, and list the same number of interfaces in "
+              "GLOO_SOCKET_IFNAME");
   return found->second;
 }
 

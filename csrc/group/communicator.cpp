@@ -69,21 +69,20 @@ void Communicator::connect() {
   }
 }
 
+BackendPtr Communicator::pair_with(int peer) const {
+  std::lock_guard lock(mutex_);
+  return pairs_.contains(peer) ? pairs_.at(peer) : BackendPtr();
+}
+
 BackendPtr Communicator::route_to(int peer) {
   const auto own = parts();
-  if (!own.connect || is_whole_) {
-    return {};
+  if (auto known = pair_with(peer); known || !own.connect || is_whole_) {
+    return known;
   }
   const int size = own.bare->getSize();
-  if (size <= 2 || peer == own.bare->getRank()) {
+  if (size <= 2 || peer == own.bare->getRank() || peer < 0 || peer >= size) {
     connect();
     return {};
-  }
-  if (!own.make_pair || peer < 0 || peer >= size) {
-    return {};
-  }
-  if (std::lock_guard lock(mutex_); pairs_.contains(peer)) {
-    return pairs_.at(peer);
   }
   BackendPtr pair;
   measure([&] { pair = own.make_pair(peer); });

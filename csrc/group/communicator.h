@@ -2,6 +2,7 @@
 #pragma once
 
 #include "group/memory.h"
+#include "store/spent_keys.h"
 
 namespace rankgroups {
 
@@ -13,8 +14,9 @@ class Communicator {
     // Set if it is deferred: lazy, where torch would have connected it at once. It then behaves as
     // if torch had.
     std::function<void()> connect = nullptr;
-    // Makes a connected backend for this rank and a peer, unless the class does so by itself.
+    // Makes a connected backend for this rank and a peer.
     std::function<BackendPtr(int peer)> make_pair = nullptr;
+    std::shared_ptr<SpentKeys> keys = nullptr;
   };
 
   // It is empty before the first group holds it, and after the last has let go.
@@ -42,6 +44,8 @@ class Communicator {
   // While it is deferred, a send or a receive must not wait for other members than its peer.
   // Returns what carries it in place of the backend, if anything does.
   BackendPtr route_to(int peer);
+  // Two ranks that have a backend of their own keep it, so that no message overtakes another.
+  BackendPtr pair_with(int peer) const;
 
   void shut_down_pairs();
   // Returns whether it is the first time. The older class crashes on a second abort.

@@ -2,6 +2,10 @@
 
 #include <ATen/ops/zeros.h>
 
+#include <span>
+
+#include "group/versioned.h"
+
 namespace rankgroups {
 namespace {
 
@@ -60,7 +64,8 @@ void Group::setGroupDesc(const std::string& description) {
 }
 
 void Group::require_own_turn() {
-  TORCH_CHECK(!has_left_others_, "the group \"", pg_desc_, "\" has been destroyed");
+  TORCH_CHECK(!has_left_others_ && (!is_closed_ || communicator_->is_whole()), "the group \"",
+              pg_desc_, "\" has been destroyed");
   TORCH_CHECK_WITH(DistBackendError, is_closed_ || !communicator_->is_aborted(), "the group \"",
                    pg_desc_, "\" shares its communicator with a group that has been aborted");
   const void* other = communicator_->coalescing.load(std::memory_order_relaxed);
@@ -92,6 +97,7 @@ WorkPtr Group::measured(c10::function_ref<WorkPtr()> start) {
 }
 
 WorkPtr Group::run_collective(bool on_gpu, c10::function_ref<WorkPtr()> start) {
+  const auto call = admit();
   if (!enter(on_gpu)) {
     return start();
   }
@@ -104,42 +110,50 @@ WorkPtr Group::run_collective(bool on_gpu, c10::function_ref<WorkPtr()> start) {
   return measured(start);
 }
 
-WorkPtr Group::run_transfer(Tensors& tensors, int peer, c10::function_ref<WorkPtr()> start,
-                            c10::function_ref<WorkPtr(c10d::Backend&, int)> start_in_pair) {
+WorkPtr Group::run_transfer(Tensors& tensors, int peer, int tag, c10::function_ref<WorkPtr()> start,
+                            InPair in_pair) {
+  const auto call = admit();
   if (!enter(is_on_gpu(tensors))) {
-    return start();
+    return transfers_.add(start());
   }
   tally_->transfers.fetch_add(1, std::memory_order_relaxed);
-  if (communicator_->is_whole()) {
+  if (communicator_->is_whole() && communicator_->pair_count() == 0) {
     return start();
   }
-  if (communicator_->coalescing) {
+  const bool is_batched = communicator_->coalescing;
+  const auto pair = is_batched ? communicator_->pair_with(peer) : communicator_->route_to(peer);
+  if (!pair) {
     // torch has all members take part in a group's first batch.
     communicator_->connect();
-  } else if (const auto pair = communicator_->route_to(peer)) {
-    return start_in_pair(*pair, 1 - pair->getRank());
+    return measured(start);
   }
-  return measured(start);
+  auto post = [=]() mutable { return (*pair.*in_pair)(tensors, 1 - pair->getRank(), tag); };
+  if (!is_batched) {
+    return post();
+  }
+  batched_[peer].emplace_back(post);
+  return {};
 }
 
 WorkPtr Group::send(Tensors& tensors, int peer, int tag) {
-  return run_transfer(
-      tensors, peer, [&] { return ProcessGroup::send(tensors, peer, tag); },
-      [&](c10d::Backend& pair, int other) { return pair.send(tensors, other, tag); });
+  const auto start = [&] { return ProcessGroup::send(tensors, peer, tag); };
+  return run_transfer(tensors, peer, tag, start, &c10d::Backend::send);
 }
 
 WorkPtr Group::recv(Tensors& tensors, int peer, int tag) {
-  return run_transfer(
-      tensors, peer, [&] { return ProcessGroup::recv(tensors, peer, tag); },
-      [&](c10d::Backend& pair, int other) { return pair.recv(tensors, other, tag); });
+  const auto start = [&] { return ProcessGroup::recv(tensors, peer, tag); };
+  return run_transfer(tensors, peer, tag, start, &c10d::Backend::recv);
 }
 
 WorkPtr Group::recvAnysource(Tensors& tensors, int tag) {
-  enter(is_on_gpu(tensors));
-  return ProcessGroup::recvAnysource(tensors, tag);
+  const auto call = admit();
+  const bool on_nccl = enter(is_on_gpu(tensors));
+  auto work = ProcessGroup::recvAnysource(tensors, tag);
+  return on_nccl ? work : transfers_.add(std::move(work));
 }
 
 void Group::startCoalescing(c10::DeviceType device) {
+  const auto call = admit();
   if (device != at::kCUDA || !communicator_) {
     return ProcessGroup::startCoalescing(device);
   }
@@ -158,10 +172,25 @@ WorkPtr Group::endCoalescing(c10::DeviceType device) {
       end_window(order_->coalescing, this);
     }
   }
-  return ProcessGroup::endCoalescing(device);
+  std::vector<WorkPtr> works{ProcessGroup::endCoalescing(device)};
+  // NCCL's own batches must not nest.
+  for (const auto& [peer, posts] : std::exchange(batched_, {})) {
+    const auto pair = communicator_->pair_with(peer);
+    pair->startCoalescing();
+    std::ranges::for_each(posts, &std::function<void()>::operator());
+    works.push_back(pair->endCoalescing());
+  }
+  // The last stands for all. Waiting for the others holds up only the stream.
+  for (const auto& work : std::span(works).first(works.size() - 1)) {
+    if (work) {
+      work->wait();
+    }
+  }
+  return works.back();
 }
 
 void Group::warm_up(at::Device device) {
+  const auto call = admit();
   require_own_turn();
   communicator_->measure([&] {
     const auto parts = communicator_->parts();
@@ -175,6 +204,8 @@ void Group::warm_up(at::Device device) {
 }
 
 GroupPtr Group::adopt_split(c10::function_ref<GroupPtr()> split) {
+  const auto call = admit();
+  ++tally_->splits;
   const auto communicator = std::make_shared<Communicator>();
   GroupPtr made;
   communicator->measure([&] {
@@ -187,7 +218,7 @@ GroupPtr Group::adopt_split(c10::function_ref<GroupPtr()> split) {
     return made;
   }
   c10::intrusive_ptr<Group> child =
-      c10::make_intrusive<SplittingGroup>(made->getStore(), made->getRank(), made->getSize());
+      c10::make_intrusive<OurGroup>(made->getStore(), made->getRank(), made->getSize());
   child->backendType_ = made->getBackendType();
   child->bound_device_id_ = made->getBoundDeviceId();
   child->pg_desc_ = made->getGroupDesc();
@@ -210,6 +241,7 @@ void Group::close() {
   if (is_closed_.exchange(true)) {
     return;
   }
+  tally_->closed = Tally::tick();
   if (order_) {
     end_window(order_->coalescing, this);
     --order_->groups;
@@ -233,6 +265,7 @@ void Group::shutdown() {
 }
 
 void Group::abort() {
+  tally_->was_aborted = true;
   const bool ends_nccl = communicator_ && !has_left_others_ && communicator_->abort_pairs();
   for (const auto& [type, backend] : backendTypeToBackend_) {
     if (type != NCCL || ends_nccl || !communicator_) {

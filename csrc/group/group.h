@@ -1,8 +1,11 @@
-// The ProcessGroup that rankgroups hands out. It counts its use, and may share its NCCL backend.
+// The ProcessGroup that rankgroups hands out. It counts its use, may share its NCCL backend, and
+// outlives its backends.
 #pragma once
 
 #include "group/communicator.h"
+#include "group/released.h"
 #include "group/tally.h"
+#include "group/transfers.h"
 #include "group/watched.h"
 
 namespace rankgroups {
@@ -23,6 +26,21 @@ class Group : public Watched<c10d::ProcessGroup> {
   void record_order_in(std::shared_ptr<Order> order);
   // Connects a lazy communicator and runs a collective on it, which is not counted.
   void warm_up(at::Device device);
+
+  // While there is a reason, every operation raises it.
+  void bar(std::optional<std::string> reason);
+  bool was_refused() const { return was_refused_; }
+  // Whether a thread is starting an operation; and whether nothing is pending on gloo either.
+  bool is_called() const { return calls_ > 0; }
+  bool is_idle();
+  void finish_transfers() { transfers_.finish(); }
+  // What ends its pending operations with an error, without waiting for a peer.
+  std::vector<std::function<void()>> cuts(const std::string& reason);
+  // These two need the GIL, which keeps most other threads out of the tables of backends. It must
+  // be barred, and releases nothing while it `is_called`.
+  std::shared_ptr<Released> release();
+  // `fresh` is of no use afterwards.
+  void take_over(Group& fresh, bool takes_store);
 
   const std::shared_ptr<Tally>& tally() const { return tally_; }
   // Null without NCCL.
@@ -48,10 +66,25 @@ class Group : public Watched<c10d::ProcessGroup> {
   WorkPtr run_collective(bool on_gpu, c10::function_ref<WorkPtr()> start) override;
   // Runs torch's split, and returns the child as one of ours.
   GroupPtr adopt_split(c10::function_ref<GroupPtr()> split);
+  virtual void restore_hooks() = 0;
 
  private:
-  WorkPtr run_transfer(Tensors& tensors, int peer, c10::function_ref<WorkPtr()> start,
-                       c10::function_ref<WorkPtr(c10d::Backend&, int)> start_in_pair);
+  // Held while an operation starts.
+  [[nodiscard]] auto admit() {
+    ++calls_;
+    auto leave = c10::make_scope_exit([this] { --calls_; });
+    if (is_barred_) {
+      refuse();
+    }
+    return leave;
+  }
+  [[noreturn]] void refuse();
+  BackendPtr backend_of(BackendType type) const;
+  void replace_backend(BackendType type, const BackendPtr& backend);
+  // `in_pair` starts it on a backend of just this rank and the peer.
+  using InPair = WorkPtr (c10d::Backend::*)(Tensors&, int, int);
+  WorkPtr run_transfer(Tensors& tensors, int peer, int tag, c10::function_ref<WorkPtr()> start,
+                       InPair in_pair);
   // Counts an operation. Returns whether it goes to NCCL.
   bool enter(bool on_gpu);
   void require_own_turn();
@@ -62,34 +95,16 @@ class Group : public Watched<c10d::ProcessGroup> {
   CommunicatorPtr communicator_;
   std::shared_ptr<Order> order_;
   uint64_t name_hash_ = 0;
-  // Only a borrower keeps its name here.
+  // It keeps its name here once a backend may have another's, or none.
   std::optional<std::string> name_;
-  std::atomic<bool> is_closed_ = false, has_left_others_ = false;
+  std::atomic<bool> is_closed_ = false, has_left_others_ = false, is_released_ = false;
+  // By peer, the part of an open batch that goes through a pair's backend.
+  std::map<int, std::vector<std::function<void()>>> batched_;
+  Transfers transfers_;
+  std::atomic<int> calls_ = 0;
+  std::atomic<bool> is_barred_ = false, was_refused_ = false;
+  std::mutex bar_mutex_;
+  std::string bar_;
 };
-
-// As in `Watched`, only the signature that this torch has is compiled.
-template <class Base>
-class Splitting : public Base {
- public:
-  using Base::Base;
-  using Text = std::optional<std::string>;
-  using Options = std::optional<c10::intrusive_ptr<c10d::Backend::Options>>;
-
-  GroupPtr splitGroup(const std::vector<int>& ranks, const std::optional<Millis>& timeout,
-                      const Options& options, const Text& name, const Text& description) {
-    return this->adopt_split(
-        [&] { return Base::splitGroup(ranks, timeout, options, name, description); });
-  }
-
-  GroupPtr splitGroup(const std::vector<int>& ranks, const std::optional<Millis>& timeout,
-                      const Options& options, const Text& name, const Text& description,
-                      const std::optional<std::vector<c10::Device>>& devices) {
-    return this->adopt_split(
-        [&] { return Base::splitGroup(ranks, timeout, options, name, description, devices); });
-  }
-};
-
-// The class to construct.
-using SplittingGroup = Splitting<Group>;
 
 }  // namespace rankgroups

@@ -10,6 +10,16 @@ struct Tally {
   std::atomic<uint64_t> operations = 0;
   // Of those, the ones that went to NCCL; and of these, the sends and receives.
   std::atomic<uint64_t> on_nccl = 0, transfers = 0;
+  std::atomic<uint64_t> splits = 0;
+  std::atomic<bool> was_aborted = false;
+  // Places in the order in which this process has opened and closed groups. It is 0 while open.
+  const uint64_t opened = tick();
+  std::atomic<uint64_t> closed = 0;
+
+  static uint64_t tick() {
+    static std::atomic<uint64_t> ticks = 0;
+    return ++ticks;
+  }
 };
 
 // In which order a rank has used the NCCL groups that could have one communicator.

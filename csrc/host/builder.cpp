@@ -13,9 +13,12 @@ StorePtr under(const std::string& prefix, const StorePtr& store) {
 }
 
 // The check-in of a call for all ranks compares only what all of them know.
-void require_agreement(const GroupSpec& spec, c10d::Store& store) {
+void require_agreement(const GroupSpec& spec, const StorePtr& store, SpentKeys& keys) {
   if (const auto& own = spec.nccl->agreement; !own.empty()) {
-    const auto bytes = store.compareSet("shares", {}, Bytes(own.begin(), own.end()));
+    const auto bytes = store->compareSet("shares", {}, Bytes(own.begin(), own.end()));
+    if (spec.index == 0) {
+      keys.add(store, "shares");
+    }
     const std::string first(bytes.begin(), bytes.end());
     TORCH_CHECK(
         first == own, "the members of the group \"", spec.description,
@@ -39,12 +42,14 @@ Ids ids_for(const NcclSpec& nccl, std::optional<at::Device> device, const StoreP
     }
     return store;
   };
-  return [=, timeout = nccl.peer_timeout](const std::string& pair, int index) {
-    // The older class connects pairs by itself, and names them in its keys.
+  const auto keys = std::make_shared<SpentKeys>();
+  const auto open = [=, timeout = nccl.peer_timeout](const std::string& pair, int index) {
+    // A lazy backend of the older class may connect pairs by itself, and names them in its keys.
     return id_store(home, index, timeout, [=](const std::string& in_key) {
-      return under(prefix + "ids/" + pair, meet(pair + in_key));
+      return keys->noting(prefix + "ids/" + pair, meet(pair + in_key));
     });
   };
+  return {open, keys};
 }
 
 }  // namespace
@@ -103,8 +108,8 @@ GroupPtr Builder::build(const GroupSpec& spec, BackendPtr gloo, const Rendezvous
   Ids ids;
   if (spec.nccl) {
     const auto met_in = rendezvous.ids.at(progress.step);
-    require_agreement(spec, *under(prefix, met_in));
     ids = ids_for(*spec.nccl, spec.device, store, prefix, met_in);
+    require_agreement(spec, under(prefix, met_in), *ids.keys);
   }
   return assemble(spec, store, std::move(gloo), ids, progress.needs_its_thread);
 }
@@ -131,7 +136,7 @@ GroupPtr build_unchecked(const GroupSpec& spec, const StorePtr& store,
                                  spec.on_demand, peer_timeout, spec.timeout);
   }
   const auto ids = [ids = under("cuda/", store)](const std::string&, int) { return ids; };
-  return assemble(spec, store, std::move(gloo), ids, needs_its_thread);
+  return assemble(spec, store, std::move(gloo), {ids}, needs_its_thread);
 }
 
 }  // namespace rankgroups

@@ -36,13 +36,11 @@ using FirstUse = std::pair<py::handle, uint64_t>;
 
 NcclSpec nccl_spec(const py::object& maker, Millis peer_timeout, bool is_lazy,
                    std::optional<FirstUse> first_use, bool hides_device,
-                   CommunicatorPtr communicator, bool is_shared, bool is_deferred, bool needs_pairs,
+                   CommunicatorPtr communicator, bool is_shared, bool is_deferred,
                    std::string agreement) {
-  NcclSpec spec{nullptr,      peer_timeout,
-                is_lazy,      nullptr,
-                hides_device, std::move(communicator),
-                is_shared,    is_deferred,
-                needs_pairs,  std::move(agreement)};
+  NcclSpec spec{nullptr,   peer_timeout, is_lazy,
+                nullptr,   hides_device, std::move(communicator),
+                is_shared, is_deferred,  std::move(agreement)};
   if (PyCapsule_IsValid(maker.ptr(), NcclMaker::kCapsule)) {
     spec.maker = *py::capsule(maker).get_pointer<NcclMakerPtr>();
   } else {
@@ -58,7 +56,7 @@ NcclSpec nccl_spec(const py::object& maker, Millis peer_timeout, bool is_lazy,
 }
 
 using NcclFields = std::tuple<py::object, Millis, bool, std::optional<FirstUse>, bool,
-                              CommunicatorPtr, bool, bool, bool, std::string>;
+                              CommunicatorPtr, bool, bool, std::string>;
 using GroupFields =
     std::tuple<std::string, std::string, std::vector<uint64_t>, int, Millis, bool, Served,
                std::optional<at::Device>, std::optional<NcclFields>, std::optional<py::function>>;
@@ -80,7 +78,7 @@ PYBIND11_MODULE(_host, module) {
   require_same_sizes<c10d::Store, c10d::TCPStore, c10d::FileStore, c10d::Backend,
                      c10d::ProcessGroup, c10d::Work, ProcessGroupGloo, ProcessGroupGloo::Options>();
   present_as<ProcessGroupGloo, LeanGloo, OnDemandGloo>();
-  present_as<c10d::ProcessGroup, SplittingGroup>();
+  present_as<c10d::ProcessGroup, OurGroup>();
   close_ours_in_children();
   bind_groups(module);
 

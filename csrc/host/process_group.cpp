@@ -23,7 +23,7 @@ std::function<BackendPtr(int)> pair_maker(const GroupSpec& spec, const Ids& ids)
   return [ids, maker = spec.nccl->maker, name = spec.name, own = spec.index,
           device = *spec.device](int peer) {
     const auto pair = c10::str(std::min(own, peer), ":", std::max(own, peer));
-    const auto backend = maker->create(ids(pair, own > peer), own > peer, 2);
+    const auto backend = maker->create(ids.open(pair, own > peer), own > peer, 2);
     backend->setGroupUid(name + ":" + pair);
     backend->Backend::setBoundDeviceId(device);
     maker->connect(backend, device);
@@ -49,14 +49,15 @@ void add_new_nccl(const c10::intrusive_ptr<Group>& group, const GroupSpec& spec,
     nccl.communicator->init_begins(true, spec.device);
   }
   const int size = static_cast<int>(spec.ranks.size());
-  const auto bare = nccl.maker->create(ids("", spec.index), spec.index, size);
+  const auto bare = nccl.maker->create(ids.open("", spec.index), spec.index, size);
   const auto backend = wrapped(spec, bare, group->getStore(), "nccl/");
   Communicator::Parts parts{backend, bare};
+  parts.keys = ids.keys;
   if (nccl.is_deferred) {
     parts.connect = [bare, maker = nccl.maker, device = *spec.device] {
       maker->connect(bare, device);
     };
-    parts.make_pair = nccl.needs_pairs ? pair_maker(spec, ids) : nullptr;
+    parts.make_pair = pair_maker(spec, ids);
   }
   nccl.communicator->fill(std::move(parts));
   group->own(nccl.communicator);
@@ -72,11 +73,15 @@ void add_new_nccl(const c10::intrusive_ptr<Group>& group, const GroupSpec& spec,
   bare->setTimeout(spec.timeout);
 }
 
-void add_shared_nccl(Group& group, const GroupSpec& spec, std::atomic<bool>& needs_its_thread) {
+void add_shared_nccl(Group& group, const GroupSpec& spec, const Ids& ids,
+                     std::atomic<bool>& needs_its_thread) {
   const auto& nccl = *spec.nccl;
   group.setBoundDeviceId(spec.device);
   group.borrow(nccl.communicator);
   name(group, spec);
+  if (const auto keys = nccl.communicator->parts().keys) {
+    ids.keys->move_to(*keys);
+  }
   if (!nccl.is_lazy && !nccl.communicator->is_whole()) {
     nccl.communicator->connect();
     await_init(nccl, needs_its_thread);
@@ -92,7 +97,7 @@ bool Served::has(BackendType type) const {
 GroupPtr assemble(const GroupSpec& spec, const StorePtr& store, BackendPtr gloo, const Ids& ids,
                   std::atomic<bool>& needs_its_thread) {
   const c10::intrusive_ptr<Group> group =
-      c10::make_intrusive<SplittingGroup>(store, spec.index, static_cast<int>(spec.ranks.size()));
+      c10::make_intrusive<OurGroup>(store, spec.index, static_cast<int>(spec.ranks.size()));
   group->setDefaultBackend(spec.served.bindings.back().second);
   // Before the backends: they take their device from the group as they are set.
   group->setBoundDeviceId(spec.nccl && spec.nccl->hides_device ? std::nullopt : spec.device);
@@ -105,7 +110,7 @@ GroupPtr assemble(const GroupSpec& spec, const StorePtr& store, BackendPtr gloo,
   if (!spec.nccl) {
     name(*group, spec);
   } else if (spec.nccl->is_shared) {
-    add_shared_nccl(*group, spec, needs_its_thread);
+    add_shared_nccl(*group, spec, ids, needs_its_thread);
   } else {
     spec.nccl->communicator->measure([&] { add_new_nccl(group, spec, ids, needs_its_thread); });
   }

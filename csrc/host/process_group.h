@@ -3,7 +3,7 @@
 
 #include "driver.h"
 #include "gloo/address_book.h"
-#include "group/group.h"
+#include "group/versioned.h"
 #include "host/python.h"
 #include "nccl_maker.h"
 
@@ -32,9 +32,8 @@ struct NcclSpec {
   // It is filled here, unless it is that of an earlier group.
   CommunicatorPtr communicator;
   bool is_shared;
-  // Whether torch would have connected it at once; and whether its class then needs us to connect
-  // pairs of members.
-  bool is_deferred, needs_pairs;
+  // Whether torch would have connected it at once.
+  bool is_deferred;
   // If not empty, what members must agree on before they go on.
   std::string agreement;
 };
@@ -48,8 +47,11 @@ struct GroupSpec : GlooSpec {
   std::optional<Callback> wrap;
 };
 
-// The store for NCCL's ids: those of the whole group, or of a pair of its ranks such as "0:2".
-using Ids = std::function<StorePtr(const std::string& pair, int index)>;
+struct Ids {
+  // The store for NCCL's ids: those of the whole group, or of a pair of its ranks such as "0:2".
+  std::function<StorePtr(const std::string& pair, int index)> open;
+  std::shared_ptr<SpentKeys> keys = nullptr;
+};
 
 // `gloo` is connected already, if the group has it. NCCL's init blocks here unless it is lazy.
 GroupPtr assemble(const GroupSpec& spec, const StorePtr& store, BackendPtr gloo, const Ids& ids,

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from rankgroups._api.groups import Groups
     from rankgroups._api.startup import init_dist, load_native
     from rankgroups._api.subgroup import new_group
+    from rankgroups._api.suspension import Freed, abort, resume, suspend, suspended
     from rankgroups._api.usage import GroupUsage, usage
     from rankgroups._api.warm_up import warm_up
     from rankgroups._build.loader import NativeBuild
@@ -48,6 +49,7 @@ __all__ = [
     "DIST_TIMEOUT_ENV",
     "CommGroup",
     "Error",
+    "Freed",
     "GlobalParallelConfig",
     "GroupReport",
     "GroupUsage",
@@ -68,6 +70,7 @@ __all__ = [
     "Slowest",
     "StartupTimeout",
     "WorkerParallelGroups",
+    "abort",
     "connect_group",
     "group_name",
     "init_device_mesh",
@@ -78,7 +81,10 @@ __all__ = [
     "new_group",
     "plan",
     "resolve_dist_timeout",
+    "resume",
     "routing_report",
+    "suspend",
+    "suspended",
     "uninstall",
     "usage",
     "warm_up",
@@ -95,6 +101,7 @@ _NEED_TORCH = {
     "_api.groups": ("Groups",),
     "_api.startup": ("init_dist", "load_native"),
     "_api.subgroup": ("new_group",),
+    "_api.suspension": ("Freed", "abort", "resume", "suspend", "suspended"),
     "_api.usage": ("GroupUsage", "usage"),
     "_api.warm_up": ("warm_up",),
     "_build.loader": ("NativeBuild",),

@@ -103,6 +103,8 @@ class Session:
     def store(self) -> Store | None: ...
     def servers(self) -> list[tuple[int, str, int]]:
         """Each further store's rank, address and port."""
+    def forget_further_stores(self) -> None: ...
+    def forget_jobs_store(self) -> None: ...
     def close(self) -> None: ...
     def source(self) -> str:
         """This host's address on the route to the store; empty if there is none."""
@@ -136,6 +138,8 @@ class Verdict:
     epoch: int | None
     #: Its rank, its host, and the seconds by which it was behind.
     slowest: tuple[int, str, float] | None
+    #: If any member had the world before: the other ranks, and whether any has further groups.
+    resumption: tuple[list[int], bool] | None
     further_store: Store | None
     message: str
     missing_ranks: list[int]

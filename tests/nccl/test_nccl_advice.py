@@ -116,7 +116,7 @@ def test_sharing_is_not_advised_without_every_ranks_record(gpu_job, tmp_path, ca
         assert "Only 3 of 4 ranks saved their use" in text
         assert ("RANKGROUPS_LAZY" in text, "RANKGROUPS_SHARE" in text) == (True, False)
         assert "The settings name labels that no group had: pq, tq" in text
-        assert "1 lines could not be read" in text
+        assert "1 line could not be read" in text
     path.write_text(json.dumps(saved | {"version": 2}))
     assert cli.main(["report", str(folder)]) == 2
     assert "is version 2, and this release reads 1" in capsys.readouterr().err

@@ -35,6 +35,7 @@ struct ncclComm {
   // Before 2.27 a non-blocking call leaves a pointer into its thread's storage, which the next
   // call follows.
   std::optional<std::weak_ptr<bool>> starter = std::nullopt;
+  bool is_suspended = false;
 };
 
 namespace {
@@ -109,7 +110,7 @@ bool is_ready(ncclComm& comm) {
     std::fputs("NCCL has read the storage of a thread that has ended\n", stderr);
     std::abort();
   }
-  if (comm.state != ncclSuccess) {
+  if (comm.state != ncclSuccess || comm.is_suspended) {
     return false;
   }
   comm.starter.reset();
@@ -230,7 +231,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   }
   // Until now, the peers of an init that has failed here have been waiting.
   comm->seat.leave();
-  used_memory -= comm->link ? kCommMemory : 0;
+  used_memory -= comm->link && !comm->is_suspended ? kCommMemory : 0;
   const auto result = comm->link ? std::exchange(comm->link, nullptr)->abort() : ncclSuccess;
   stall("abort");
   return result;
@@ -271,6 +272,28 @@ ncclResult_t ncclRecv(void* output, size_t, ncclDataType_t, int peer, ncclComm_t
   });
   return ncclGroupEnd();
 }
+
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 29, 7)
+// Each contains a barrier.
+ncclResult_t ncclCommSuspend(ncclComm_t comm, int) {
+  record("suspend id=" + comm->seat.name);
+  if (!is_ready(*comm) || !comm->seat.meet("")) {
+    return ncclInvalidUsage;
+  }
+  comm->is_suspended = true;
+  used_memory -= kCommMemory;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommResume(ncclComm_t comm) {
+  record("resume id=" + comm->seat.name);
+  if (!std::exchange(comm->is_suspended, false) || !comm->seat.meet("")) {
+    return ncclInvalidUsage;
+  }
+  used_memory += kCommMemory;
+  return ncclSuccess;
+}
+#endif
 
 ncclResult_t ncclGroupStart() { return ++group_depth, ncclSuccess; }
 

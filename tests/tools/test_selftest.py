@@ -111,7 +111,7 @@ def test_it_runs_on_nccl_with_several_ranks_to_a_gpu(output, tmp_path, stand_in)
     results, checks = read(output)
     assert having(checks, "skipped") == ["reachability"]
     assert [own["device"] for own in results["ranks"]] == ["cuda:0"] * 4
-    assert checks["sharing"]["detail"].startswith("3 communicators in place of 7 save a rank")
+    assert checks["sharing"]["detail"].startswith("with 3 in place of 7 communicators")
     assert results["sharing"]["shared"]["bytes"] == []
     assert [note[:17] for note in results["notes"]] == ["ranks share a GPU"]
     assert {"init_device_mesh", "torch, DeviceMesh", "torch, lazy world"} <= set(results["startup"])

@@ -16,6 +16,8 @@ class OnDemandGloo : private LinksHolder, public LeanGloo {
   OnDemandGloo(const StorePtr& store, int rank, int size,
                const c10::intrusive_ptr<Options>& options, std::shared_ptr<Links> links);
 
+  void close_links() { links_->close(); }
+
   // These return at once, as an eager group's do, even if the peer has yet to connect.
   WorkPtr send(Tensors& tensors, int peer, int tag) override;
   WorkPtr recv(Tensors& tensors, int peer, int tag) override;

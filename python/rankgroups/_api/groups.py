@@ -13,6 +13,7 @@ from rankgroups._api.comm_group import CommGroup, attach, detach, title
 from rankgroups._layout import values
 from rankgroups._layout.layout import Ranks
 from rankgroups._runtime import records
+from rankgroups._runtime import world as worlds
 from rankgroups._runtime.report import Report
 from rankgroups._runtime.result import Result
 from rankgroups._torch import registry
@@ -31,8 +32,9 @@ class Groups:
         report: Report,
         placeholders: list[ProcessGroup],
         world: ProcessGroup | None,
+        key: str = "",
     ) -> None:
-        self.report = report
+        self.report, self._key = report, key
         self._members, self._placeholders = members, placeholders
         self._world = None if world is None else weakref.ref(world)
 
@@ -74,6 +76,9 @@ class Groups:
         handles = [handle for member in self._members for handle in detach(member)]
         handles += self._placeholders
         self._placeholders = []
+        if (current := worlds.known()) and self._key:
+            current.calls_for_all.pop(self._key, None)
+            self._key = ""
         world = None if self._world is None else self._world()
         owns_world = world is not None and world is dist.group.WORLD
         live = [h for h in (*handles, *[world] * owns_world) if h and registry.is_registered(h)]
@@ -118,7 +123,9 @@ def from_result(result: Result) -> Groups:
         attach(member, made.handles, made.planned.host_only, device_type)
         members.append(member)
     assert result.engine is not None
-    return Groups(members, result.report(), list(result.engine.placeholders), result.world)
+    return Groups(
+        members, result.report(), list(result.engine.placeholders), result.world, result.request.key
+    )
 
 
 def _abort(group: ProcessGroup) -> None:

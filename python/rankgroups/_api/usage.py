@@ -9,6 +9,7 @@ import rankgroups
 from rankgroups._build import loader
 from rankgroups._layout import selection
 from rankgroups._runtime import records
+from rankgroups._runtime.sharing import NcclComm
 from rankgroups._torch import features, registry
 
 
@@ -21,7 +22,7 @@ class GroupUsage:
     label: str
     ranks: tuple[int, ...]
     backend: str
-    #: ``False`` while a lazy NCCL communicator awaits its first use.
+    #: ``False`` while a lazy NCCL communicator awaits its first use, and while it is suspended.
     connected: bool
     #: Collectives, sends and receives.
     operations: int
@@ -29,11 +30,13 @@ class GroupUsage:
     memory: int | None = None
     #: The name of the group whose NCCL communicator it has, if that is another's.
     shares: str | None = None
+    suspended: bool = False
 
 
 def usage() -> tuple[GroupUsage, ...]:
     """This rank's groups, in the order made."""
-    return tuple(map(_usage_of, registry.all_groups()))
+    holders: dict[NcclComm, str] = {}
+    return tuple(_usage_of(group, holders) for group in registry.all_groups())
 
 
 def label_of(group: ProcessGroup) -> str:
@@ -44,17 +47,20 @@ def label_of(group: ProcessGroup) -> str:
     return group.group_name if group.group_desc == "undefined" else group.group_desc
 
 
-def _usage_of(group: ProcessGroup) -> GroupUsage:
+def _usage_of(group: ProcessGroup, holders: dict[NcclComm, str]) -> GroupUsage:
+    """``holders`` gathers the first group of each communicator."""
     name, backend = group.group_name, str(dist.get_backend(group))
     heading = name, label_of(group), tuple(dist.get_process_group_ranks(group)), backend
     if loader.is_linked() and rankgroups._host.is_ours(group):
         operations = rankgroups._host.tally_of(group).operations
     else:
         operations = sum(map(features.sequence_number, features.distinct_backends(group)))
+    if (record := records.of(group)) and record.state != "live":
+        return GroupUsage(*heading, False, operations, suspended=True)
     if (comm := records.comm_of(group)) and comm.first_use:
         connected = comm.is_connected
     else:
         connected = all(map(features.has_connected, features.distinct_backends(group)))
-    if comm and comm.name != name:
-        return GroupUsage(*heading, connected, operations, shares=comm.name)
+    if comm and holders.setdefault(comm, name) != name:
+        return GroupUsage(*heading, connected, operations, shares=holders[comm])
     return GroupUsage(*heading, connected, operations, comm.native.memory if comm else None)

@@ -19,8 +19,9 @@ def warm_up(groups: chosen.Chosen = None) -> None:
     world, found = chosen.resolve(groups, "warm_up")
     waiting = {}
     for group in found:
-        if (comm := records.comm_of(group)) and comm.first_use and not comm.native.is_whole:
-            waiting[comm.first_use.place_in_order()] = group
+        comm = records.comm_of(group)
+        if comm and comm.first_use and not (comm.native.is_whole and comm.native.groups):
+            waiting[comm.first_use.spec.place_in_order()] = group
     for _, group in sorted(waiting.items()):
         device = group.bound_device_id or devices.choose(torch.device("cuda"), world.rank)
         rankgroups._host.warm_up(group, device)

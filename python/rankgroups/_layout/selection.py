@@ -11,7 +11,7 @@ from rankgroups.errors import LayoutError
 
 WORLD = "world"
 
-_ON, _OFF = ("1", "true"), ("0", "false")
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _SHAPE = re.compile(r"size\d+(\.(stride\d+|[0-9a-f]{8}))?\.\d+")
 
 

@@ -149,6 +149,22 @@ def for_roll_call(
     return request
 
 
+def for_suspension(
+    world: World, subject: str, members: tuple[int, ...] | None, series: str, clock: _core.Clock
+) -> Request:
+    """A roll call, or the start of a request for groups that exist. ``None`` is for all ranks."""
+    request = _in_world(subject, world, "gloo", devices.CPU, False, None, time_left(clock))
+    request.members, request.series, request.engine = members, series, "none"
+    request.connect, request.is_routed = connect_mode(world.connect, world), world.is_routed
+    request.selects_device = False
+    return request
+
+
+def time_left(clock: _core.Clock) -> timedelta:
+    """For a further step under one deadline, which gets the time to name a culprit at least."""
+    return timedelta(seconds=max(round(clock.timeout - clock.now(), 1), _core.seconds("grace")))
+
+
 def _startup_timeout(world: World, timeout: timedelta | None, given: timedelta | None) -> timedelta:
     return (
         given or (timeout and (environment.startup_timeout() or timeout)) or world.startup_timeout

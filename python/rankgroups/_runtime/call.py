@@ -44,6 +44,8 @@ def run(
                 raise Error(
                     f"this process was forked during {request.subject}, and cannot finish it"
                 )
+            if request.watch is not None:
+                request.watch()
         verdict = _settle(call, engine, commit)
     except BaseException as interruption:
         if os.getpid() != pid:

@@ -39,6 +39,8 @@ class Communicator(NamedTuple):
     options: object = None
     #: Whether its NCCL communicator is asked to wait for its first use.
     lazy: bool = False
+    #: Whether it may have one with its duplicates.
+    shares: bool = False
 
     @property
     def label(self) -> str | None:
@@ -67,6 +69,11 @@ class Communicator(NamedTuple):
     @property
     def title(self) -> str:
         return _core.group_title(self.label, self.ranks)
+
+    def place_in_order(self) -> tuple[object, ...]:
+        """The same on all members, so that connecting by it forms no cycle. The world is first."""
+        ranks = sorted(self.ranks)
+        return self.name != WORLD_NAME, ranks[1 % len(ranks)] - ranks[0], tuple(ranks), self.name
 
     def step(self, exchanges_ids: bool = False) -> Step:
         what = "the NCCL init" if "nccl" in self.libraries else "the set-up"
@@ -126,4 +133,6 @@ def _device_group(
         if options is not None and features.is_nccl_options(options)
         else options,
     )
-    return spec._replace(lazy=True) if spec.is_in(request.lazy) else spec
+    if not (request.lazy or request.share):
+        return spec
+    return spec._replace(lazy=spec.is_in(request.lazy), shares=spec.is_in(request.share))

@@ -7,9 +7,9 @@ import json
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from rankgroups._core import Clock, getenv
@@ -20,6 +20,8 @@ from rankgroups.errors import StartupTimeout
 # In a larger call only the leader lists the members: all of them doing so would be quadratic.
 _LISTED_BY_ALL = 64
 
+_Result = TypeVar("_Result")
+
 _log = logging.getLogger("rankgroups")
 _unwritable: set[str] = set()
 
@@ -28,11 +30,22 @@ def lists(members: Sequence[int], rank: int) -> bool:
     return len(members) <= _LISTED_BY_ALL or rank == min(members)
 
 
-def enter(request: Request) -> dict[str, Any] | None:
-    """Returns what ``leave`` takes, or ``None`` if no reports are kept."""
+def recording(request: Request, clock: Clock, call: Callable[[], _Result]) -> _Result:
     if not getenv("RANKGROUPS_REPORT_DIR"):
-        return None
-    listed, rank, epoch = request.members, request.world.rank, request.world.epoch
+        return call()
+    entry = _enter(request)
+    try:
+        result = call()
+    except BaseException as error:
+        _leave(entry, clock, error)
+        raise
+    _leave(entry, clock, None)
+    return result
+
+
+def _enter(request: Request) -> dict[str, Any]:
+    listed, rank = request.members, request.world.rank
+    epoch = None if request.makes_world else request.world.epoch
     entry = {
         "format": JOURNAL_FORMAT,
         "version": JOURNAL_VERSION,
@@ -52,7 +65,7 @@ def enter(request: Request) -> dict[str, Any] | None:
     return entry
 
 
-def leave(entry: dict[str, Any], clock: Clock, error: BaseException | None) -> None:
+def _leave(entry: dict[str, Any], clock: Clock, error: BaseException | None) -> None:
     timeout = error if isinstance(error, StartupTimeout) else StartupTimeout("")
     ending = {
         "seconds": time.time() - entry["arrived"],

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import weakref
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -73,18 +74,44 @@ def _run(request: Request) -> Result:
         request.key = request.name if world.is_between_jobs else "world"
     else:
         request.key = groups[0].name if series is None else f"{series}-{request.number}"
+    if (own := world.joining) and request.engine != "none":
+        with own.taking_part(request):
+            result = _counted(request, plan, groups, clock)
+        own.made(request.key, [each.group for each in result.built.values()])
+        return result
+    result = _counted(request, plan, groups, clock)
+    if resumption := result.verdict.resumption:
+        from rankgroups._runtime.suspension import joining
+
+        joining.begin(world, resumption[0], [each.group for each in result.built.values()], clock)
+    return result
+
+
+def _counted(
+    request: Request, plan: _core.Plan, groups: list[_core.PlannedGroup], clock: Clock
+) -> Result:
+    request.world.used_rank_sets.update([tuple(sorted(group.ranks)) for group in groups])
     if not request.all_or_nothing:
         # torch counts a call that fails too, so a late member's is not taken for the next.
-        world.use_up(plan, series, request.number)
-    if (entry := journal.enter(request)) is None:
-        return _build(request, plan, groups, clock)
+        request.world.use_up(plan, request.series, request.number)
+    return journal.recording(request, clock, lambda: _build(request, plan, groups, clock))
+
+
+def run_named(
+    request: Request, specs: Sequence[Communicator], commit: Callable[[int, dict[str, Built]], None]
+) -> _core.Verdict:
+    """For groups that have their names, and a request that has its key. It registers nothing."""
+    clock = Clock(request.startup_timeout.total_seconds())
+    engine = _native_engine(request, specs)
+    request.terms = terms.of(request, engine)
     try:
-        result = _build(request, plan, groups, clock)
-    except BaseException as error:
-        journal.leave(entry, clock, error)
-        raise
-    journal.leave(entry, clock, None)
-    return result
+        return journal.recording(
+            request,
+            clock,
+            lambda: call.run(request, engine, clock, lambda epoch: commit(epoch, engine.commit())),
+        )
+    finally:
+        engine.release()
 
 
 def _build(
@@ -93,6 +120,8 @@ def _build(
     world = request.world
     request.is_local = request.members is not None and len(request.members) == 1
     try:
+        if request.failure is not None:
+            raise request.failure
         name, fallbacks = choice.choose(request)
         if request.selects_device:
             devices.select(request.device)
@@ -129,10 +158,11 @@ def _build(
             world.skip_parting()
         raise
     clock.lap("register")
+    fields = request.without_world() if request.members is None else {}
     made = [
         Made(group, [built[spec.name].group for spec in specs])
         if specs[0].name in built
-        else Made(group, functools.partial(_build_one_rank, *_without_world(request), specs))
+        else Made(group, functools.partial(_build_one_rank, weakref.ref(world), fields, specs))
         for group, specs in zip(groups, planned, strict=True)
     ]
     return Result(made, request, engine, built, fallbacks, clock, verdict)
@@ -163,11 +193,18 @@ def _engine(name: str, request: Request, specs: list[Communicator]) -> Engine | 
         specs = [spec for spec in specs if len(spec.ranks) > 1]
     if request.makes_world:
         specs.insert(0, communicator.of_world(request))
-    first_use = request.startup_timeout
+    return _native_engine(request, specs)
+
+
+def _native_engine(request: Request, specs: Sequence[Communicator]) -> NativeEngine:
+    world, first_use = request.world, request.startup_timeout
     if request.is_routed and not world.has_own_startup_timeout:
         # Under torch the first member waits in NCCL's init for as long as it takes.
         first_use = max(first_use, features.default_timeout("gloo"))
-    roll_call = functools.partial(_call_the_roll, weakref.ref(world), first_use, request.place)
+    is_rebuilt = str(request.series).startswith("resume")
+    roll_call = functools.partial(
+        _call_the_roll, weakref.ref(world), first_use, request.place, is_rebuilt
+    )
     return NativeEngine(request, specs, roll_call)
 
 
@@ -186,11 +223,6 @@ def _meets_at_first_use(request: Request, planned: list[list[Communicator]]) -> 
             spec.libraries == {"nccl"} and nccl.is_lazy(spec) for specs in planned for spec in specs
         )
     )
-
-
-def _without_world(request: Request) -> tuple[weakref.ref[World], dict[str, Any]]:
-    """The program's handles must not keep the stores of a world that it has destroyed."""
-    return weakref.ref(request.world), {k: v for k, v in vars(request).items() if k != "world"}
 
 
 def _build_one_rank(
@@ -214,8 +246,10 @@ def _call_the_roll(
     made_in: weakref.ref[World],
     least_timeout: timedelta,
     place: Place | None,
+    is_rebuilt: bool,
     spec: Communicator,
     members: tuple[int, ...],
+    watch: Callable[[], None],
 ) -> Store:
     """Before a lazy communicator's init. Its members may come as late as to any collective."""
     if (world := made_in()) is None:
@@ -226,7 +260,9 @@ def _call_the_roll(
         world, f"the first use of {subject}", members, spec.backend, series
     )
     request.startup_timeout = max(spec.timeout, least_timeout)
-    request.place, request.description = place, spec.description
+    request.place, request.description, request.watch = place, spec.description, watch
+    # A call that commits deletes its keys, which would otherwise pile up with each resume.
+    request.all_or_nothing = world.has_resumed or is_rebuilt
     if list(members) != sorted(members):
         request.terms = [("the order of ranks", str(members))]
     further = run(request).verdict.further_store

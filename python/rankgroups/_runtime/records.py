@@ -1,20 +1,51 @@
 """What is known of each group that rankgroups has built, or has had torch split off."""
 
+import itertools
 import weakref
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Store
 
 import rankgroups
 from rankgroups._runtime.communicator import Communicator
+from rankgroups._runtime.request import Request
 from rankgroups._runtime.sharing import Assignment, NcclComm
 from rankgroups._runtime.world import World
 
+_places = itertools.count()
 
-class Record(NamedTuple):
+
+class Call:
+    """What it takes to make a call again."""
+
+    def __init__(self, request: Request, specs: list[Communicator]) -> None:
+        self.fields, self.specs = request.without_world(), specs
+        self.key, self.members = request.key, request.members
+        #: In the order of this process's calls.
+        self.place = next(_places)
+
+
+@dataclass(eq=False, repr=False)
+class Record:
+    #: Its name is unique in the world, which that of a group that torch has split off is not.
     spec: Communicator
     #: ``None`` without NCCL, and under the torch engine.
     assignment: Assignment | None = None
+    call: Call | None = None
+    #: "live", or suspended: "paused" by NCCL, or "closed".
+    state: str = "live"
+    #: How many of its splits could have been built afresh.
+    routed_splits: int = 0
+
+
+class KeptAddress:
+    """A key from which the peers of these on-demand groups may still read this rank's address."""
+
+    def __init__(self, store: Store, key: str, groups: list[ProcessGroup]) -> None:
+        self.store, self.key, self._groups = store, key, weakref.WeakSet(groups)
+
+    def is_spent(self) -> bool:
+        return all(_records[group].state == "closed" for group in self._groups)
 
 
 _records: weakref.WeakKeyDictionary[ProcessGroup, Record] = weakref.WeakKeyDictionary()

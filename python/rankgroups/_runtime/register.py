@@ -4,10 +4,10 @@ import weakref
 
 from torch.distributed import ProcessGroup, Store
 
-from rankgroups._runtime import records, usage_log
+from rankgroups._runtime import raw_uses, records, usage_log
 from rankgroups._runtime.communicator import Communicator
 from rankgroups._runtime.engines.base import Built, Engine
-from rankgroups._runtime.records import Record
+from rankgroups._runtime.records import Call, Record
 from rankgroups._runtime.request import Request
 from rankgroups._runtime.world import WORLD_NAME, World
 from rankgroups._torch import features, meshes, patches, registry
@@ -20,14 +20,14 @@ _stores_between_jobs = weakref.WeakKeyDictionary()
 def groups(request: Request, engine: Engine, epoch: int, built: dict[str, Built]) -> None:
     """Adds each to ``built``. Called again, it goes on from where it was interrupted."""
     world, is_native = request.world, engine.name == "native"
-    for name, each in engine.commit().items():
+    made = engine.commit()
+    call = Call(request, [each.spec for each in made.values()])
+    for name, each in made.items():
         if name not in built:
-            records.add(world, each.group, Record(each.spec, each.assignment))
-            if is_native:
-                _register(world, each.group, each.spec)
-            if each.spec.lazy and each.assignment:
-                patches.before_raw_use(features.nccl_class(), _connect_deferred)
+            add(world, each, call, is_native)
         built[name] = each
+    if request.members is None and not request.makes_world:
+        world.calls_for_all.setdefault(request.key, call)
     engine.release()
     meshes.watch_pickling()
     meshes.relink_waiting()
@@ -39,17 +39,19 @@ def groups(request: Request, engine: Engine, epoch: int, built: dict[str, Built]
         if engine.exchange and engine.exchange.reads_later() and world.connection.rank_0_serves:
             world.arrange_parting()
     if is_native and usage_log.is_kept(world):
-        named = request.lazy.labels | request.share.labels
         for each in built.values():
-            usage_log.add(world, each.group, Record(each.spec, each.assignment), named)
+            usage_log.add(request, each.group)
 
 
-def _connect_deferred(backend: object) -> None:
-    """For a program that takes the communicator itself, which without ``lazy`` would be there."""
-    for group in registry.all_groups():
-        comm = records.comm_of(group)
-        if comm and comm.first_use and backend in features.backends_of(group):
-            comm.native.connect()
+def add(world: World, built: Built, call: Call, is_native: bool = True) -> None:
+    group, spec = built.group, built.spec
+    records.add(world, group, Record(spec, built.assignment, call))
+    if is_native:
+        _register(world, group, spec)
+    if built.assignment:
+        raw_uses.watch()
+        if spec.lazy:
+            patches.before_splitting(raw_uses.connect_before_split)
 
 
 def _register(world: World, group: ProcessGroup, spec: Communicator) -> None:

@@ -1,9 +1,9 @@
 """What one call is to build."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -91,6 +91,11 @@ class Request:
     #: If NCCL's init has a deadline apart from the check-in's, the time that it may take.
     init_timeout: timedelta | None = None
 
+    #: For a call that makes a suspended world again: whether this rank has further groups.
+    has_more_to_resume: bool | None = None
+    #: Called now and then while the call waits. It raises to end the call.
+    watch: Callable[[], None] | None = None
+
     # The pipeline fills these in.
     #: How many calls of its series came before it.
     number: int = 0
@@ -118,6 +123,12 @@ class Request:
     def connect_timeout(self) -> timedelta:
         """Nothing that connects may give up on a peer sooner."""
         return max(self.startup_timeout, self.init_timeout or self.startup_timeout)
+
+    def without_world(self) -> dict[str, Any]:
+        """The program's handles must not keep the stores of a world that it has destroyed."""
+        fields = vars(self) | {"watch": None}
+        del fields["world"]
+        return fields
 
     def timeout_for(self, backend: str) -> timedelta:
         return self.timeout or features.default_timeout(backend)

@@ -20,6 +20,9 @@ class SavedNccl:
     inits: int
     memory: int | None
     is_lazy_anyway: bool
+    was_aborted: bool
+    opened: int
+    closed: int | None
     duplicates: str
     order: str | None
 
@@ -50,6 +53,8 @@ class SavedUsage:
     world_size: int
     host: str
     named: list[str]
+    share: str | None
+    arguments: list[str]
     groups: list[SavedGroup]
 
     @property

@@ -1,5 +1,6 @@
 """Which NCCL communicator each group gets: a new one, or that of a group just like it."""
 
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -25,6 +26,16 @@ class NcclComm:
         self.native = native or rankgroups._host.Communicator()
         #: If it is lazy.
         self.first_use: FirstUse | None = None
+        #: Whether NCCL has suspended it.
+        self.is_paused = False
+        #: What may reach it without passing through a group.
+        self.graphs: weakref.WeakSet[object] = weakref.WeakSet()
+        self.pools: set[object] = set()
+        self.has_given_pointer = False
+
+    @property
+    def is_open(self) -> bool:
+        return self.is_connected and self.native.groups > 0
 
     @property
     def is_connected(self) -> bool:
@@ -95,7 +106,7 @@ def assign(
             continue
         key = _key(spec, nccl.device_for(request, spec))
         own = duplicates[key] = duplicates.get(key) or _open_duplicates(request.world, spec, key)
-        shares = spec.is_in(request.share)
+        shares = spec.shares
         earlier = (lent.get(key) or _usable(own.shared, spec)) if shares else None
         comm = earlier or NcclComm(spec.name)
         if shares:
@@ -111,6 +122,6 @@ def assign(
 
 def _usable(comm: NcclComm | None, spec: Communicator) -> NcclComm | None:
     """It may have failed, or been given another timeout, since it was made."""
-    if comm is None or (comm.first_use and comm.first_use.has_failed):
+    if comm is None or comm.is_paused or (comm.first_use and comm.first_use.has_failed):
         return None
     return comm if comm.native.can_serve(spec.timeout) else None

@@ -8,7 +8,6 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterable
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -17,9 +16,10 @@ from torch.distributed import ProcessGroup
 import rankgroups
 from rankgroups._core import getenv
 from rankgroups._layout import environment
-from rankgroups._runtime import journal
+from rankgroups._runtime import journal, records
 from rankgroups._runtime.engines import nccl
 from rankgroups._runtime.records import Record
+from rankgroups._runtime.request import Request
 from rankgroups._runtime.saved_usage import FORMAT, VERSION, SavedGroup, SavedNccl, SavedUsage
 from rankgroups._runtime.world import World
 
@@ -38,31 +38,40 @@ def is_kept(world: World) -> bool:
     return is_asked and not world.is_between_jobs
 
 
-def add(world: World, group: ProcessGroup, record: Record, named: Iterable[str] = ()) -> None:
-    """``named`` are the labels in the settings of the call that made it."""
+def add(request: Request, group: ProcessGroup) -> None:
+    world, record = request.world, records.of(group)
+    assert record is not None
     if world.usage_log is None:
         from multiprocessing.util import Finalize
 
-        world.usage_log = log = UsageLog(world)
+        world.usage_log = UsageLog(world)
         # Unlike atexit, this also runs in a process that multiprocessing has forked.
-        Finalize(world.group(), log.write, (_is_summarised(world),), exitpriority=0)
-    world.usage_log.named.update(named)
-    world.usage_log.groups[record.spec.name] = record, rankgroups._host.tally_of(group)
+        Finalize(world.group(), world.usage_log.write, (_is_summarised(world),), exitpriority=0)
+    log = world.usage_log
+    log.named.update(request.lazy.labels, request.share.labels)
+    if request.lazy != environment.lazy():
+        log.arguments.add("lazy")
+    if request.share != environment.share():
+        log.arguments.add("share")
+    log.groups[record.spec.name] = record, rankgroups._host.tally_of(group)
 
 
 class UsageLog:
     """It holds no group, so that each ends as it otherwise would."""
 
     def __init__(self, world: World) -> None:
-        epoch = None if world.epoch is None else f"{world.epoch:016x}"
-        self._heading = epoch, time.time(), world.rank, world.size, world.host
+        self.epoch, self._began = world.epoch, time.time()
+        self._writer = world.rank, world.size, world.host
+        self._share = getenv("RANKGROUPS_SHARE") if environment.share() else None
         self.groups: dict[str, tuple[Record, _host.Tally]] = {}
         self.named = {*world.lazy.labels, *world.share.labels}
+        self.arguments: set[str] = set()
 
     def write(self, reports: bool) -> None:
-        rank = self._heading[2]
-        groups = [_saved(record, tally, rank) for record, tally in self.groups.values()]
-        usage = SavedUsage(*self._heading, sorted(self.named), groups)
+        groups = [_saved(record, tally, self._writer[0]) for record, tally in self.groups.values()]
+        epoch = None if self.epoch is None else f"{self.epoch:016x}"
+        settings = sorted(self.named), self._share, sorted(self.arguments)
+        usage = SavedUsage(epoch, self._began, *self._writer, *settings, groups)
         if reports:
             sys.stderr.write(f"{usage.summary()}\n")
         if getenv("RANKGROUPS_REPORT_DIR"):
@@ -71,17 +80,20 @@ class UsageLog:
 
 
 def _saved(record: Record, tally: "_host.Tally", rank: int) -> SavedGroup:
-    spec, own = record
+    spec, own = record.spec, record.assignment
     ranks, of_nccl = spec.ranks, None
     if own is not None:
         comm, order = own.comm, own.duplicates.order
         of_nccl = SavedNccl(
-            operations=tally.on_nccl,
+            operations=tally.on_nccl + max(tally.splits - record.routed_splits, 0),
             transfers=tally.transfers,
             communicator=comm.name,
             inits=comm.native.is_whole + comm.native.pair_count,
             memory=None if own.borrows else comm.native.memory,
             is_lazy_anyway=nccl.is_lazy(spec._replace(lazy=False)),
+            was_aborted=tally.was_aborted,
+            opened=tally.opened,
+            closed=tally.closed or None,
             duplicates=own.duplicates.name,
             order=None if order.has_overlapped else f"{order.digest:016x}",
         )

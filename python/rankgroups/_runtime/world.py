@@ -23,7 +23,9 @@ from rankgroups._torch import features, registry
 from rankgroups.errors import LayoutError
 
 if TYPE_CHECKING:
+    from rankgroups._runtime.records import Call, KeptAddress
     from rankgroups._runtime.sharing import Duplicates
+    from rankgroups._runtime.suspension.joining import Joining
     from rankgroups._runtime.usage_log import UsageLog
 
 WORLD_NAME = "0"
@@ -75,6 +77,24 @@ class World:
         self.duplicates: weakref.WeakValueDictionary[Hashable, Duplicates]
         self.duplicates = weakref.WeakValueDictionary()
         self.usage_log: UsageLog | None = None
+        self.used_rank_sets: set[tuple[int, ...]] = set()
+        #: By key, the later calls that all ranks have made, until their groups are destroyed.
+        self.calls_for_all: dict[str, Call] = {}
+
+        #: Whether all its groups have been suspended at once, and whether any by an abort.
+        self.is_down = self.was_aborted = False
+        self.aborts = 0
+        #: Whether it has been made again, and whether ever with a new process.
+        self.has_resumed = self.has_replaced = False
+        self.addresses_kept: list[KeptAddress] = []
+        #: One for a whole suspend or resume, and one that an abort takes too.
+        self.suspension_lock, self.backends_lock = threading.RLock(), threading.RLock()
+        #: In a new process: its state while survivors wait for it; the ranks that joined with it,
+        #: until a resume has returned them; and those with the survivors' ``groups_counted``.
+        self.joining: Joining | None = None
+        self.unreported_ranks: list[int] = []
+        self.count_to_reach: tuple[int, frozenset[int]] | None = None
+
         #: The members of the calls under way that use up their names only if they commit.
         self.undecided: set[Hashable] = set()
         self._group: Callable[[], ProcessGroup | None] = type(None)
@@ -137,6 +157,37 @@ class World:
         self.occurrences.commit(plan)
         self.calls[series] = number + 1
 
+    def _next_group(self, ranks: tuple[int, ...]) -> _core.Plan:
+        layout = _core.Layout([], [(None, ranks, False)])
+        return _core.Plan(layout, self.rank, True, self.occurrences)
+
+    def counters_of(self, ranks: tuple[int, ...]) -> list[int]:
+        """All that the names and the order of later groups over these ascending ranks go by."""
+        order = self.rank_sets.get(ranks, RankSet())
+        return [
+            self._next_group(ranks).groups()[0].occurrence,
+            self.splits.get(ranks, 0),
+            order.counts,
+        ]
+
+    def set_counters(self, ranks: tuple[int, ...], counters: list[int]) -> None:
+        self.used_rank_sets.add(ranks)
+        order = self.rank_sets.setdefault(ranks, RankSet())
+        occurrence, self.splits[ranks], order.counts = counters
+        while (plan := self._next_group(ranks)).groups()[0].occurrence < occurrence:
+            self.occurrences.commit(plan)
+
+    def groups_counted(self) -> int:
+        """As torch would have, without routing."""
+        return int(dist.get_pg_count()) + self.uncounted_calls()
+
+    def begin_epoch(self, epoch: int) -> None:
+        """For a world that has been made again. Its calls have new keys, and count afresh."""
+        self.epoch, self.has_resumed = epoch, True
+        self.calls = {"world": self.calls["world"]}
+        if self.usage_log is not None:
+            self.usage_log.epoch = epoch
+
     def attach(self, group: ProcessGroup) -> None:
         self._group, _worlds[group] = weakref.ref(group), self
         self._is_substitute = registry.first_default() not in (group, None)
@@ -145,6 +196,12 @@ class World:
         """A stranded thread may hold the store's connection, and the exit must not wait for it."""
         if self._parting is not None:
             self._parting.detach()
+
+    def arrange_parting_again(self) -> None:
+        """In the default group's new store."""
+        if self._parting is not None:
+            self.skip_parting()
+            self.arrange_parting()
 
     def arrange_parting(self) -> None:
         """For when the default group goes, or else for the exit."""
@@ -158,13 +215,18 @@ _worlds: weakref.WeakKeyDictionary[ProcessGroup, World] = weakref.WeakKeyDiction
 _lock = threading.Lock()
 
 
+def known() -> World | None:
+    """The state of the default group, if it has any yet."""
+    return None if dist.group.WORLD is None else _worlds.get(dist.group.WORLD)
+
+
 def current() -> World | None:
     """The state of the default group, whoever made it."""
     group = dist.group.WORLD
     if group is None:
         return None
-    if known := _worlds.get(group):
-        return known
+    if found := _worlds.get(group):
+        return found
     with _lock:
         if group not in _worlds:
             chosen = environment.startup_timeout()

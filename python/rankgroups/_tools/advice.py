@@ -1,5 +1,6 @@
 """Which NCCL groups a recorded job could make lazy or share, and what that would save."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Set
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from rankgroups._runtime.saved_usage import SavedGroup, SavedNccl, SavedUsage
 
 TRANSFERS = "they send or receive"
 ORDER = "their members did not use them and their duplicates in one order"
+ABORTED = "they were aborted, which would end the others too"
 UNRECORDED = "not every rank has saved its use"
 
 
@@ -57,6 +59,8 @@ class Advice:
     not_shared: dict[str, list[str]]
     #: Those in the job's settings that no rank's group has.
     absent_labels: list[str]
+    #: The settings that the program gives as arguments, which come before the variables.
+    arguments: list[str]
 
 
 def advise(job: list[SavedUsage]) -> Advice:
@@ -65,6 +69,8 @@ def advise(job: list[SavedUsage]) -> Advice:
     now, when_lazy = _count([usage.inits for usage in job]), _predict(job, lazy, None)
     when_shared = _predict(job, lazy, shared)
     variables = {"RANKGROUPS_LAZY": selection.to_text(lazy)} if lazy else {}
+    if job[0].share:
+        variables["RANKGROUPS_SHARE"] = job[0].share
     with_sharing = variables | {"RANKGROUPS_SHARE": selection.to_text(shared)}
     absent = {label for usage in job for label in usage.named}.difference(*(u.labels for u in job))
     return Advice(
@@ -77,6 +83,7 @@ def advise(job: list[SavedUsage]) -> Advice:
         Setting(with_sharing, when_shared) if when_shared.total < when_lazy.total else None,
         not_shared,
         sorted(absent),
+        sorted({name for usage in job for name in usage.arguments}),
     )
 
 
@@ -153,11 +160,12 @@ def _sharing(job: list[SavedUsage]) -> tuple[set[str], dict[str, list[str]]]:
     # Only a send's two ends see it, so their counts cannot show one order for all members.
     transfers = candidates & {group.label for _, group, own in _each(job) if own.transfers}
     disordered = {g.label for together in sets for g in together if disagree(g)} - transfers
-    allowed, shared = candidates - transfers - disordered, set()
+    aborted = candidates & {group.label for _, group, own in _each(job) if own.was_aborted}
+    allowed, shared = candidates - transfers - disordered - aborted, set()
     for together in sets:
         if len(labels := [group.label for group in together if group.label in allowed]) > 1:
             shared.update(labels)
-    reasons = {TRANSFERS: transfers, ORDER: disordered}
+    reasons = {TRANSFERS: transfers, ORDER: disordered, ABORTED: aborted}
     return shared, {reason: sorted(labels) for reason, labels in reasons.items() if labels}
 
 
@@ -166,12 +174,18 @@ def _predict(job: list[SavedUsage], lazy: Set[str], shared: Set[str] | None) -> 
     counts = []
     for usage in job:
         inits: dict[Hashable, int] = {}
+        # For each set of duplicates, the communicator that it shares and when that ends.
+        latest: dict[str, tuple[int, float]] = {}
         for _, group, own in _each([usage]):
             if not lazy.isdisjoint(group.aliases):
                 continue
             key: Hashable = own.communicator
             if shared is not None:
-                key = ("shared", own.duplicates) if group.label in shared else len(inits)
+                key = len(inits)
+            if shared and group.label in shared:
+                earlier, end = latest.get(own.duplicates, (0, 0))
+                key = number = earlier if own.opened < end else len(inits)
+                latest[own.duplicates] = number, max(end, own.closed or math.inf)
             inits[key] = max(inits.get(key, 0), own.inits if own.is_lazy_anyway else 1)
         counts.append(sum(inits.values()))
     return _count(counts)

@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import inspect
+import os
 import re
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -284,6 +285,21 @@ def await_nccl_init(backend: Any) -> None:
     """For a non-blocking init of the older class. It holds the GIL while it waits."""
     if not uses_nccl2() and not backend._is_initialized():
         backend._comm_ptr()
+
+
+def nccl_can_suspend() -> bool:
+    version = tuple(bindings.ProcessGroupNCCL.get_runtime_nccl_version())
+    return hasattr(nccl_class(), "suspend") and version >= (2, 29, 7)
+
+
+def shares_resources(options: object) -> bool:
+    """Whether an NCCL communicator with these options does so with those that are split from it."""
+    by_options = getattr(getattr(options, "config", None), "split_share", None) == 1
+    return by_options or os.environ.get("NCCL_COMM_SPLIT_SHARE_RESOURCES") == "1"
+
+
+def has_completion_hooks(group: ProcessGroup) -> bool:
+    return bool(group._has_hooks())
 
 
 def nccl_can_wait() -> bool:

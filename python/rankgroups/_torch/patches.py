@@ -87,6 +87,9 @@ class Patch:
         self.name = name
         self._target: types.FunctionType | None = None
         self._original: types.FunctionType | None = None
+        self.is_applied = False
+        #: Gets the arguments before torch's own code runs, with or without a handler.
+        self.prepare: Callable[[dict[str, Any]], None] | None = None
 
     def original(self) -> types.FunctionType | None:
         """The function as torch wrote it, if this torch has it."""
@@ -117,8 +120,13 @@ class Patch:
                 arguments = bind(*args, **kwargs)
             except TypeError:
                 arguments = None
-            return stock() if arguments is None else handler(arguments, stock)
+            if arguments is None:
+                return stock()
+            if (prepare := self.prepare) is None:
+                return handler(arguments, stock)
+            return handler(arguments, lambda: (prepare(arguments), stock())[1])
 
+        self.is_applied = True
         target.__kwdefaults__ = {"_rankgroups": dispatch}
         target.__code__ = forward
         vars(target)["__wrapped__"] = original
@@ -130,10 +138,13 @@ class Patch:
         return _binder(self._original), _forward.__code__.replace(co_name=self.name)
 
     def remove(self) -> None:
-        if self._target is not None and self._original is not None:
+        if self.prepare is not None:
+            self.apply(lambda _, stock: stock())
+        elif self._target is not None and self._original is not None:
             self._target.__code__ = self._original.__code__
             self._target.__kwdefaults__ = self._original.__kwdefaults__
             vars(self._target).pop("__wrapped__", None)
+        self.is_applied = False
 
     @functools.cached_property
     def defaults(self) -> dict[str, Any]:
@@ -231,23 +242,40 @@ def never_split(is_lazy: Callable[[Any], bool]) -> None:
     vars(meshes)["split_group"] = split_for_mesh
 
 
-@functools.cache
-def before_raw_use(nccl_class: type, prepare: Callable[[object], None]) -> None:
-    """``prepare`` gets each backend whose communicator the program is about to use by itself."""
+RAW_USES = ("_comm_ptr", "comm_ptr", "register_mem_pool", "deregister_mem_pool")
+CAPTURES = ("capture_begin", "capture_end", "reset")
 
-    def prepared(method: Callable[..., Any]) -> Callable[..., Any]:
+
+@functools.cache
+def before_methods(owner: type, notice: Callable[..., None], names: tuple[str, ...]) -> None:
+    """``notice`` gets the name and the arguments, before each of these that the class has."""
+
+    def noticed(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
-        def call(backend: object, *args: Any, **kwargs: Any) -> Any:
-            prepare(backend)
-            return method(backend, *args, **kwargs)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            notice(name, *args, *kwargs.values())
+            return method(*args, **kwargs)
 
         return call
 
-    for name in ("_comm_ptr", "comm_ptr", "register_mem_pool"):
-        if isinstance(member := getattr(nccl_class, name, None), property):
-            setattr(nccl_class, name, property(prepared(member.__get__)))
+    for name in names:
+        if isinstance(member := getattr(owner, name, None), property):
+            setattr(owner, name, property(noticed(name, member.__get__)))
         elif member is not None:
-            setattr(nccl_class, name, prepared(member))
+            setattr(owner, name, noticed(name, member))
+
+
+@functools.cache
+def before_splitting(prepare: Callable[[Any], None]) -> None:
+    """``prepare`` gets the parent of each split that torch makes, whether that is routed or not."""
+
+    def prepare_parent(arguments: dict[str, Any]) -> None:
+        if parent := arguments["parent_pg"] or _c10d().GroupMember.WORLD:
+            prepare(parent)
+
+    split_group.prepare = prepare_parent
+    if not split_group.is_applied:
+        split_group.remove()
 
 
 def around_pickling_a_mesh(save: Renamer, load: Renamer, loaded: Callable[[Any], None]) -> None:

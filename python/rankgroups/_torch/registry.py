@@ -17,6 +17,8 @@ from rankgroups._torch.private import bindings, c10d
 # Groups that rankgroups has entered in torch's tables, other than the world.
 _ours: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 _worlds: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
+# Suspended groups whose backends had `use_pg_for_symm_mem_rendezvous` set.
+_meet_by_collectives: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 
 
 def store_of(group: ProcessGroup) -> Store:
@@ -91,8 +93,28 @@ def _described(backend: str) -> tuple[str, str]:
 
 def _enter(group: ProcessGroup, backend: str, ranks: Sequence[int]) -> None:
     _list(group, backend, _indices(ranks), [f"ptd:{group.group_name}", ""])
+    _attach_flight_recorder(group, backend, ranks)
+
+
+def _attach_flight_recorder(group: ProcessGroup, backend: str, ranks: Sequence[int]) -> None:
     if hasattr(c10d, "_maybe_attach_flight_recorder"):
         c10d._maybe_attach_flight_recorder(group, features.backend_config(backend), list(ranks))
+
+
+def detach_from_backends(group: ProcessGroup) -> None:
+    """Before they are replaced. The flight recorder's hook points into them."""
+    if hook := getattr(c10d._world, "pg_flight_recorder_hooks", {}).pop(group, None):
+        hook.remove()
+    if getattr(group, "use_pg_for_symm_mem_rendezvous", False):
+        _meet_by_collectives.add(group)
+
+
+def attach_to_backends(group: ProcessGroup, backend: str) -> None:
+    c10d._world.pg_map[group] = (c10d._world.pg_map[group][0], store_of(group))
+    _attach_flight_recorder(group, backend, dist.get_process_group_ranks(group))
+    if group in _meet_by_collectives:
+        _meet_by_collectives.remove(group)
+        cast(Any, group).use_pg_for_symm_mem_rendezvous = True
 
 
 def _list(group: ProcessGroup, backend: str, indices: dict[int, int], tags: list[str]) -> None:

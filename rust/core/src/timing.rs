@@ -88,6 +88,15 @@ timing! {
     /// For something that was begun just before the deadline.
     past_deadline = 1_000,
 
+    // Resuming.
+    /// Survivors that wait only for each other wait this much longer than those that wait for a new
+    /// rank, whose error names it.
+    recovery_margin = 5_000,
+    /// For a thread that is starting an operation to leave a group that has been aborted.
+    leave_group = 2_000,
+    /// For an abort to end NCCL's communicators.
+    abort = 30_000,
+
     // Leaving.
     /// How long rank 0 keeps its store up for peers that may still read addresses.
     parting = 3_000,

@@ -274,8 +274,11 @@ impl Performer {
             .and_then(|own| self.dialler.serve_further(own, world_size))
             .unzip();
         if is_due {
-            let earlier = std::mem::replace(&mut lock(&self.session.stores).served, served);
-            drop(earlier);
+            let mut stores = lock(&self.session.stores);
+            stores.served.swap(0, 1);
+            let earliest = std::mem::replace(&mut stores.served[0], served);
+            drop(stores);
+            drop(earliest);
         }
         let (listener, liveness_port) = own.and_then(net::open_liveness_port).unzip();
         let prepared = Prepared {

@@ -76,8 +76,9 @@ pub(crate) struct Stores {
     /// By their index in that list.
     pub further: HashMap<usize, Arc<Connection>>,
     pub lost_servers: Vec<usize>,
-    /// The further store that this process serves.
-    pub served: Option<Arc<dyn Store>>,
+    /// The further store that this process serves, and the one before a resume. A slow peer may
+    /// still be finishing a call there.
+    pub served: [Option<Arc<dyn Store>>; 2],
 }
 
 pub struct Session {
@@ -129,6 +130,21 @@ impl Session {
 
     pub fn servers(&self) -> Arc<[Server]> {
         lock(&self.stores).servers.clone()
+    }
+
+    /// Until a call that makes the world brings new ones.
+    pub fn forget_further_stores(&self) {
+        let mut stores = lock(&self.stores);
+        (stores.servers, stores.lost_servers) = Default::default();
+        let connections = std::mem::take(&mut stores.further);
+        drop(stores);
+        drop(connections);
+    }
+
+    /// The next call opens the job's store afresh. Only for one that can be opened here.
+    pub fn forget_jobs_store(&self) {
+        let connection = lock(&self.stores).jobs.take();
+        drop(connection);
     }
 
     pub fn close(&self) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rankgroups_core::checkin::{self, Epoch, Keys, Origin, RoutedCall, Step, Terms};
+use rankgroups_core::checkin::{self, Epoch, Keys, Origin, Resumes, RoutedCall, Step, Terms};
 use rankgroups_core::{Members, Rank, ranks};
 use rankgroups_driver::{self as driver, Setup, summary, sys};
 
@@ -29,6 +29,7 @@ struct Request<'py> {
     terms: Pairs,
     routed: Option<(String, i64, bool)>,
     makes_world: bool,
+    has_more_to_resume: Option<bool>,
     all_or_nothing: bool,
     is_local: bool,
     failure: Option<Bound<'py, PyAny>>,
@@ -77,7 +78,7 @@ impl Call {
         });
         let layout = request.layout.get().0.clone();
         let mut checked_in = checkin::Request {
-            keys: match world.epoch {
+            keys: match world.epoch.filter(|_| !request.makes_world) {
                 Some(epoch) => Keys::in_world(epoch, &request.key),
                 None => Keys::new(&request.key),
             },
@@ -98,6 +99,7 @@ impl Call {
             },
             layout: Some(layout),
             makes_world: request.makes_world,
+            resumes: (request.has_more_to_resume).map(|has_more| Resumes { has_more }),
             all_or_nothing: request.all_or_nothing,
             is_local: request.is_local,
             failure: request.failure.as_ref().map(summarise),

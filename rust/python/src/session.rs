@@ -141,6 +141,14 @@ impl Session {
         )
     }
 
+    fn forget_further_stores(&self, py: Python) {
+        py.detach(|| self.session.forget_further_stores());
+    }
+
+    fn forget_jobs_store(&self, py: Python) {
+        py.detach(|| self.session.forget_jobs_store());
+    }
+
     fn close(&self, py: Python) {
         py.detach(|| self.session.close());
     }

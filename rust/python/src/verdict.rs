@@ -12,6 +12,7 @@ pub struct Verdict {
     outcome: &'static str,
     epoch: Option<Epoch>,
     slowest: Option<(Rank, String, f64)>,
+    resumption: Option<(Vec<Rank>, bool)>,
     further_store: Option<Py<PyAny>>,
     message: String,
     missing_ranks: Vec<Rank>,
@@ -42,6 +43,7 @@ impl Verdict {
             epoch: verdict.epoch,
             slowest: (verdict.slowest)
                 .map(|last| (last.rank, last.host, last.behind.as_secs_f64())),
+            resumption: (verdict.resumption).map(|own| (own.new_ranks(), own.has_more)),
             further_store: further_store.transpose()?.map(Bound::unbind),
             message,
             missing_ranks,

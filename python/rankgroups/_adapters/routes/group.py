@@ -9,7 +9,7 @@ from typing import Any, cast
 import torch.distributed as dist
 
 from rankgroups._adapters.routes import reasons
-from rankgroups._adapters.routes.names import Counts
+from rankgroups._adapters.routes.names import Counts, catch_up
 from rankgroups._api import subgroup
 from rankgroups._layout import environment
 from rankgroups._runtime import pipeline
@@ -61,6 +61,8 @@ def new_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons.R
         # torch alone says what a group of no ranks is.
         request = request or None
     is_local = given["use_local_synchronization"]
+    if world.count_to_reach:
+        catch_up(world, request.members or () if isinstance(request, Request) else ())
     if isinstance(request, tuple) and given["group_desc"]:
         world.labels.add(given["group_desc"])
     if isinstance(request, tuple) and is_local:

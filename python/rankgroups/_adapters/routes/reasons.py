@@ -8,7 +8,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rankgroups._core import getenv
 from rankgroups._runtime.engines import choice
 from rankgroups._runtime.world import World
 from rankgroups._torch import features
@@ -73,8 +72,6 @@ def shares_resources(backend: str, options: object) -> str | None:
     if (default := dist.group.WORLD) is None or default.bound_device_id is None:
         return None
     parents = getattr(features.backend_of(default, default.bound_device_id), "options", None)
-    configs = [getattr(each, "config", None) for each in (options, parents)]
-    by_options = any(getattr(config, "split_share", None) == 1 for config in configs)
-    if by_options or getenv("NCCL_COMM_SPLIT_SHARE_RESOURCES") == "1":
+    if features.shares_resources(options) or features.shares_resources(parents):
         return "NCCL is to share resources between split communicators"
     return None

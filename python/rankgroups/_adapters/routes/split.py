@@ -12,12 +12,22 @@ import rankgroups
 from rankgroups import _core
 from rankgroups._adapters.routes import group as groups
 from rankgroups._adapters.routes import reasons
-from rankgroups._adapters.routes.names import Counts
+from rankgroups._adapters.routes.names import Counts, catch_up
 from rankgroups._build import loader
 from rankgroups._layout import values
-from rankgroups._runtime import arguments, communicator, pipeline, records, sharing, usage_log
+from rankgroups._runtime import (
+    arguments,
+    communicator,
+    pipeline,
+    records,
+    register,
+    sharing,
+    usage_log,
+)
 from rankgroups._runtime import world as worlds
+from rankgroups._runtime.communicator import Communicator
 from rankgroups._runtime.engines import choice, nccl
+from rankgroups._runtime.engines.base import Built
 from rankgroups._runtime.request import Request
 from rankgroups._torch import features, patches, registry
 
@@ -37,6 +47,7 @@ def split_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons
         or choice.unsupported(backend)
         or "its parent has been reconfigured" * features.has_been_reconfigured(parent)
     )
+    catch_up(world, own or ())
     counts, on_nccl = Counts.before_call(world), features.uses_nccl(backend)
     if isinstance(given["group_desc"], str):
         world.labels.add(given["group_desc"])
@@ -45,12 +56,19 @@ def split_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons
         record(own, backend, None, reason or reasons.UNUSUAL)
         made = stock()
     else:
-        if on_nccl and _is_better_built_afresh(world, parent, childs, given):
+        if _is_suspended(parent):
+            made = stock()
+        elif world.has_replaced or (
+            on_nccl and _is_better_built_afresh(world, parent, childs, given)
+        ):
+            # A new process's start-up cannot tell which splits the survivors are making now.
             made = _build_afresh(world, parent, own, childs, given)
         else:
             # NCCL's split blocks for the whole parent, and gloo's for the child alone.
             _call_the_roll(world, parent, tuple(everyone) if on_nccl else own, backend, given)
             made = stock()
+            if parents := records.of(parent):
+                parents.routed_splits += 1
             if isinstance(made, dist.ProcessGroup):
                 _remember(world, parent, made, childs, given)
         record(own, backend, getattr(made, "group_name", "no group of this rank's"))
@@ -89,6 +107,11 @@ def _call_the_roll(
     request.unrouted_key = None if world.is_routed else ""
     request.startup_timeout = groups.startup_timeout(world, given["timeout"], backend)
     pipeline.run(request)
+
+
+def _is_suspended(parent: dist.ProcessGroup) -> bool:
+    record = records.of(parent)
+    return record is not None and record.state != "live"
 
 
 def _options(parent: dist.ProcessGroup, given: dict[str, Any]) -> object:
@@ -141,8 +164,54 @@ def _build_afresh(
     world.routed_calls += not patches.hashes_splits() or patches.counts_hashed_names()
     if not own:
         return dist.GroupMember.NON_GROUP_MEMBER
+    if world.joining and (served := _meet_survivors(world, parent, own, backend, given)):
+        return served
     request = _request(world, parent, own, backend, given)
     return groups.build(request, given["timeout"], given["group_desc"] or None, "", None)
+
+
+def _call_for(
+    world: worlds.World,
+    parent: dist.ProcessGroup,
+    own: tuple[int, ...],
+    backend: str,
+    given: dict[str, Any],
+) -> tuple[Request, Communicator]:
+    """What would build torch's split again. It uses up no name."""
+    request = _request(world, parent, own, backend, given)
+    request.description = given["group_desc"] or request.description
+    request.is_routed, request.is_described = True, bool(given["group_desc"])
+    request.connect, request.is_local = arguments.connect_mode(world.connect, world), len(own) == 1
+    (planned,) = _core.Plan(request.layout, world.rank, True, world.occurrences).groups()
+    spec = communicator.of_group(request, planned)[0]
+    request.key = f"{_core.group_name(own, spec.number)}_split"
+    return request, spec._replace(name=request.key, lazy=False, shares=False)
+
+
+def _count(world: worlds.World, own: tuple[int, ...]) -> None:
+    ascending = tuple(sorted(own))
+    world.splits[ascending] = world.splits.get(ascending, 0) + 1
+    world.used_rank_sets.add(ascending)
+
+
+def _meet_survivors(
+    world: worlds.World,
+    parent: dist.ProcessGroup,
+    own: tuple[int, ...],
+    backend: str,
+    given: dict[str, Any],
+) -> dist.ProcessGroup | None:
+    """In a new process: the group that torch split off for the survivors, if it did."""
+    (request, spec), joining = _call_for(world, parent, own, backend, given), world.joining
+    if joining is None or not joining.awaits(request.key):
+        return None
+    built: dict[str, Built] = {}
+    with joining.taking_part(request):
+        pipeline.run_named(request, [spec], lambda _, made: built.update(made))
+    register.add(world, built[spec.name], records.Call(request, [spec]))
+    _count(world, own)
+    joining.made(request.key, [group := built[spec.name].group])
+    return group
 
 
 def _remember(
@@ -154,19 +223,12 @@ def _remember(
 ) -> None:
     """Records torch's split as the group that would have been built afresh in its place."""
     own = tuple(dist.get_process_group_ranks(made))
-    request = _request(world, parent, own, backend, given)
-    request.description, request.is_routed = made.group_desc, True
-    request.is_described = bool(given["group_desc"])
-    (planned,) = _core.Plan(request.layout, world.rank, True, world.occurrences).groups()
-    spec = communicator.of_group(request, planned)[0]._replace(name=made.group_name, lazy=False)
-    ascending = tuple(sorted(own))
-    world.splits[ascending] = world.splits.get(ascending, 0) + 1
+    request, spec = _call_for(world, parent, own, backend, given)
+    _count(world, own)
+    record = records.Record(spec, None, records.Call(request, [spec]))
     is_ours = loader.is_linked() and rankgroups._host.is_ours(made)
-    native = rankgroups._host.communicator_of(made) if is_ours else None
-    record = records.Record(spec)
-    if native is not None:
-        device = nccl.device_for(request, spec)
-        record = records.Record(spec, sharing.of_split(world, spec, device, native))
+    if native := rankgroups._host.communicator_of(made) if is_ours else None:
+        record.assignment = sharing.of_split(world, spec, nccl.device_for(request, spec), native)
     records.add(world, made, record)
     if is_ours and usage_log.is_kept(world):
-        usage_log.add(world, made, record)
+        usage_log.add(request, made)

@@ -10,30 +10,38 @@ import torch
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups._runtime.communicator import Communicator
-from rankgroups._runtime.world import WORLD_NAME
 from rankgroups._torch import features
-from rankgroups.errors import Error
+from rankgroups.errors import Error, StartupTimeout
 
 #: Calls the roll of these members of a lazy communicator, and returns the store that they met in.
-RollCall = Callable[[Communicator, tuple[int, ...]], Store]
+#: The function raises if the wait is to end.
+RollCall = Callable[[Communicator, tuple[int, ...], Callable[[], None]], Store]
+
+_CURE = (
+    "The group is lazy. If its members do not all start to use it together, leave it out of "
+    "RANKGROUPS_LAZY, or call rankgroups.warm_up first."
+)
 
 _tokens = itertools.count()
 
 
 class FirstUse:
     def __init__(self, spec: Communicator, call_the_roll: RollCall) -> None:
-        self._spec, self._call_the_roll = spec, call_the_roll
+        self.spec, self._call_the_roll = spec, call_the_roll
         self._groups: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
         self._failure: str | None = None
+        self._is_aborted = False
 
     @property
     def has_failed(self) -> bool:
         return self._failure is not None
 
-    def place_in_order(self) -> tuple[object, ...]:
-        """The same on all members, so that connecting by it forms no cycle. The world is first."""
-        ranks, name = sorted(self._spec.ranks), self._spec.name
-        return name != WORLD_NAME, ranks[1 % len(ranks)] - ranks[0], tuple(ranks), name
+    def abort(self) -> None:
+        self._is_aborted = True
+
+    def _watch(self) -> None:
+        if self._is_aborted:
+            raise Error("the group has been aborted; call rankgroups.resume() on its members")
 
     def callback(self) -> tuple[Callable[[int, str], Store], int]:
         """What the C++ is to call, and the number to call it with."""
@@ -44,7 +52,7 @@ class FirstUse:
         self._groups.add(group)
 
     def meet(self, pair: str) -> Store:
-        spec, group = self._spec, next(iter(self._groups), None)
+        spec, group = self.spec, next(iter(self._groups), None)
         if self._failure is not None:
             # torch has counted the attempt, so this rank's ids would no longer be its peers'.
             raise Error(f"this group's first use has failed, so make a new one: {self._failure}")
@@ -52,8 +60,10 @@ class FirstUse:
         # The program may have changed the timeout since.
         timeout = (group and features.timeout_of(group)) or spec.timeout
         try:
-            return self._call_the_roll(spec._replace(timeout=timeout), tuple(members))
+            return self._call_the_roll(spec._replace(timeout=timeout), tuple(members), self._watch)
         except BaseException as error:
+            if spec.lazy and isinstance(error, StartupTimeout):
+                error.args = (f"{error}\n  {_CURE}",)
             self._failure = str(error) or type(error).__name__
             raise
 

@@ -50,8 +50,7 @@ def _nccl_fields(
         comm.native,
         bool(own and own.borrows),
         is_deferred,
-        is_deferred and features.uses_nccl2(),
-        str(own) if request.share and request.members is None else "",
+        str(own) if (request.share or spec.shares) and request.members is None else "",
     )
 
 
@@ -100,16 +99,18 @@ class NativeEngine:
             is_lazy = own is not None and nccl.is_lazy(spec)
             if own and is_lazy and not own.borrows:
                 own.comm.first_use = FirstUse(spec, call_the_roll)
-            if own and request.share and request.members is not None:
+            if own and (request.share or spec.shares) and request.members is not None:
                 terms.append(("for NCCL", str(own)))
             groups.append(fields(request, spec, is_late, own))
-            steps.append(spec.step(own is not None and bool(request.share or not is_lazy)))
+            steps.append(
+                spec.step(own is not None and bool(request.share or spec.shares or not is_lazy))
+            )
             waits = is_lazy and not own.comm.native.is_whole if own else is_late
             self._planned.append((spec, waits, own))
         # With this set, gloo tells a device's connections apart by rank alone.
         by_rank = _core.getenv("GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER") in ("1", "True")
         # Each thread has a current device of its own.
-        needs_device = request.checks_collectives or features.uses_nccl(*request.backends)
+        needs_device = request.checks_collectives or any("nccl" in s.libraries for s in specs)
         self._builder = rankgroups._host.Builder(
             groups,
             interfaces,

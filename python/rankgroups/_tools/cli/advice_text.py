@@ -12,13 +12,20 @@ _SHOWN_DUPLICATES = 2
 
 def sections(advice: Advice) -> list[str]:
     found = [_heading(advice), _table(advice), *_settings(advice)] if advice.labels else []
+    if advice.arguments and (advice.lazy or advice.share):
+        names = " and ".join(f"{name}=" for name in advice.arguments)
+        found.append(
+            f"The program passes {names}, which comes before the variable. Give it these labels."
+        )
     if advice.absent_labels:
         found.append(f"The settings name labels that no group had: {listing(advice.absent_labels)}")
     return found
 
 
 def _count(count: Count) -> str:
-    return f"{count.total:,} communicators, at most {count.most:,} on a rank"
+    return (
+        f"{count.total:,} communicator{'s' * (count.total != 1)}, at most {count.most:,} on a rank"
+    )
 
 
 def _heading(advice: Advice) -> str:
@@ -66,7 +73,8 @@ def _settings(advice: Advice) -> list[str]:
     lazy = ["Making groups lazy would save nothing."]
     if advice.lazy:
         lazy = [
-            "Make the unused groups lazy. One that is used after all connects then.",
+            "Make the unused groups lazy. One that is used after all connects then, if its members",
+            "start to use it together.",
             *_lines(advice.lazy, advice.communicators),
         ]
     share = []

@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> Output:
     if advised:
         sections += advice_text.sections(advised)
     if damaged:
-        sections.append(f"{damaged} lines could not be read.")
+        sections.append(f"{damaged} line{'s' * (damaged > 1)} could not be read.")
     missing = sorted({rank for each in last for rank in each.missing_ranks})
     data = {
         "missing_ranks": missing,

@@ -3,6 +3,7 @@
 import statistics
 import time
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -42,7 +43,7 @@ def check(trials: Trials, results: Results) -> str:
 
     memory_text = f" and {mebibytes(int(saved('bytes')))}" if shared["bytes"] else ""
     return (
-        f"{after} communicators in place of {before} save a rank "
+        f"with {after} in place of {before} communicators, a rank saves "
         f"{saved('seconds'):.2f} s{memory_text}"
     )
 
@@ -56,7 +57,7 @@ def _build_copies(shares: bool, trial: Trial) -> tuple[int, float, int]:
     free, start = torch.cuda.mem_get_info(trial.device)[0], trial.gate()
     trial.doing = "building and trying copies of its groups"
     entry_points.torchs_world(trial)
-    groups = [
+    groups: list[Any] = [
         dist.new_group(ranks, use_local_synchronization=True)
         for _ in range(_COPIES)
         for axis in entry_points.axes_for(trial.world_size)

@@ -7,7 +7,7 @@ use super::keys::{Keys, Slot};
 use super::member::{Member, Stage};
 use super::roster::Roster;
 use super::wire::{Decision, Go, Head, Progress};
-use super::{Failure, FailureKind, Outcome, servers};
+use super::{Failure, FailureKind, Outcome, Resumption, servers};
 use crate::ranks;
 
 /// Opens an epoch, and returns it with its *go* decision.
@@ -109,6 +109,7 @@ pub(super) async fn judge(member: &Member<'_>, head: &Head) -> Result<Decision, 
         lead: None,
         servers: servers::reachable_servers(member.attempt, &roster).await,
         slowest: roster.slowest(),
+        resumption: Resumption::of(&roster),
         addresses: roster.into_addresses(),
     };
     member

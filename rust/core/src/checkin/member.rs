@@ -98,6 +98,7 @@ impl<'a> Member<'a> {
         }
         self.reporter.log_latecomer(payload.slowest.as_ref()).await;
         self.attempt.io.mailbox().verdict.slowest = payload.slowest.take();
+        self.attempt.io.mailbox().verdict.resumption = payload.resumption.take();
         connect::connect(self, &head, *payload).await
     }
 
@@ -254,6 +255,7 @@ impl<'a> Member<'a> {
                 (self.attempt.carried().iter()).map(|(set, value)| (*set, value.clone().into())),
             ),
             serves: self.attempt.serves.clone(),
+            resumes: self.request.resumes,
         }));
         self.store
             .append(Keys::slot(head.epoch, Slot::Roster), &record)

@@ -117,5 +117,6 @@ fn quick_payload(member: &Member<'_>, head: &Head, roster: Roster) -> Option<Go>
         slowest: roster.slowest(),
         addresses: roster.into_addresses(),
         servers: Vec::new(),
+        resumption: None,
     })
 }

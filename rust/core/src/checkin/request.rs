@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Epoch, Keys, Origin, Server, Step, Terms};
+use super::{Epoch, Keys, Origin, Resumes, Server, Step, Terms};
 use crate::exchange::AddressSet;
 use crate::{Layout, Members, Rank, Timing};
 
@@ -35,6 +35,8 @@ pub struct Request {
     /// Later jobs meet at the keys of such a call, so the next one sweeps its epoch away. Otherwise
     /// the leader does, once every member has left.
     pub makes_world: bool,
+    /// For such a call, if this member had the world before.
+    pub resumes: Option<Resumes>,
     /// Without it a member has finished once it has connected, and a failed call is not made again
     /// under the same keys, as under torch.
     pub all_or_nothing: bool,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Epoch, Placement, Slowest};
+use super::{Epoch, Placement, Resumption, Slowest};
 use crate::{Rank, ranks};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,6 +74,7 @@ pub struct Verdict {
     /// The last epoch that this member joined.
     pub epoch: Option<Epoch>,
     pub slowest: Option<Slowest>,
+    pub resumption: Option<Resumption>,
     /// Whether this member is one of the few that should print a failure in full.
     pub speaks: bool,
     /// Whether gloo or NCCL has been given peers, and so may be holding on to a thread.

@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::{Epoch, Failure, FailureKind, Identity, Origin, Port, Server, Slowest};
+use super::{Resumes, Resumption};
 use crate::Rank;
 use crate::exchange::AddressSet;
 
 /// Changes with the protocol, so that different releases refuse each other.
-const MAGIC: &[u8; 4] = b"RGv6";
+const MAGIC: &[u8; 4] = b"RGv7";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Head {
@@ -50,6 +51,7 @@ pub(super) struct Go {
     pub addresses: Vec<(Rank, Addresses)>,
     pub servers: Vec<Server>,
     pub slowest: Option<Slowest>,
+    pub resumption: Option<Resumption>,
 }
 
 impl Go {
@@ -75,6 +77,7 @@ pub(super) struct Record {
     pub failure: Option<String>,
     pub addresses: Addresses,
     pub serves: Option<Port>,
+    pub resumes: Option<Resumes>,
 }
 
 /// What members append to the roster.

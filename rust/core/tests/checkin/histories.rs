@@ -6,7 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use rankgroups_core::Rank;
 use rankgroups_core::checkin::simulation::{Fault, Simulation, Trace};
-use rankgroups_core::checkin::{Epoch, FailureKind, Keys, Outcome, Request};
+use rankgroups_core::checkin::{Epoch, FailureKind, Keys, Outcome, Request, Resumes};
 use rankgroups_core::exchange::AddressSet;
 
 use crate::{DEADLINE, drain, further_store, member, terms};
@@ -38,6 +38,8 @@ struct History {
     simulation: Simulation<Box<dyn FnMut() -> Duration>>,
     size: u32,
     makes_world: bool,
+    /// Whether most processes had the world before, and the others take the places of dead ones.
+    is_resumed: bool,
     later: Option<Later>,
     world: Epoch,
     carries: bool,
@@ -67,6 +69,7 @@ impl History {
             set: rng.choice([AddressSet::Now, AddressSet::Later]).unwrap(),
             size: rng.u32(1..6),
             makes_world,
+            is_resumed: makes_world && rng.bool(),
             later: (!makes_world && rng.bool()).then_some(later),
             world: 0,
             carries: rng.bool(),
@@ -88,6 +91,9 @@ impl History {
         let request = Request {
             wanted: peers.map(|peer| (self.set, peer)).collect(),
             makes_world: self.makes_world,
+            resumes: (self.is_resumed && rng.u8(..4) > 0).then(|| Resumes {
+                has_more: rng.u8(..3) == 0,
+            }),
             failed_epoch: avoid,
             keys: match self.later {
                 Some(_) => Keys::in_world(self.world, "call"),
@@ -237,6 +243,23 @@ impl History {
                     "seed {seed}: two processes held one rank"
                 );
             }
+        }
+        for trace in self.traces.iter().filter(|t| t.outcome == Some(Ok(()))) {
+            let seated = |rank| self.started[seats[&(trace.epoch, rank)]].0.resumes;
+            let new = Vec::from_iter((0..self.size).filter(|&rank| seated(rank).is_none()));
+            let has_more = (0..self.size)
+                .filter_map(seated)
+                .map(|own| own.has_more)
+                .max();
+            let told = trace
+                .resumption
+                .as_ref()
+                .map(|own| (own.new_ranks(), own.has_more));
+            assert_eq!(
+                told,
+                has_more.map(|more| (new, more)),
+                "seed {seed}: who is new"
+            );
         }
     }
 }

@@ -11,8 +11,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::{
-    Action, Epoch, Loss, Machine, Outcome, Port, Prepared, Refusal, Relay, Reply, Request, Route,
-    Time,
+    Action, Epoch, Loss, Machine, Outcome, Port, Prepared, Refusal, Relay, Reply, Request,
+    Resumption, Route, Time,
 };
 use crate::exchange::AddressSet;
 
@@ -57,6 +57,7 @@ pub struct Trace {
     /// Whether it took a store for lost because that was silent.
     pub lost_the_store: bool,
     pub epoch: Option<Epoch>,
+    pub resumption: Option<Resumption>,
     /// How long it ran.
     pub elapsed: Duration,
     /// The addresses that it was told to connect to, if `Simulation::keep_addresses`.
@@ -211,6 +212,7 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
                 return Some(Trace {
                     outcome: verdict.outcome,
                     epoch: verdict.epoch,
+                    resumption: verdict.resumption,
                     elapsed: self.now - process.start,
                     ..process.trace
                 });

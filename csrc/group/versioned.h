@@ -1,0 +1,56 @@
+// The rest of a group's methods, which differ between versions of torch.
+#pragma once
+
+#include "group/group.h"
+
+namespace rankgroups {
+
+// As in `Watched`, only those that this torch has are compiled.
+template <class Base>
+class Versioned : public Base {
+ public:
+  using Base::Base;
+  using Text = std::optional<std::string>;
+  using Options = std::optional<c10::intrusive_ptr<c10d::Backend::Options>>;
+
+  GroupPtr splitGroup(const std::vector<int>& ranks, const std::optional<Millis>& timeout,
+                      const Options& options, const Text& name, const Text& description) {
+    return this->adopt_split(
+        [&] { return Base::splitGroup(ranks, timeout, options, name, description); });
+  }
+
+  GroupPtr splitGroup(const std::vector<int>& ranks, const std::optional<Millis>& timeout,
+                      const Options& options, const Text& name, const Text& description,
+                      const std::optional<std::vector<c10::Device>>& devices) {
+    return this->adopt_split(
+        [&] { return Base::splitGroup(ranks, timeout, options, name, description, devices); });
+  }
+
+  // These go to the backend, and so have to be given to the next one too.
+  void registerAbortHook(int64_t id, std::function<void()> hook) {
+    Base::registerAbortHook(id, hook);
+    abort_hooks_[id] = std::move(hook);
+  }
+
+  void unregisterAbortHook(int64_t id) {
+    Base::unregisterAbortHook(id);
+    abort_hooks_.erase(id);
+  }
+
+ protected:
+  void restore_hooks() {
+    for ([[maybe_unused]] const auto& [id, hook] : abort_hooks_) {
+      if constexpr (requires { &Base::registerAbortHook; }) {
+        Base::registerAbortHook(id, hook);
+      }
+    }
+  }
+
+ private:
+  std::map<int64_t, std::function<void()>> abort_hooks_;
+};
+
+// The class to construct.
+using OurGroup = Versioned<Group>;
+
+}  // namespace rankgroups

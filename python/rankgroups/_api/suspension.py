@@ -1,0 +1,120 @@
+"""``suspend``, ``resume`` and ``abort``."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch.distributed import ProcessGroup
+
+import rankgroups
+from rankgroups._api import chosen
+from rankgroups._core import Clock
+from rankgroups._layout import environment, values
+from rankgroups._runtime import records
+from rankgroups._runtime.suspension import release
+from rankgroups._runtime.suspension import resume as resuming
+from rankgroups._torch import registry
+
+
+@dataclass(frozen=True)
+class Freed:
+    """What a ``suspend`` has freed. The last three are by how much the whole process's use fell."""
+
+    #: The names of the groups that it suspended.
+    groups: tuple[str, ...]
+    #: NCCL's.
+    communicators: int
+    #: Bytes of device memory, where they could be read.
+    memory: int | None
+    descriptors: int
+    threads: int
+
+
+def suspend(groups: chosen.Chosen = None, *, close: bool = True) -> Freed:
+    """Finishes the groups' pending work, and frees their communicators, sockets and threads.
+
+    All their members call it. The handles stay, and raise if they are used before ``resume``.
+
+    Args:
+        groups: Process groups, ``CommGroup``s or labels. By default the world and all its groups.
+        close: ``False`` for NCCL's own lighter suspend, which frees only device memory.
+    """
+    world, found = chosen.resolve(groups, "suspend")
+    with world.suspension_lock:
+        comms = {c: g for g in found if (c := records.comm_of(g)) and c.is_open and not c.is_paused}
+        gpus = [group.bound_device_id or torch.device("cuda") for group in comms.values()]
+        free, before = _free_memory(gpus), _footprint()
+        done = release.suspend(world, found, groups is None, bool(close))
+        now_free = _free_memory(gpus)
+        descriptors, threads = (max(a - b, 0) for a, b in zip(before, _footprint(), strict=True))
+    return Freed(
+        tuple(group.group_name for group in done),
+        sum(comm.is_paused or not comm.is_open for comm in comms),
+        None if free is None or now_free is None else max(now_free - free, 0),
+        descriptors,
+        threads,
+    )
+
+
+def _free_memory(gpus: list[torch.device]) -> int | None:
+    return rankgroups._host.free_memory(gpus[0]) if gpus else None
+
+
+def _footprint() -> list[int]:
+    return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
+
+
+def resume(
+    groups: chosen.Chosen = None, *, startup_timeout: values.Seconds | None = None
+) -> list[int]:
+    """Builds suspended groups' communicators again, and returns the ranks that are new processes.
+
+    All their members call it. After a failure they are still suspended, and it may be called again.
+
+    Args:
+        groups: As for ``suspend``. A new process can join only if all groups were suspended.
+        startup_timeout: One deadline for the whole call; by default the world's.
+    """
+    limit = values.duration(startup_timeout, "startup_timeout") or environment.startup_timeout()
+    world, found = chosen.resolve(groups, "resume")
+    with world.suspension_lock:
+        return resuming.resume(
+            world, found, Clock((limit or world.startup_timeout).total_seconds())
+        )
+
+
+def abort(groups: chosen.Chosen = None) -> None:
+    """Ends the groups' operations with an error, here and on their peers, and leaves the groups
+    suspended. It needs no peer, and any thread may call it.
+
+    Args:
+        groups: As for ``suspend``. Those that share a communicator with them are aborted too.
+    """
+    world, found = chosen.resolve(groups, "abort")
+    release.abort(world, found, groups is None)
+
+
+@contextlib.contextmanager
+def suspended(
+    groups: chosen.Chosen = None,
+    *,
+    close: bool = True,
+    startup_timeout: values.Seconds | None = None,
+) -> Iterator[Freed]:
+    """``suspend`` and then ``resume``. Only an exit or Ctrl-C leaves the groups suspended."""
+    values.duration(startup_timeout, "startup_timeout")
+    own: list[ProcessGroup] | None = (
+        None if groups is None else chosen.resolve(groups, "suspend")[1]
+    )
+    freed, is_leaving = suspend(own, close=close), False
+    try:
+        yield freed
+    except BaseException as error:
+        is_leaving = not isinstance(error, Exception)
+        raise
+    finally:
+        if not is_leaving:
+            left = own and [group for group in own if registry.is_registered(group)]
+            resume(left, startup_timeout=startup_timeout)

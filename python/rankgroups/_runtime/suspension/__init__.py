@@ -1,0 +1,1 @@
+"""Groups that give up their communicators, and get new ones behind the same handles."""

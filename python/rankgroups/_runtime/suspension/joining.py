@@ -1,0 +1,90 @@
+"""A new process's start-up, while the survivors of its world wait for it to make their groups."""
+
+import contextlib
+import multiprocessing.util
+from collections.abc import Iterable, Iterator
+from typing import NoReturn
+
+from torch.distributed import ProcessGroup
+
+import rankgroups
+from rankgroups._core import Clock
+from rankgroups._runtime.request import Request
+from rankgroups._runtime.suspension import itinerary
+from rankgroups._runtime.world import World
+from rankgroups.errors import PlanMismatch
+
+
+class Joining(itinerary.Alarm):
+    def __init__(self, world: World, new: list[int], expected: itinerary.Itinerary) -> None:
+        super().__init__(world)
+        self._world, self._new, self._expected = world, set(new), expected
+        self._awaited = dict(expected.calls)
+        self._barred: list[ProcessGroup] = []
+        # Unlike atexit, this also runs in a process that multiprocessing has forked.
+        self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=10)
+
+    def awaits(self, key: str) -> bool:
+        return key in self._awaited
+
+    @contextlib.contextmanager
+    def taking_part(self, request: Request) -> Iterator[None]:
+        """Around each call. One among new processes alone needs no survivor."""
+        self.check()
+        if request.key in self._awaited:
+            request.watch = self.check
+        elif not self._new.issuperset(request.members or range(self._world.size)):
+            self.refuse(f"asked for {request.subject}")
+        try:
+            yield
+        except BaseException as error:
+            self.sound(error)
+            raise
+
+    def made(self, key: str, groups: Iterable[ProcessGroup]) -> None:
+        self._awaited.pop(key, None)
+        self._barred += groups
+        reason = self._complaint("ran an operation") if self._awaited else None
+        for group in self._barred:
+            rankgroups._host.bar(group, reason)
+        if not self._awaited:
+            self._finish()
+
+    def _finish(self) -> None:
+        """The survivors may have made and destroyed groups that this start-up does not make."""
+        world, expected = self._world, self._expected
+        for ranks, counters in expected.rank_sets:
+            world.set_counters(tuple(ranks), counters)
+        world.calls["world"] = expected.calls_for_all
+        world.count_to_reach = expected.groups_counted, frozenset(self._new)
+        self._at_exit.cancel()
+        self.stop()
+        world.joining = None
+
+    def _complaint(self, deed: str) -> str:
+        return (
+            f"the new process of rank {self._world.rank} {deed} while the other ranks still wait "
+            f"for it to make {next(iter(self._awaited.values()), 'its groups')}. A replacement "
+            "must first make the groups that they have, and no others."
+        )
+
+    def refuse(self, deed: str) -> NoReturn:
+        self.sound(error := PlanMismatch(self._complaint(deed)))
+        raise error
+
+    def look_around(self) -> None:
+        if any(map(rankgroups._host.was_refused, self._barred)):
+            self.sound(PlanMismatch(self._complaint("ran an operation")))
+
+    def _exit(self) -> None:
+        self.look_around()
+        self.sound(PlanMismatch(self._complaint("exited")))
+
+
+def begin(world: World, new: list[int], groups: Iterable[ProcessGroup], clock: Clock) -> None:
+    """Once it has made the world, and learnt that the others had it before."""
+    world.has_resumed = world.has_replaced = True
+    world.unreported_ranks = new
+    world.joining = joining = Joining(world, new, itinerary.exchange(world, new, None, clock))
+    joining.start()
+    joining.made("world", groups)

@@ -1,0 +1,211 @@
+"""A new process takes a dead rank's place."""
+
+import os
+import signal
+import sys
+
+import harness
+import pytest
+import torch
+import torch.distributed as dist
+from checks import SPLITS_ON_CPU, all_are, check_sum, raised
+
+import rankgroups as rg
+
+SIZE = 4
+
+
+def start_routed():
+    rg.install()
+    dist.init_process_group("gloo")
+    for ranks in ([0, 1], [2, 3], [0, 1], [0, 2], [1, 2, 3], [1]):
+        dist.new_group(ranks)
+    if SPLITS_ON_CPU:
+        dist.split_group(split_ranks=[[0, 3], [1, 2]])
+    dist.new_group([0, 3])
+
+
+def start_ours():
+    rg.init_dist(rg.Mesh(sp=2, tp=2))
+    rg.init_dist([(0, 1)])
+    rg.new_group([1, 2, 3], group_desc="late")
+
+
+def use_all():
+    for group in dist.distributed_c10d._world.pg_map:
+        check_sum(group, dist.get_process_group_ranks(group))
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def notice_the_death():
+    def work():
+        while True:
+            dist.barrier()
+
+    with pytest.raises(RuntimeError):
+        work()
+    rg.abort()
+
+
+def first_life(start, victims, then):
+    def main(rank):
+        start()
+        use_all()
+        # The new process will not make these.
+        for _ in range(2):
+            dist.destroy_process_group(
+                dist.new_group() if start is start_routed else rg.new_group()
+            )
+        harness.gather_ranks()
+        if rank in victims:
+            die()
+        notice_the_death()
+        return then(rank)
+
+    return main
+
+
+def carry_on(start):
+    def main(rank):
+        new = rg.resume(startup_timeout=40)
+        use_all()
+        for _ in range(2):
+            check_sum(dist.new_group() if start is start_routed else rg.new_group(), range(SIZE))
+        if SPLITS_ON_CPU and start is start_routed:
+            check_sum(dist.split_group(split_ranks=[[0, 1], [2, 3]]), [rank & 2, rank | 1])
+        with rg.suspended():
+            pass
+        use_all()
+        harness.side_store().add("finished", 1)
+        while harness.side_store().add("finished", 0) < SIZE:
+            pass
+        return new
+
+    return main
+
+
+def second_life(start):
+    def main(rank):
+        start()
+        return carry_on(start)(rank)
+
+    return main
+
+
+def start_all(job, function, victims, **env):
+    """The survivors, once the victims have died."""
+    ranks = [job.start(function, rank, SIZE, **env) for rank in range(SIZE)]
+    assert [ranks[rank].exit_status(60) for rank in victims] == [-signal.SIGKILL] * len(victims)
+    return [each for each in ranks if each.rank not in victims]
+
+
+@pytest.mark.parametrize("start", [start_routed, start_ours])
+@pytest.mark.parametrize(
+    ("victims", "setting"),
+    [
+        ([2], ""),
+        ([0], ""),
+        ([1, 2], "on demand"),
+        ([0], "rank 0 serves"),
+        ([3], "rank 0 serves"),
+        ([1], "further stores"),
+    ],
+)
+def test_new_processes_join_the_survivors(job, start, victims, setting):
+    if setting == "rank 0 serves":
+        job.let_rank_0_serve()
+    env = {
+        "RANKGROUPS_CONNECT": "on_demand" if setting == "on demand" else "",
+        "RANKGROUPS_RANKS_PER_STORE": "2" if setting == "further stores" else "",
+    }
+    ranks = start_all(job, first_life(start, victims, carry_on(start)), victims, **env)
+    ranks += [job.start(second_life(start), rank, SIZE, **env) for rank in victims]
+    assert harness.results(ranks) == [victims] * SIZE
+
+
+def test_whoever_is_still_missing_is_named(job):
+    def survive(rank):
+        error = raised(rg.resume, startup_timeout=3)
+        assert all(each.suspended for each in rg.usage())
+        harness.side_store().set(f"failed {rank}", "")
+        return error.missing_ranks, carry_on(start_ours)(rank)
+
+    ranks = start_all(job, first_life(start_ours, [2], survive), [2])
+    job.store.wait([f"failed {each.rank}" for each in ranks])
+    new = job.start(second_life(start_ours), 2, SIZE)
+    assert harness.results([*ranks, new]) == [([2], [2])] * 3 + [[2]]
+
+
+@pytest.mark.parametrize("dies", ["the new process", "a survivor"])
+def test_a_death_during_a_recovery_takes_another(job, dies):
+    def survive(rank):
+        if rank == 3 and dies == "a survivor":
+            from rankgroups._runtime.suspension.rebuild import Rebuild
+
+            build = Rebuild.build
+            Rebuild.build = lambda self, request, specs: (
+                build(self, request, specs) if request.makes_world else die()
+            )
+        error = raised(rg.resume, startup_timeout=8)
+        harness.side_store().set(f"failed {rank}", "")
+        return error, carry_on(start_routed)(rank)
+
+    def fail(rank):
+        if dies == "a survivor":
+            return raised(start_routed)
+        rg.install()
+        dist.init_process_group("gloo")
+        dist.new_group([0, 1])
+        die()
+
+    ranks = start_all(job, first_life(start_routed, [1], survive), [1])
+    job.start(fail, 1, SIZE).exit_status(60)
+    gone = [1, 3] if dies == "a survivor" else [1]
+    ranks = [each for each in ranks if each.rank not in gone]
+    job.store.wait([f"failed {each.rank}" for each in ranks])
+    new = [job.start(second_life(start_routed), rank, SIZE) for rank in gone]
+    outcomes = harness.results([*ranks, *new])
+    assert outcomes[len(ranks) :] == [gone] * len(gone)
+    assert [told for _, told in outcomes[: len(ranks)]] == [gone] * len(ranks)
+    for error, _ in outcomes[: len(ranks)]:
+        assert error.missing_ranks == gone[-1:], error
+
+
+@pytest.mark.parametrize(
+    ("deed", "text"),
+    [
+        (lambda: dist.new_group([0, 1, 2]), "rank 1 asked for group (0, 1, 2) while the other"),
+        (lambda: dist.all_reduce(torch.ones(1)), "rank 1 ran an operation while the other"),
+        (rg.resume, "rank 1 called resume while the other"),
+        (sys.exit, "rank 1 exited while the other ranks still wait for it to make group ("),
+    ],
+    ids=["other group", "collective", "resume", "exit"],
+)
+def test_a_replacement_that_strays_fails_all_at_once(job, deed, text):
+    def survive(rank):
+        error = raised(rg.resume, startup_timeout=300)
+        assert all(each.suspended for each in rg.usage())
+        return error
+
+    def stray(rank):
+        rg.install()
+        dist.init_process_group("gloo")
+        with pytest.raises((RuntimeError, SystemExit)) as error:
+            deed()
+        assert text in str(error.value) or deed is sys.exit
+
+    ranks = start_all(job, first_life(start_routed, [1], survive), [1])
+    *errors, _ = harness.results([*ranks, job.start(stray, 1, SIZE)], 60)
+    all_are(errors, rg.PlanMismatch, text)
+
+
+def test_a_replacement_with_another_layout_is_refused(job):
+    def survive(rank):
+        return raised(rg.resume)
+
+    ranks = start_all(job, first_life(start_ours, [3], survive), [3])
+    new = job.start(lambda _: raised(rg.init_dist, rg.Mesh(tp=4)), 3, SIZE)
+    all_are(harness.results([*ranks, new]), rg.PlanMismatch, "rank 3 and rank 0 disagree")
