@@ -151,3 +151,24 @@ def test_usage_shows_what_each_group_has_run_and_taken(gpu_job, nccl_class):
         dist.destroy_process_group()
 
     gpu_job.run(2, main, **nccl_class)
+
+
+def test_the_advice_knows_of_splits_aborts_lifetimes_and_arguments(gpu_job, tmp_path, capsys):
+    def main(rank):
+        groups = rg.init_dist(dict.fromkeys(("a", "weights", "idle"), (0, 1)), lazy=["a"])
+        use(dist.split_group(split_ranks=[[0, 1]]))
+        use(groups["a"].device_group)
+        use(groups["weights"].device_group)
+        dist.distributed_c10d._abort_process_group(groups["weights"].device_group)
+        for _ in range(3):
+            use(passing := rg.new_group([1, 0], group_desc="eval", sort_ranks=False))
+            dist.destroy_process_group(passing)
+        groups.destroy()
+
+    gpu_job.run(2, main, RANKGROUPS_REPORT_DIR=str(tmp_path / "report"), RANKGROUPS_SHARE="eval")
+    advice = report(tmp_path / "report", capsys, "--json")
+    assert advice["lazy"]["variables"] == {"RANKGROUPS_LAZY": "idle", "RANKGROUPS_SHARE": "eval"}
+    assert list(advice["not_shared"].values()) == [["weights"]]
+    # The world and "a" can share, and the three that never met cannot.
+    assert [advice[each]["communicators"]["most"] for each in ("lazy", "share")] == [6, 5]
+    assert "The program passes lazy=" in report(tmp_path / "report", capsys)

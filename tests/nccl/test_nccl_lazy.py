@@ -246,3 +246,49 @@ def test_a_member_that_misses_the_warm_up_is_named(gpu_job):
                 rg.warm_up(["tp"])
 
     gpu_job.run(3, main)
+
+
+def test_no_message_overtakes_another_as_a_lazy_group_connects(gpu_job, nccl_class):
+    def main(rank):
+        groups = rg.init_dist({"pp": (0, 1, 2)}, lazy=True)
+        group, tensors = (
+            groups["pp"].device_group,
+            [torch.tensor([n * (1.0 - rank)]) for n in range(4)],
+        )
+        tensors = [tensor.to(gpu.device()) for tensor in tensors]
+        if rank == 0:
+            dist.send(tensors[1], 1, group)
+            dist.isend(tensors[2], 1, group)
+        elif rank == 1:
+            dist.recv(tensors[1], 0, group)
+        use(group)
+        if rank == 0:
+            dist.batch_isend_irecv([dist.P2POp(dist.isend, tensors[3], 1, group)])[0].wait()
+        elif rank == 1:
+            dist.batch_isend_irecv([dist.P2POp(dist.irecv, tensors[2], 0, group)])[0].wait()
+            dist.recv(tensors[3], 0, group)
+            assert [tensor.cpu().item() for tensor in tensors] == [0, 1, 2, 3]
+        groups.destroy()
+
+    gpu_job.run(3, main, **nccl_class)
+
+
+def test_torchs_own_split_connects_a_lazy_parent(gpu_job, nccl_class):
+    def main(rank):
+        with rg.init_dist([], lazy=True):
+            use(dist.split_group(split_ranks=[[0, 1], [2, 3]]))
+            assert (sizes(), len(gpu.calls("split"))) == ([4], 1)
+
+    gpu_job.run(4, main, **nccl_class)
+
+
+@pytest.mark.parametrize("end", ["destroy_process_group", "_abort_process_group"])
+def test_a_lazy_group_that_has_ended_does_not_connect(gpu_job, nccl_class, end):
+    def main(rank):
+        with rg.init_dist({"tp": (0, 1)}, lazy=True) as groups:
+            getattr(dist.distributed_c10d, end)(group := groups["tp"].device_group)
+            with pytest.raises(RuntimeError, match="has been destroyed"):
+                group.allreduce([torch.ones(1).to(gpu.device())])
+            assert sizes() == []
+
+    gpu_job.run(2, main, **nccl_class)

@@ -201,9 +201,9 @@ def _native_engine(request: Request, specs: Sequence[Communicator]) -> NativeEng
     if request.is_routed and not world.has_own_startup_timeout:
         # Under torch the first member waits in NCCL's init for as long as it takes.
         first_use = max(first_use, features.default_timeout("gloo"))
-    is_rebuilt = str(request.series).startswith("resume")
+    resume = request.key if str(request.series).startswith("resume") else ""
     roll_call = functools.partial(
-        _call_the_roll, weakref.ref(world), first_use, request.place, is_rebuilt
+        _call_the_roll, weakref.ref(world), first_use, request.place, resume
     )
     return NativeEngine(request, specs, roll_call)
 
@@ -246,23 +246,26 @@ def _call_the_roll(
     made_in: weakref.ref[World],
     least_timeout: timedelta,
     place: Place | None,
-    is_rebuilt: bool,
+    resume: str,
     spec: Communicator,
     members: tuple[int, ...],
     watch: Callable[[], None],
 ) -> Store:
-    """Before a lazy communicator's init. Its members may come as late as to any collective."""
+    """Before a lazy communicator's init. Its members may come as late as to any collective.
+
+    ``resume`` is the key of the call that built it, if that is a resume within the world's epoch.
+    """
     if (world := made_in()) is None:
         raise Error("this group's world has been destroyed, so it cannot be used")
     subject = "the world" if spec.name == WORLD_NAME else f"group {spec.title}"
-    series = f"first-use-{spec.name}-{_core.group_name(members, 0)}"
+    series = f"first-use-{spec.name}-{_core.group_name(members, 0)}{resume}"
     request = arguments.for_roll_call(
         world, f"the first use of {subject}", members, spec.backend, series
     )
     request.startup_timeout = max(spec.timeout, least_timeout)
     request.place, request.description, request.watch = place, spec.description, watch
     # A call that commits deletes its keys, which would otherwise pile up with each resume.
-    request.all_or_nothing = world.has_resumed or is_rebuilt
+    request.all_or_nothing = world.has_resumed or bool(resume)
     if list(members) != sorted(members):
         request.terms = [("the order of ranks", str(members))]
     further = run(request).verdict.further_store

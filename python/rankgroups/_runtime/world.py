@@ -90,10 +90,10 @@ class World:
         #: One for a whole suspend or resume, and one that an abort takes too.
         self.suspension_lock, self.backends_lock = threading.RLock(), threading.RLock()
         #: In a new process: its state while survivors wait for it; the ranks that joined with it,
-        #: until a resume has returned them; and those with the survivors' ``groups_counted``.
+        #: until a resume has returned them; and the survivors' counts of groups, with those ranks.
         self.joining: Joining | None = None
         self.unreported_ranks: list[int] = []
-        self.count_to_reach: tuple[int, frozenset[int]] | None = None
+        self.count_to_reach: tuple[int, int, frozenset[int]] | None = None
 
         #: The members of the calls under way that use up their names only if they commit.
         self.undecided: set[Hashable] = set()
@@ -180,6 +180,12 @@ class World:
     def groups_counted(self) -> int:
         """As torch would have, without routing."""
         return int(dist.get_pg_count()) + self.uncounted_calls()
+
+    def forget_series(self, prefix: str) -> None:
+        """Of calls that will not be made again."""
+        for series in [own for own in self._locks if str(own).startswith(prefix)]:
+            self.calls.pop(str(series), None)
+            del self._locks[series]
 
     def begin_epoch(self, epoch: int) -> None:
         """For a world that has been made again. Its calls have new keys, and count afresh."""

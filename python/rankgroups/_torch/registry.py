@@ -171,6 +171,16 @@ def first_default() -> ProcessGroup | None:
     return next(itertools.filterfalse(is_between_jobs, made_so), None)
 
 
+def count_groups(more: int) -> None:
+    """As if torch had made them."""
+    c10d._world.group_count += more
+
+
+def rename(group: ProcessGroup, name: str) -> None:
+    """Before it is registered."""
+    group._set_group_name(cast(Any, name))
+
+
 def group_count() -> int:
     return len(c10d._world.pg_names)
 

@@ -16,13 +16,14 @@ def catch_up(world: World, members: Sequence[int]) -> None:
     """
     if world.count_to_reach is None:
         return
-    count, new = world.count_to_reach
+    count, torchs, new = world.count_to_reach
     tallies = [
         rankgroups._host.tally_of(g) for g in registry.our_groups() if rankgroups._host.is_ours(g)
     ]
     if (world.rank in members and not new.issuperset(members)) or any(
         t.operations for t in tallies
     ):
+        registry.count_groups(max(torchs - dist.get_pg_count(), 0))
         world.routed_calls += max(count - world.groups_counted(), 0)
         world.count_to_reach = None
 

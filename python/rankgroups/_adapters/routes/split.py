@@ -161,7 +161,13 @@ def _build_afresh(
     backend: str,
     given: dict[str, Any],
 ) -> Any:
-    world.routed_calls += not patches.hashes_splits() or patches.counts_hashed_names()
+    is_counted = not patches.hashes_splits() or patches.counts_hashed_names()
+    is_starting = world.joining is not None or world.count_to_reach is not None
+    if is_starting and not _is_better_built_afresh(world, parent, backend, given):
+        # The process that this one replaces had torch split it off.
+        registry.count_groups(is_counted)
+    else:
+        world.routed_calls += is_counted
     if not own:
         return dist.GroupMember.NON_GROUP_MEMBER
     if world.joining and (served := _meet_survivors(world, parent, own, backend, given)):
@@ -203,12 +209,13 @@ def _meet_survivors(
 ) -> dist.ProcessGroup | None:
     """In a new process: the group that torch split off for the survivors, if it did."""
     (request, spec), joining = _call_for(world, parent, own, backend, given), world.joining
-    if joining is None or not joining.awaits(request.key):
+    if joining is None or (name := joining.name_of_split(request.key)) is None:
         return None
     built: dict[str, Built] = {}
     with joining.taking_part(request):
         pipeline.run_named(request, [spec], lambda _, made: built.update(made))
-    register.add(world, built[spec.name], records.Call(request, [spec]))
+    registry.rename(built[spec.name].group, name or spec.name)
+    register.add(world, built[spec.name], records.Call(request, [spec], name))
     _count(world, own)
     joining.made(request.key, [group := built[spec.name].group])
     return group
@@ -225,7 +232,7 @@ def _remember(
     own = tuple(dist.get_process_group_ranks(made))
     request, spec = _call_for(world, parent, own, backend, given)
     _count(world, own)
-    record = records.Record(spec, None, records.Call(request, [spec]))
+    record = records.Record(spec, None, records.Call(request, [spec], made.group_name))
     is_ours = loader.is_linked() and rankgroups._host.is_ours(made)
     if native := rankgroups._host.communicator_of(made) if is_ours else None:
         record.assignment = sharing.of_split(world, spec, nccl.device_for(request, spec), native)

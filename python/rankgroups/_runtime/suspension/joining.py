@@ -11,11 +11,12 @@ import rankgroups
 from rankgroups._core import Clock
 from rankgroups._runtime.request import Request
 from rankgroups._runtime.suspension import itinerary
+from rankgroups._runtime.suspension.alarm import Alarm
 from rankgroups._runtime.world import World
 from rankgroups.errors import PlanMismatch
 
 
-class Joining(itinerary.Alarm):
+class Joining(Alarm):
     def __init__(self, world: World, new: list[int], expected: itinerary.Itinerary) -> None:
         super().__init__(world)
         self._world, self._new, self._expected = world, set(new), expected
@@ -24,8 +25,9 @@ class Joining(itinerary.Alarm):
         # Unlike atexit, this also runs in a process that multiprocessing has forked.
         self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=10)
 
-    def awaits(self, key: str) -> bool:
-        return key in self._awaited
+    def name_of_split(self, key: str) -> str | None:
+        """If the survivors await it."""
+        return self._awaited[key][1] if key in self._awaited else None
 
     @contextlib.contextmanager
     def taking_part(self, request: Request) -> Iterator[None]:
@@ -56,15 +58,16 @@ class Joining(itinerary.Alarm):
         for ranks, counters in expected.rank_sets:
             world.set_counters(tuple(ranks), counters)
         world.calls["world"] = expected.calls_for_all
-        world.count_to_reach = expected.groups_counted, frozenset(self._new)
+        world.count_to_reach = expected.groups_counted, expected.torchs_count, frozenset(self._new)
         self._at_exit.cancel()
         self.stop()
         world.joining = None
 
     def _complaint(self, deed: str) -> str:
+        subject, _ = next(iter(self._awaited.values()), ("its groups", ""))
         return (
             f"the new process of rank {self._world.rank} {deed} while the other ranks still wait "
-            f"for it to make {next(iter(self._awaited.values()), 'its groups')}. A replacement "
+            f"for it to make {subject}. A replacement "
             "must first make the groups that they have, and no others."
         )
 

@@ -10,6 +10,7 @@ from rankgroups._core import Clock
 from rankgroups._runtime import arguments, pipeline
 from rankgroups._runtime.records import Call
 from rankgroups._runtime.suspension import choice, itinerary, light, release
+from rankgroups._runtime.suspension.alarm import Alarm
 from rankgroups._runtime.suspension.choice import record
 from rankgroups._runtime.suspension.rebuild import Rebuild
 from rankgroups._runtime.world import World
@@ -75,7 +76,7 @@ def _recover(
         rebuild.excuse_abort()
     calls = list({call for group in groups if (call := record(group).call)} - {first})
     calls.sort(key=lambda call: call.place)
-    with itinerary.Alarm(world) as alarm:
+    with Alarm(world) as alarm:
         expected = itinerary.exchange(world, new, calls, clock)
         for call in _with_calls_for_all(world, calls, expected.for_all):
             awaits_new = call.members is None or not set(call.members).isdisjoint(new)

@@ -11,12 +11,13 @@ import torch.distributed as dist
 from torch.distributed import device_mesh as torch_mesh
 
 from rankgroups._adapters import device_mesh, routing
-from rankgroups._api import between, startup, subgroup
+from rankgroups._api import between, startup, subgroup, suspension
 from rankgroups._api.comm_group import handles_of
 from rankgroups._layout.layout import Layout, Mesh
 from rankgroups._runtime.engines import choice
 from rankgroups._tools.selftest.results import Failed
 from rankgroups._tools.selftest.trials import Trial
+from rankgroups._tools.sums import check_sum
 from rankgroups._torch import devices
 from rankgroups.errors import Error
 
@@ -121,6 +122,19 @@ def _routed_and_shared(trial: Trial) -> Built:
     return _routed(trial)
 
 
+def _resumed(build: Callable[[Trial], Built], trial: Trial) -> Built:
+    built = build(trial)
+    for _, group, device in built.groups:
+        check_sum(group, dist.get_process_group_ranks(group), device)
+    trial.doing = "suspending and resuming its groups"
+    suspension.suspend()
+    suspension.resume()
+    trial.doing = "aborting and resuming its groups"
+    suspension.abort()
+    suspension.resume()
+    return built
+
+
 def _routed_mesh(trial: Trial) -> Built:
     """The commonest GPU job, which leaves the choice of its device to the mesh."""
     routing.install()
@@ -198,6 +212,8 @@ ENTRY_POINTS = {
     "init_device_mesh": EntryPoint(_init_device_mesh),
     "connect_group": EntryPoint(_connect_group, _unless_native),
     "routed torch calls": EntryPoint(_routed),
+    "init_dist, resumed": EntryPoint(partial(_resumed, _init_dist), _unless_native),
+    "routed torch calls, resumed": EntryPoint(partial(_resumed, _routed), _unless_native),
     "routed torch calls, shared": EntryPoint(_routed_and_shared, unless_nccl),
     "routed DeviceMesh, no device set": EntryPoint(_routed_mesh, unless_nccl, sets_device=False),
 }

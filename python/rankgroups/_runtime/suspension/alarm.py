@@ -1,0 +1,111 @@
+"""Tells all ranks of a recovery's first failure, whichever call each of them is in."""
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Callable
+
+import torch.distributed as dist
+from torch.distributed import Store
+
+from rankgroups import _core
+from rankgroups._core import Clock
+from rankgroups._runtime.background import NoAnswer, by_deadline
+from rankgroups._runtime.store import calls as store_calls
+from rankgroups._runtime.suspension.itinerary import store_of
+from rankgroups._runtime.world import World
+from rankgroups.errors import Error, PeerFailed, PlanMismatch, StartupTimeout
+
+_CLASSES = {kind.__name__: kind for kind in (PlanMismatch, StartupTimeout)}
+# All ranks together look for a failure at most this often a second.
+_LOOKS = 4000
+
+
+class Alarm:
+    """An error that leaves its ``with`` is told to all, and gives way to any that came first."""
+
+    def __init__(self, world: World) -> None:
+        self._store, self._rank = store_of(world), world.rank
+        self._interval = max(_core.seconds("poll_interval") / 4, world.size / _LOOKS)
+        self._heard: bytes | None = None
+        self._stopped = threading.Event()
+
+    def __enter__(self) -> "Alarm":
+        self.start()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.stop()
+        if error is None:
+            return
+        self.sound(error)
+        if isinstance(error, Exception) and (first := self._first_failure()):
+            if isinstance(first, StartupTimeout):
+                self._excuse_those_that_waited(first)
+            elif self._heard and json.loads(self._heard)[0] == self._rank:
+                return
+            raise first from None
+
+    def _excuse_those_that_waited(self, error: StartupTimeout) -> None:
+        """A rank that a call missed may have waited in an earlier one, for the same culprit."""
+        time.sleep(self._interval + _core.seconds("grace"))
+        listed = self._ask(lambda store: store_calls.peek(store, "waited")) or b""
+        waited = set(map(int, listed.split())).intersection(error.missing_ranks)
+        if waited and (culprits := sorted(set(error.missing_ranks) - waited)):
+            by_host = {h: sorted(set(own) - waited) for h, own in error.missing_hosts.items()}
+            error.missing_ranks = culprits
+            error.missing_hosts = {host: own for host, own in by_host.items() if own}
+            error.args = (f"resume waited in vain for {_core.rank_phrase(culprits)}.\n  {error}",)
+
+    def _ask(self, question: Callable[[Store], bytes | None]) -> bytes | None:
+        """A failed call may have left a thread blocked in the usual connection."""
+        with contextlib.suppress(NoAnswer, dist.DistError):
+            return by_deadline(
+                lambda: question(store_calls.another_connection(self._store)),
+                Clock(_core.seconds("grace")),
+            )
+        return None
+
+    def start(self) -> None:
+        threading.Thread(target=self._listen, name="rankgroups-alarm", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def look_around(self) -> None:
+        """Runs on the listening thread."""
+
+    def _listen(self) -> None:
+        with contextlib.suppress(dist.DistError):
+            store = None
+            while not self._stopped.wait(self._interval) and self._heard is None:
+                self.look_around()
+                store = store or store_calls.another_connection(self._store)
+                self._heard = self._heard or store_calls.peek(store, "failure")
+
+    def sound(self, error: BaseException) -> None:
+        text = str(error)
+        if not isinstance(error, Error):
+            text = f"rank {self._rank} failed in a recovery: {error!r}"
+        missing = [getattr(error, name, None) for name in ("missing_ranks", "missing_hosts")]
+        own = json.dumps([self._rank, type(error).__name__, text, *missing])
+
+        def tell(store: Store) -> bytes:
+            store.append("waited", f"{self._rank} ")  # type: ignore[attr-defined]
+            return store.compare_set("failure", "", own)
+
+        self._heard = self._ask(tell) or self._heard
+
+    def _first_failure(self) -> Error | None:
+        if self._heard is None:
+            return None
+        _, name, text, ranks, hosts = json.loads(self._heard)
+        error = _CLASSES.get(name, PeerFailed)(text)
+        if isinstance(error, StartupTimeout):
+            error.missing_ranks, error.missing_hosts = ranks, hosts
+        return error
+
+    def check(self) -> None:
+        if error := self._first_failure():
+            raise error

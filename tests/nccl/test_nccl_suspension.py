@@ -1,0 +1,241 @@
+"""NCCL groups that are suspended, aborted and resumed."""
+
+import os
+import threading
+from unittest import mock
+
+import gpu
+import harness
+import pytest
+import replay
+import torch
+import torch.distributed as dist
+from checks import check_sum, footprint, raised
+from gpu import sizes
+from torch.distributed import _functional_collectives as functional
+from torch.distributed.device_mesh import init_device_mesh
+
+import rankgroups as rg
+from rankgroups._torch import features
+
+PAIRS = [(0, 1), (2, 3)]
+
+
+def use(group):
+    check_sum(group, dist.get_process_group_ranks(group), gpu.device())
+
+
+def route():
+    rg.install()
+    dist.init_process_group("nccl", device_id=gpu.device())
+
+
+def open_communicators():
+    made = len(gpu.calls("ready"))
+    return made - len(gpu.calls("destroy")) - len(gpu.calls("abort"))
+
+
+def test_lazy_groups_stay_lazy_and_shared_ones_shared(gpu_job, nccl_class):
+    def main(rank):
+        options = dist.ProcessGroupNCCL.Options()
+        options.config.max_ctas = 4
+        layout = rg.Layout(a=PAIRS, b=PAIRS, own=PAIRS, late=[(0, 2), (1, 3)])
+        groups = rg.init_dist(layout, lazy=["late"], share=["a", "b"], pg_options={"own": options})
+        handles = [dist.group.WORLD, *(group.device_group for group in groups)]
+        kind = type(handles[1]._get_backend(gpu.device()))
+        for _ in range(2):
+            assert sizes()[-3:] == [4, 2, 2]
+            for group in handles:
+                use(group)
+            before = len(sizes())
+            freed = rg.suspend()
+            assert (freed.communicators, len(gpu.calls("destroy"))) == (4, before)
+            assert freed.memory > 0
+            with pytest.raises(dist.DistBackendError, match="has been suspended"):
+                use(handles[1])
+            rg.resume()
+            assert len(sizes()) == before + 3
+            assert type(handles[1]._get_backend(gpu.device())) is kind
+        by_label = {each.label: each for each in rg.usage()}
+        assert (by_label["b"].shares, by_label["late"].connected) == (by_label["a"].name, False)
+        assert groups["own"].device_group._get_backend(gpu.device()).options.config.max_ctas == 4
+        with rg.suspended(["a"]) as freed:
+            use(groups["b"].device_group)
+        use(groups["a"].device_group)
+        assert (freed.communicators, len(sizes())) == (0, before + 3)
+        assert {call["device"] for call in gpu.calls("init")} == {str(gpu.device().index)}
+        groups.destroy()
+
+    gpu_job.run(4, main, **nccl_class)
+
+
+@pytest.mark.parametrize("start", ["routed", "unbound", "unrouted splits"])
+def test_a_mesh_and_compiled_code_work_across_a_suspension(gpu_job, nccl_class, start):
+    def main(rank):
+        from torch.distributed.tensor import DTensor, Partial
+
+        if start == "unbound":
+            rg.install()
+            dist.init_process_group("nccl")
+        else:
+            route() if start == "routed" else rg.init_dist([])
+        mesh = init_device_mesh("cuda", (2, 2))
+        total = torch.compile(
+            lambda tensor: functional.all_reduce(tensor, "sum", mesh.get_group(1)),
+            backend="eager",
+        )
+        ones = DTensor.from_local(torch.ones(2).to(gpu.device()), mesh, [Partial(), Partial()])
+        names = [group.group_name for group in mesh.get_all_groups()]
+        for _ in range(2):
+            assert ones.full_tensor().cpu().tolist() == [4, 4]
+            assert total(torch.ones(1).to(gpu.device())).cpu().item() == 2
+            with rg.suspended():
+                assert gpu.REAL or open_communicators() == 0
+            for group in mesh.get_all_groups():
+                use(group)
+        assert [group.group_name for group in mesh.get_all_groups()] == names
+        dist.destroy_process_group()
+
+    gpu_job.run(4, main, sets_device=start != "unbound", **nccl_class)
+
+
+@pytest.mark.skipif(gpu.REAL, reason="eight ranks' communicators do not fit one GPU")
+def test_megatrons_groups_work_across_a_suspension(gpu_job, nccl_class):
+    def main(rank):
+        route()
+        replay.make_groups(trace := replay.load("megatron-core"))
+        before = replay.run_operations(trace, gpu.device())
+        with rg.suspended() as freed:
+            assert (freed.communicators, open_communicators()) == (8, 0)
+        assert (replay.run_operations(trace, gpu.device()), open_communicators()) == (before, 8)
+        dist.destroy_process_group()
+
+    gpu_job.run(8, main, RANKGROUPS_SHARE="1", **nccl_class)
+
+
+def test_nccls_own_suspend_keeps_the_communicators(gpu_job, nccl_class):
+    def main(rank):
+        groups = rg.init_dist(rg.Layout(a=PAIRS, b=PAIRS, c=PAIRS), share=["a", "b"], lazy=["c"])
+        if not features.nccl_can_suspend():
+            assert "it needs NCCL 2.29.7 or later" in str(raised(rg.suspend, close=False))
+        else:
+            with rg.suspended(["a"], close=False) as freed:
+                use(groups["b"].device_group)
+            assert freed.communicators == 0
+            with rg.suspended(close=False) as freed:
+                with pytest.raises(dist.DistBackendError, match="has been suspended"):
+                    use(groups["a"].device_group)
+                assert (freed.communicators, freed.memory > 0, sizes()) == (2, True, [4, 2])
+            assert (sizes(), gpu.calls("destroy")) == ([4, 2], [])
+            rg.suspend(close=False)
+            assert rg.suspend().descriptors > 0
+            rg.resume()
+        for group in groups:
+            use(group.device_group)
+        groups.destroy()
+
+    gpu_job.run(4, main, **nccl_class)
+
+
+def test_what_could_reach_a_freed_communicator_is_refused(gpu_job, nccl_class):
+    def main(rank):
+        # The stand-in captures nothing, so only torch's own capture is left out.
+        graphs = torch._C._CUDAGraph
+        stubs = dict.fromkeys(("capture_begin", "capture_end", "reset"), lambda *_, **__: None)
+        with mock.patch.multiple(torch.cuda.CUDAGraph, **stubs):
+            groups = rg.init_dist(dict.fromkeys(("graph", "pool", "raw"), (0, 1)))
+            graph = graphs.__new__(torch.cuda.CUDAGraph)
+            graph.capture_begin()
+            use(groups["graph"].device_group)
+            graph.capture_end()
+            assert "a CUDA graph has captured" in str(raised(rg.suspend))
+            with rg.suspended(["pool", "raw"]):
+                use(groups["graph"].device_group)
+            graph.reset()
+        backend, pool = groups["pool"].device_group._get_backend(gpu.device()), torch.cuda.MemPool()
+        backend.register_mem_pool(pool)
+        assert "memory is registered with it" in str(raised(rg.abort))
+        backend.deregister_mem_pool(pool)
+        with rg.suspended():
+            pass
+        if hasattr(backend, "_comm_ptr"):
+            groups["raw"].device_group._get_backend(gpu.device())._comm_ptr()
+            assert "has taken its communicator's address" in str(raised(rg.suspend))
+        for group in groups:
+            use(group.device_group)
+        groups.destroy()
+
+    gpu_job.run(2, main, **nccl_class)
+
+
+def test_an_abort_ends_a_wait_for_a_first_use(gpu_job, nccl_class):
+    def main(rank):
+        groups = rg.init_dist({"a": (0, 1), "b": (0, 1)}, lazy=["a"], share=["world", "b"])
+        if rank == 0:
+            (timer := threading.Timer(0.5, rg.abort, [["a"]])).start()
+            with pytest.raises(RuntimeError, match="has been aborted"):
+                use(groups["a"].device_group)
+            timer.join()
+        groups["b"].barrier()
+        rg.abort(["a", "b"])
+        assert [each.suspended for each in rg.usage() if each.backend == "nccl"] == [True] * 3
+        rg.resume()
+        for group in groups:
+            use(group.device_group)
+        groups.destroy()
+
+    gpu_job.run(2, main, **nccl_class)
+
+
+def test_cycles_leave_no_keys_behind(gpu_job, nccl_class):
+    def main(rank):
+        route()
+        groups = [dist.new_group(group_desc=label) for label in ("a", "b", "late")]
+        store, seen = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"])), []
+        for _ in range(int(os.environ.get("RANKGROUPS_TEST_CYCLES", 12))):
+            for group in groups:
+                use(group)
+            rg.suspend()
+            seen.append((*footprint(), store.num_keys()))
+            rg.resume()
+        dist.destroy_process_group()
+        return seen[2], seen[-1]
+
+    env = {"RANKGROUPS_SHARE": "a,b", "RANKGROUPS_LAZY": "late", **nccl_class}
+    for early, late in gpu_job.run(2, main, **env):
+        # The peer may be a step ahead.
+        assert (late[:2], late[2] < early[2] + 16) == (early[:2], True), (early, late)
+
+
+@pytest.mark.parametrize("lazy", ["0", "1"])
+def test_a_new_process_joins_a_routed_mesh(gpu_job, nccl_class, lazy):
+    def start():
+        route()
+        return [*init_device_mesh("cuda", (2, 2)).get_all_groups(), dist.group.WORLD]
+
+    def life(rank):
+        groups = start()
+        for group in groups:
+            use(group)
+        harness.gather_ranks()
+        if rank == 1:
+            os._exit(0)
+        rg.abort()
+        return groups
+
+    def main(rank):
+        os.environ["JOB_STORE_PORT"] = os.environ["MASTER_PORT"]
+        # Rank 1's first life is a child, so that this process can be its second.
+        if rank == 1 and (child := os.fork()):
+            os.waitpid(child, 0)
+            groups = start()
+        else:
+            groups = life(rank)
+        new = rg.resume()
+        for group in (*groups, *init_device_mesh("cuda", (2, 2)).get_all_groups()):
+            use(group)
+        dist.destroy_process_group()
+        return new
+
+    found = gpu_job.run(4, main, sets_device=False, RANKGROUPS_LAZY=lazy, **nccl_class)
+    assert found == [[1]] * 4
