@@ -1,5 +1,6 @@
 """Starts up over and over, on random layouts, with ranks that are late, paused and killed. Then it
-makes first uses of an on-demand group, under the same faults and with work pending at its destroy.
+suspends and resumes, perhaps with new processes in place of killed ones. Then it makes first uses
+of an on-demand group, under the same faults and with work pending at its destroy.
 Checks that no rank crashes or hangs, that all commit or none does, that sums are right, that no
 message is lost, and that nothing grows.
 """
@@ -93,6 +94,15 @@ class Rank:
             raise RuntimeError(f"the all-to-all gave {everyone}")
         check_sum(None, range(self.size), CPU)
         return "right"
+
+    def suspend(self, aborts: bool) -> None:
+        rg.abort() if aborts else rg.suspend()
+
+    def resume(self, seed: int) -> object:
+        """A new process starts up instead."""
+        if self.groups is None and (outcome := self.start_up(seed, 30)) != "committed":
+            return outcome
+        return rg.resume(startup_timeout=30)
 
     def renew(self, timeout: float) -> None:
         """Makes a group whose distant members have never talked."""
@@ -190,6 +200,27 @@ def play_first_uses(job: Job, seed: int, share: float) -> str:
     return f"first uses with {fault or 'no fault'}, {'cut short' if failures else 'delivered'}"
 
 
+def play_suspension(job: Job, seed: int, share: float) -> str:
+    """Returns how it went."""
+    rng = random.Random(f"suspension {seed}")
+    fault = rng.choice(["pause", "pause", "replacement"]) if rng.random() < share else None
+    victims = sorted(rng.sample(range(job.size), rng.randint(1, 2)))
+    if fault == "replacement":
+        job.end(*victims)
+    job.ask("suspend", aborts := fault == "replacement" or rng.random() < 0.3)
+    job.start_missing_ranks()
+    job.order("resume", seed)
+    if fault == "pause":
+        time.sleep(rng.uniform(0, 0.03))
+        job.send_signal(victims[0], signal.SIGSTOP)
+        time.sleep(rng.uniform(0, 0.3))
+        job.send_signal(victims[0], signal.SIGCONT)
+    outcomes = job.outcomes()
+    if list(outcomes.values()) != [victims * (fault == "replacement")] * job.size:
+        raise RuntimeError(f"after {fault} of ranks {victims}, resume gave {outcomes}")
+    return f"{'abort' if aborts else 'suspend'} and resume with {fault or 'no fault'}"
+
+
 def play_round(job: Job, seed: int, share: float) -> list[str]:
     """One start-up, in which that share of the time a rank is struck. Returns how it ended."""
     rng = random.Random(f"fault {seed}")
@@ -219,6 +250,7 @@ def play_round(job: Job, seed: int, share: float) -> list[str]:
             raise RuntimeError(f"after {fault} of rank {victim}, a rank says: {error}")
     endings = [f"start-up with {fault or 'no fault'}, {'failed' if errors else 'committed'}"]
     if not errors and fault != "kill":
+        endings.append(play_suspension(job, seed, share))
         job.ask("use", seed)
         endings.append(play_first_uses(job, seed, share))
     job.ask("end")

@@ -171,7 +171,8 @@ def test_a_death_during_a_recovery_takes_another(job, dies):
     assert outcomes[len(ranks) :] == [gone] * len(gone)
     assert [told for _, told in outcomes[: len(ranks)]] == [gone] * len(ranks)
     for error, _ in outcomes[: len(ranks)]:
-        assert error.missing_ranks == gone[-1:], error
+        assert gone[-1] in error.missing_ranks, error
+        assert set(error.missing_ranks) <= set(gone), error
 
 
 @pytest.mark.parametrize(

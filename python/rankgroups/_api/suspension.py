@@ -20,7 +20,7 @@ from rankgroups._torch import registry
 
 @dataclass(frozen=True)
 class Freed:
-    """What a ``suspend`` has freed. The last three are by how much the whole process's use fell."""
+    """What a ``suspend`` has freed. The last three are measured on the whole process or GPU."""
 
     #: The names of the groups that it suspended.
     groups: tuple[str, ...]
@@ -48,7 +48,7 @@ def suspend(groups: chosen.Chosen = None, *, close: bool = True) -> Freed:
         free, before = _free_memory(gpus), _footprint()
         done = release.suspend(world, found, groups is None, bool(close))
         now_free = _free_memory(gpus)
-        descriptors, threads = (max(a - b, 0) for a, b in zip(before, _footprint(), strict=True))
+        descriptors, threads = (len(a - b) for a, b in zip(before, _footprint(), strict=True))
     return Freed(
         tuple(group.group_name for group in done),
         sum(comm.is_paused or not comm.is_open for comm in comms),
@@ -62,8 +62,8 @@ def _free_memory(gpus: list[torch.device]) -> int | None:
     return rankgroups._host.free_memory(gpus[0]) if gpus else None
 
 
-def _footprint() -> list[int]:
-    return [len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
+def _footprint() -> list[set[str]]:
+    return [set(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")]
 
 
 def resume(

@@ -5,6 +5,7 @@ import json
 import threading
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch.distributed as dist
 from torch.distributed import Store
@@ -17,6 +18,8 @@ from rankgroups._runtime.suspension.itinerary import store_of
 from rankgroups._runtime.world import World
 from rankgroups.errors import Error, PeerFailed, PlanMismatch, StartupTimeout
 
+_Answer = TypeVar("_Answer")
+
 _CLASSES = {kind.__name__: kind for kind in (PlanMismatch, StartupTimeout)}
 # All ranks together look for a failure at most this often a second.
 _LOOKS = 4000
@@ -26,7 +29,7 @@ class Alarm:
     """An error that leaves its ``with`` is told to all, and gives way to any that came first."""
 
     def __init__(self, world: World) -> None:
-        self._store, self._rank = store_of(world), world.rank
+        self._store, self._rank, self._size = store_of(world), world.rank, world.size
         self._interval = max(_core.seconds("poll_interval") / 4, world.size / _LOOKS)
         self._heard: bytes | None = None
         self._stopped = threading.Event()
@@ -42,23 +45,27 @@ class Alarm:
         self.sound(error)
         if isinstance(error, Exception) and (first := self._first_failure()):
             if isinstance(first, StartupTimeout):
-                self._excuse_those_that_waited(first)
+                self._name_the_silent(first)
             elif self._heard and json.loads(self._heard)[0] == self._rank:
                 return
             raise first from None
 
-    def _excuse_those_that_waited(self, error: StartupTimeout) -> None:
-        """A rank that a call missed may have waited in an earlier one, for the same culprit."""
-        time.sleep(self._interval + _core.seconds("grace"))
-        listed = self._ask(lambda store: store_calls.peek(store, "waited")) or b""
-        waited = set(map(int, listed.split())).intersection(error.missing_ranks)
-        if waited and (culprits := sorted(set(error.missing_ranks) - waited)):
-            by_host = {h: sorted(set(own) - waited) for h, own in error.missing_hosts.items()}
-            error.missing_ranks = culprits
+    def _name_the_silent(self, error: StartupTimeout) -> None:
+        """A rank that a call missed may have been waiting in an earlier one. If so it answers."""
+        time.sleep(self._interval + 2 * _core.seconds("grace"))
+        listed = self._ask(lambda store: store_calls.peek(store, "answered"))
+        silent = set(range(self._size)).difference(map(int, (listed or b"").split()))
+        if listed and silent and sorted(silent) != error.missing_ranks:
+            by_host = {host: sorted(silent & {*own}) for host, own in error.missing_hosts.items()}
+            error.missing_ranks = sorted(silent)
             error.missing_hosts = {host: own for host, own in by_host.items() if own}
-            error.args = (f"resume waited in vain for {_core.rank_phrase(culprits)}.\n  {error}",)
+            who = _core.rank_phrase(error.missing_ranks)
+            error.args = (f"resume waited in vain for {who}.\n  {error}",)
 
-    def _ask(self, question: Callable[[Store], bytes | None]) -> bytes | None:
+    def answer(self, store: Store) -> None:
+        store.append("answered", f"{self._rank} ")  # type: ignore[attr-defined]
+
+    def _ask(self, question: Callable[[Store], _Answer]) -> _Answer | None:
         """A failed call may have left a thread blocked in the usual connection."""
         with contextlib.suppress(NoAnswer, dist.DistError):
             return by_deadline(
@@ -92,7 +99,7 @@ class Alarm:
         own = json.dumps([self._rank, type(error).__name__, text, *missing])
 
         def tell(store: Store) -> bytes:
-            store.append("waited", f"{self._rank} ")  # type: ignore[attr-defined]
+            self.answer(store)
             return store.compare_set("failure", "", own)
 
         self._heard = self._ask(tell) or self._heard

@@ -55,11 +55,8 @@ def _entries(world: World, new: list[int], calls: list[Call]) -> dict[str, list[
     for ranks in world.used_rank_sets:
         if not set(ranks).isdisjoint(new):
             tell(ranks, ["set", ranks, world.counters_of(ranks)])
-    tell(
-        tuple(range(world.size)),
-        ["counts", world.calls["world"], world.groups_counted(), dist.get_pg_count()],
-        ["all"],
-    )
+    counts = world.calls["world"], world.groups_counted(), dist.get_pg_count()
+    tell(tuple(range(world.size)), ["counts", *counts], ["all"])
     return entries
 
 

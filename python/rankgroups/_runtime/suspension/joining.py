@@ -60,6 +60,7 @@ class Joining(Alarm):
         world.calls["world"] = expected.calls_for_all
         world.count_to_reach = expected.groups_counted, expected.torchs_count, frozenset(self._new)
         self._at_exit.cancel()
+        self._ask(self.answer)
         self.stop()
         world.joining = None
 
