@@ -217,9 +217,6 @@ def test_an_abort_ends_what_is_blocked_here_and_on_peers(job, connect, blocked):
         rg.abort()
         with pytest.raises(RuntimeError, match="the world has been aborted; call"):
             dist.barrier()
-        for thread in threading.enumerate():
-            if isinstance(thread, threading.Timer):
-                thread.join()
         assert rg.resume() == []
         check_groups(groups)
 

@@ -48,7 +48,9 @@ bool await(auto condition) {
 
 std::optional<std::string> read(const Seat& seat, const std::string& topic, int peer) {
   const auto path = path_of(seat, topic, peer);
-  await([&] { return std::filesystem::exists(path) || has_left(seat, peer) || has_left(seat, seat.rank); });
+  await([&] {
+    return std::filesystem::exists(path) || has_left(seat, peer) || has_left(seat, seat.rank);
+  });
   std::ifstream file(path, std::ios::binary);
   return file ? std::optional((std::ostringstream() << file.rdbuf()).str()) : std::nullopt;
 }

@@ -93,7 +93,8 @@ def abort(groups: chosen.Chosen = None) -> None:
         groups: As for ``suspend``. Those that share a communicator with them are aborted too.
     """
     world, found = chosen.resolve(groups, "abort")
-    release.abort(world, found, groups is None)
+    with world.abort_lock:
+        release.abort(world, found, groups is None)
 
 
 @contextlib.contextmanager

@@ -87,8 +87,9 @@ class World:
         #: Whether it has been made again, and whether ever with a new process.
         self.has_resumed = self.has_replaced = False
         self.addresses_kept: list[KeptAddress] = []
-        #: One for a whole suspend or resume, and one that an abort takes too.
-        self.suspension_lock, self.backends_lock = threading.RLock(), threading.RLock()
+        #: For a whole suspend or resume; for a whole abort; and for changing groups' backends.
+        self.suspension_lock, self.abort_lock = threading.RLock(), threading.RLock()
+        self.backends_lock = threading.RLock()
         #: In a new process: its state while survivors wait for it; the ranks that joined with it,
         #: until a resume has returned them; and the survivors' counts of groups, with those ranks.
         self.joining: Joining | None = None

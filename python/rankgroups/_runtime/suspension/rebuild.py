@@ -27,7 +27,10 @@ class Rebuild:
     """Leaving it drops what has not been handed over, so after a failure nothing has changed."""
 
     def __init__(self, world: World, clock: Clock) -> None:
-        self._world, self._clock, self._aborts = world, clock, world.aborts
+        self._world, self._clock = world, clock
+        # Another thread's abort may have released this one, and still be closing the groups.
+        with world.abort_lock:
+            self._aborts = world.aborts
         self._built: dict[str, Built] = {}
 
     def __enter__(self) -> "Rebuild":
