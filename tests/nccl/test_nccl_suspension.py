@@ -176,7 +176,8 @@ def test_an_abort_ends_a_wait_for_a_first_use(gpu_job, nccl_class):
             with pytest.raises(RuntimeError, match="has been aborted"):
                 use(groups["a"].device_group)
             timer.join()
-        groups["b"].barrier()
+        os.environ["JOB_STORE_PORT"] = os.environ["MASTER_PORT"]
+        harness.gather_ranks()
         rg.abort(["a", "b"])
         assert [each.suspended for each in rg.usage() if each.backend == "nccl"] == [True] * 3
         rg.resume()

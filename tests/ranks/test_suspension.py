@@ -209,10 +209,14 @@ def test_an_abort_ends_what_is_blocked_here_and_on_peers(job, connect, blocked):
     def main(rank):
         groups = rg.init_dist(rg.Mesh(tp=2), connect=connect)
         # A peer that is half way through a message learns of nothing until it aborts too.
+        timer = threading.Timer(0.5, rg.abort)
         if rank == 0 or blocked == "large":
-            threading.Timer(0.5, rg.abort).start()
+            timer.start()
         with pytest.raises(RuntimeError):
             block(rank, groups)
+        if blocked == "large":
+            timer.cancel()
+            timer.join()
         rg.abort()
         rg.abort()
         with pytest.raises(RuntimeError, match="the world has been aborted; call"):
@@ -228,8 +232,16 @@ def test_an_abort_ends_a_resume(job):
         rg.init_dist([])
         rg.suspend()
         if rank == 0:
-            threading.Timer(0.5, rg.abort).start()
+            ended = threading.Event()
+
+            def keep_aborting():
+                while not ended.wait(0.3):
+                    rg.abort()
+
+            (thread := threading.Thread(target=keep_aborting)).start()
             assert "abort was called during resume" in str(raised(rg.resume))
+            ended.set()
+            thread.join()
             harness.side_store().set("ended", "")
         harness.side_store().wait(["ended"])
         rg.resume()
