@@ -23,7 +23,8 @@ INSTALLED := $(VENV)/.installed
 
 .PHONY: torch modules demo check quick-tests test test-rust test-python test-gpu test-nccl test-rocm test-placement nccl-tests \
 	rocm-build test-torches test-installs test-megatron test-sglang traces \
-	test-frameworks test-conformance test-asan test-tsan offline-bundle test-bundle soak lint format
+	test-frameworks test-conformance test-asan test-tsan offline-bundle test-bundle soak lint format \
+	dist test-slurm lint-workflows
 
 demo: $(INSTALLED)
 	$(BIN)/rankgroups demo --engine native
@@ -80,6 +81,11 @@ test-torches:
 	@for version in $(TORCH_VERSIONS); do \
 		$(MAKE) test-python VENV=.venv-$$version TORCH=torch==$$version || failed="$$failed $$version"; \
 	done; test -z "$$failed" || { echo "failed on torch$$failed"; exit 1; }
+
+# The manual's recipes on a real SLURM in private namespaces. It needs root, and Debian's
+# slurm-wlm, munge, mpich, openmpi-bin and iproute2.
+test-slurm: $(INSTALLED)
+	$(BIN)/pytest tests/slurm
 
 test-installs: $(VENV)/.torch
 	$(BIN)/pip install --quiet uv
@@ -140,6 +146,20 @@ test-asan: $(INSTALLED)
 test-tsan: $(INSTALLED)
 	$(TSAN) $(BIN)/pytest --numprocesses $(JOBS) tests/ranks/test_on_demand.py
 	$(TSAN) $(BIN)/python $(SHORT_SOAK)
+
+# An sdist, and from it one wheel for every Python and torch. zig links it against an old glibc.
+dist: .venv-dist/.tools
+	rm -rf build/dist dist/rankgroups-[0-9]*
+	PATH="$(abspath .venv-dist/bin):$$PATH" .venv-dist/bin/python -m build --no-isolation \
+		--outdir build/dist -C cmake.define.RANKGROUPS_PORTABLE=ON -C wheel.py-api=cp310
+	PATH="$(abspath .venv-dist/bin):$$PATH" auditwheel repair --only-plat \
+		--plat manylinux_2_28_$$(uname -m) --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
+
+.venv-dist/.tools:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet auditwheel build cmake ninja patchelf scikit-build-core 'maturin[zig]'
+	touch $@
 
 # For a machine that has torch, pytest and a C++ compiler, but no network and no cargo.
 offline-bundle:

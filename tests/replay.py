@@ -101,6 +101,6 @@ def advised(folder):
     """The variables that `rankgroups report` advises: to make groups lazy, and to share too."""
     from rankgroups._tools import advice, usage_files
 
-    found = advice.advise(usage_files.load(str(folder))[0])
+    found = advice.advise(usage_files.load(str(folder), set())[0])
     lazy = found.lazy.variables if found.lazy else {}
     return lazy, found.share.variables if found.share else lazy

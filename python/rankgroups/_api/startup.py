@@ -50,7 +50,7 @@ def init_dist(
         layout: The same on every rank: a ``Mesh``, a ``Layout`` or a list of rank tuples.
         init_method: ``env://``, ``tcp://host:port`` or ``file:///path``.
         device: By default the accelerator already chosen, or that at ``LOCAL_RANK``, else the CPU.
-        rank: By default ``RANK``, or else Open MPI's or SLURM's.
+        rank: By default ``RANK``, or else that of mpirun, srun or Kubernetes.
         world_size: By default ``WORLD_SIZE``, likewise.
         store: A store to meet in, in place of ``init_method``.
         timeout: For collectives; by default torch's for the backend.

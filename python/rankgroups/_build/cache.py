@@ -12,6 +12,9 @@ from rankgroups._build.recipe import BuildError, Recipe, find_compiler
 
 #: Where the installer put ``csrc`` and ``prebuilt``.
 INSTALLED = Path(_core.__file__).parent
+#: Where ``rankgroups build`` puts modules for all users of this installation. It lies beside the
+#: package, where what an uninstall leaves of it cannot be imported.
+SHARED = INSTALLED.with_name("rankgroups-modules")
 
 _log = logging.getLogger("rankgroups")
 
@@ -30,7 +33,7 @@ def _scratch() -> Path:
 
 def _is_trusted(folder: Path) -> bool:
     """What a folder holds gets executed, so no other user may be able to write to a default one."""
-    if folder == INSTALLED / "prebuilt" or os.environ.get("RANKGROUPS_CACHE_DIR"):
+    if folder in (INSTALLED / "prebuilt", SHARED) or os.environ.get("RANKGROUPS_CACHE_DIR"):
         return True
     # Anyone can put a link where the scratch folder would be.
     status = folder.lstat() if folder == _scratch() else folder.stat()
@@ -39,8 +42,8 @@ def _is_trusted(folder: Path) -> bool:
 
 def find(recipe: Recipe) -> Path | None:
     name = recipe.file_name()
-    for folder in (INSTALLED / "prebuilt", *folders()):
-        if os.path.exists(folder / name) and _is_trusted(folder):
+    for folder in (INSTALLED / "prebuilt", SHARED, *folders()):
+        if os.access(folder / name, os.R_OK) and _is_trusted(folder):
             return folder / name
     return None
 
@@ -56,19 +59,45 @@ def require_permission() -> None:
 def obtain(recipe: Recipe) -> Path:
     if found := find(recipe):
         return found
-    require_permission()
-    return build(recipe)
+    try:
+        require_permission()
+        return build(recipe, folders())
+    except BuildError as error:
+        closed = [each for each in (SHARED, folders()[0]) if _is_closed(each, recipe)]
+        if not closed:
+            raise
+        raise BuildError(
+            f"this user may not read what is in {closed[0]}; run `chmod -R a+rX` on it. Nor can "
+            f"it be compiled now: {error}"
+        ) from None
 
 
-def build(recipe: Recipe) -> Path:
-    find_compiler()
+def _is_closed(folder: Path, recipe: Recipe) -> bool:
+    paths = (folder, folder / recipe.file_name())
+    return any(os.path.exists(path) and not os.access(path, os.R_OK) for path in paths)
+
+
+def install(recipe: Recipe) -> Path:
+    """Ahead of time, and for every user of this installation if this one may write to it."""
+    found = find(recipe)
+    if os.environ.get("RANKGROUPS_CACHE_DIR") or not os.access(SHARED.parent, os.W_OK):
+        return found or build(recipe, folders())
+    if found and found.parent not in folders():
+        return found
+    return build(recipe, [SHARED, *folders()], found)
+
+
+def build(recipe: Recipe, choices: list[Path], original: Path | None = None) -> Path:
+    """Into the first folder that can be written. An ``original`` is copied instead."""
+    if original is None:
+        find_compiler()
     problems = []
-    for folder in folders():
+    for folder in choices:
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.mkdir(0o700 if folder == _scratch() else 0o755, parents=True, exist_ok=True)
             if not _is_trusted(folder):
                 raise PermissionError(f"{folder} is not this user's alone")
-            return _build_under_lock(recipe, folder / recipe.file_name())
+            return _build_under_lock(recipe, folder / recipe.file_name(), original)
         except OSError as error:
             problems.append(str(error))
     raise BuildError(
@@ -76,7 +105,7 @@ def build(recipe: Recipe) -> Path:
     )
 
 
-def _build_under_lock(recipe: Recipe, target: Path) -> Path:
+def _build_under_lock(recipe: Recipe, target: Path, original: Path | None) -> Path:
     # The lock file also logs failures, so that ranks queued behind one do not each repeat it.
     # The kernel releases the lock if its holder is killed.
     with target.with_suffix(".lock").open("a+") as log:
@@ -84,6 +113,8 @@ def _build_under_lock(recipe: Recipe, target: Path) -> Path:
         fcntl.flock(log, fcntl.LOCK_EX)
         if target.exists():
             return target
+        if original is not None:
+            return Path(shutil.copy(original, target.with_suffix(".copy"))).replace(target)
         log.seek(start)
         if failure := log.read():
             raise BuildError(failure)

@@ -29,6 +29,14 @@ def recipe_for(module: str) -> Recipe:
     return nccl_recipe(torch, csrc, features.uses_nccl2())
 
 
+def recipes_for(module: str) -> list[Recipe]:
+    """All that a job may ask for."""
+    if module == "nccl" and features.chooses_nccl_class():
+        csrc = cache.INSTALLED / "csrc"
+        return [nccl_recipe(Torch.installed(), csrc, nccl2) for nccl2 in (False, True)]
+    return [recipe_for(module)]
+
+
 def load_host() -> NativeBuild:
     """Makes ``rankgroups._host`` importable."""
     return _checked(_load("host"))

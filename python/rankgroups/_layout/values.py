@@ -86,6 +86,13 @@ def by_host(placement: Iterable[tuple[str, Iterable[tuple[int, int]]]]) -> dict[
     return {host: [r for a, b in runs for r in range(a, b + 1)] for host, runs in placement}
 
 
+def shell_word(text: str) -> str:
+    """For a command that is printed to be pasted."""
+    import shlex
+
+    return shlex.quote(printable(text))
+
+
 def first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from rankgroups import _core
-from rankgroups._layout import environment, values
+from rankgroups._layout import environment, launchers, values
 from rankgroups._runtime.request import NO_GROUPS, Request
 from rankgroups._runtime.store import endpoint
 from rankgroups._runtime.store.connection import Connection
@@ -40,7 +40,8 @@ def for_all_ranks(
         backend, chosen, bound = _adopted(world, asked, rank, world_size)
         limit = _startup_timeout(world, timeout, startup_timeout)
         return _in_world(subject, world, backend, chosen, bound, timeout, limit)
-    position = _position(init_method, store, rank, world_size)
+    place = endpoint.position(init_method, rank, world_size)
+    position = *place, _source(init_method, store, place)
     chosen = devices.choose(asked, position[0])
     backend, bound = devices.backend_for(chosen, with_gloo=False), chosen.type != "cpu"
     request = for_new_world(subject, position, backend, chosen, bound, timeout, startup_timeout)
@@ -62,8 +63,8 @@ def _in_world(
     request = Request(subject, world, backend, device, bound, timeout, startup_timeout, *inherited)
     # Ranks that have made a world together need no second word about their launchers.
     if world.epoch is None and not world.is_between_jobs:
-        request.launch_ids = environment.launch_ids()
-        request.neighbours = environment.neighbours(world.rank)
+        request.launch_ids = launchers.launch_ids(world.rank, world.size)
+        request.neighbours = launchers.neighbours(world.rank, world.size)
     return request
 
 
@@ -76,13 +77,12 @@ def _checked(init_method: object, store: object) -> str:
     return init_method
 
 
-def _position(
-    init_method: str, store: dist.Store | None, rank: object, world_size: object
-) -> Position:
-    own, size = endpoint.position(init_method, rank, world_size)
+def _source(
+    init_method: str, store: dist.Store | None, place: tuple[int, int] | None
+) -> endpoint.Endpoint | dist.Store:
     if store is not None and init_method != "env://":
         raise LayoutError(f"both store and init_method={init_method!r} are given; pass only one")
-    return own, size, endpoint.parse(init_method) if store is None else store
+    return endpoint.parse(init_method, position=place) if store is None else store
 
 
 def position_between_jobs(
@@ -91,7 +91,7 @@ def position_between_jobs(
     """The rank, size and store of a group between jobs, which no launcher's variables describe."""
     size = values.integer(world_size, "world_size")
     own = _core.check_rank(values.integer(rank, "rank"), size)
-    return _position(_checked(init_method, store), store, own, size)
+    return own, size, _source(_checked(init_method, store), store, None)
 
 
 def for_new_world(
@@ -115,8 +115,14 @@ def for_new_world(
     prefix = f"rankgroups/between/{name}" if is_between_jobs else None
     connection = Connection(source, size, usual, prefix, follows_torch)
     world = World(rank, size, connection, chosen or usual, chosen is not None, is_between_jobs)
+    if isinstance(source, dist.PrefixStore):
+        # Nobody outside the program knows its prefix.
+        world.status_command = None
+    elif is_between_jobs and world.status_command:
+        world.status_command += " " + values.shell_word(f"--group={name}")
     request = _in_world(subject, world, backend, device, bound, timeout, world.startup_timeout)
     request.name, request.makes_world = name, True
+    request.host_list = None if is_between_jobs else launchers.host_list(rank, size)
     return request
 
 

@@ -3,11 +3,12 @@
 The first is there for a job that is killed while it is stuck.
 """
 
+import contextlib
 import json
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -61,8 +62,24 @@ def _enter(request: Request) -> dict[str, Any]:
         "arrived": time.time(),
         "timeout": request.startup_timeout.total_seconds(),
     }
+    if request.makes_world:
+        entry["ancestors"] = list(_ancestors())
+    if hosts := request.host_list:
+        entry["listed_as"], last = hosts.own, request.world.size - 1
+        # All ranks doing so would be quadratic, and any one of them may be missing.
+        if rank in (0, last // 2, last):
+            entry["listed_hosts"] = hosts.all
     _write(entry)
     return entry
+
+
+def _ancestors() -> Iterator[int]:
+    """They show whether this process is the helper of another world's rank."""
+    pid = os.getppid()
+    with contextlib.suppress(OSError):
+        while pid:
+            yield pid
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
 def _leave(entry: dict[str, Any], clock: Clock, error: BaseException | None) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from rankgroups import _core
 from rankgroups._layout import environment
+from rankgroups._layout.launchers import HostList
 from rankgroups._layout.selection import Selection
 from rankgroups._runtime.order import Place
 from rankgroups._runtime.world import WORLD_NAME, World
@@ -81,6 +82,7 @@ class Request:
     #: What the launcher says of the job and of this host, unless the peers know it already.
     launch_ids: Sequence[tuple[str, str]] = ()
     neighbours: Sequence[int] = ()
+    host_list: HostList | None = None
 
     #: Whether the call is torch's, so that torch's rules fill in what it leaves out.
     is_routed: bool = False

@@ -43,6 +43,7 @@ class World:
     ) -> None:
         self.rank, self.size, self.host = rank, size, environment.host()
         self.connection, self.session = connection, connection.session
+        self.status_command = connection.status_command(self.host)
         #: For calls that set none; and whether the user chose it, rather than a timeout for
         #: collectives or none at all.
         self.startup_timeout = startup_timeout

@@ -1,40 +1,13 @@
-"""Reads the files in a ``RANKGROUPS_REPORT_DIR``, and puts the ranks' lines together by attempt."""
+"""Puts the ranks' saved lines together by attempt, and works out who was missing from each."""
 
-import json
-import math
 from collections import defaultdict
-from dataclasses import dataclass, field, fields
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
 
-from rankgroups._core import MAX_WORLD_SIZE
-from rankgroups._runtime.report import JOURNAL_FORMAT, JOURNAL_VERSION
+from rankgroups._tools import visits as saved
+from rankgroups._tools.visits import Visit
 from rankgroups.errors import LayoutError
 
-
-@dataclass
-class Visit:
-    """One rank's part in one call."""
-
-    world: str | None
-    call: str
-    subject: str
-    size: int
-    #: A list, "all", or ``None`` where it is left to the leader's line.
-    members: list[int] | str | None
-    rank: int
-    host: str
-    pid: int
-    neighbours: list[int]
-    arrived: float
-    timeout: float
-    #: ``None`` if the rank is still in the call, or was killed there.
-    seconds: float | None = None
-    outcome: str = "unfinished"
-    phases: dict[str, float] = field(default_factory=dict)
-    error: str | None = None
-    missing_ranks: list[int] = field(default_factory=list)
-    missing_hosts: dict[str, list[int]] = field(default_factory=dict)
+_MOST_MISSING = 1 << 20
 
 
 @dataclass
@@ -43,6 +16,8 @@ class Attempt:
     visits: list[Visit]
     #: The ranks at fault. An unknown host has an empty name.
     missing_hosts: dict[str, list[int]] = field(default_factory=dict)
+    #: Whether its processes were started by the ranks of another world, as for a checkpoint.
+    is_of_helpers: bool = False
 
     @property
     def began(self) -> float:
@@ -62,63 +37,51 @@ class Attempt:
         return sorted(rank for ranks in self.missing_hosts.values() for rank in ranks)
 
 
-def load(folder: str) -> tuple[list[Attempt], int]:
-    """The attempts, oldest first, and the number of lines that could not be read."""
-    visits: dict[tuple[object, ...], Visit] = {}
-    damaged = 0
-    try:
-        for path in sorted(filter(Path.is_file, Path(folder).glob("*.jsonl"))):
-            for line in path.read_bytes().splitlines():
-                if (visit := _visit(line, path)) is None:
-                    damaged += 1
-                else:
-                    visits[visit.host, visit.pid, visit.call, visit.arrived] = visit
-    except OSError as error:
-        raise LayoutError(f"cannot read {error.filename}: {error.strerror}") from None
-    if not visits:
-        raise LayoutError(f"{folder!r} holds no reports; pass the job's RANKGROUPS_REPORT_DIR")
-    attempts = _attempts(sorted(visits.values(), key=lambda visit: visit.arrived))
+def load(folder: str) -> tuple[list[Attempt], list[str]]:
+    """The attempts, oldest first, and where the lines are that could not be read."""
+    visits, damaged = saved.load(folder)
+    helpers = _helpers(visits)
+    attempts = _attempts([visit for visit in visits if (visit.host, visit.pid) not in helpers])
+    for attempt in _attempts([visit for visit in visits if (visit.host, visit.pid) in helpers]):
+        attempt.is_of_helpers = True
+        attempts.append(attempt)
+    attempts.sort(key=lambda attempt: attempt.began)
+    failed = [each for each in attempts if each.verdict.outcome != "ok"]
+    if sum(each.verdict.size - len(each.visits) for each in failed) > _MOST_MISSING:
+        worst = max((each.verdict for each in failed), key=lambda visit: visit.size)
+        raise LayoutError(
+            f"{folder!r} lacks the lines of over {_MOST_MISSING:,} ranks. Process {worst.pid} on "
+            f"{worst.host!r} tells of a call of {worst.size:,}; if that is wrong, remove its file"
+        )
     hosts: dict[int, str] = {}
     for attempt in attempts:
-        _find_the_missing(attempt, hosts)
+        # Helpers and groups between jobs number their ranks for themselves.
+        is_apart = attempt.is_of_helpers or attempt.verdict.subject.startswith("connect_group")
+        _find_the_missing(attempt, {} if is_apart else hosts)
     return attempts, damaged
 
 
-def _visit(line: bytes, path: Path) -> Visit | None:
-    try:
-        entry: dict[str, Any] = json.loads(line)
-        if entry["format"] != JOURNAL_FORMAT:
-            return None
-        version = entry["version"]
-        if version == JOURNAL_VERSION:
-            visit = Visit(**{f.name: entry[f.name] for f in fields(Visit) if f.name in entry})
-            return visit if _is_sound(visit) else None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return None
-    raise LayoutError(
-        f"{path} is version {version!r}, and this release reads {JOURNAL_VERSION}; upgrade it"
-    )
+def last_start(attempts: list[Attempt]) -> list[Attempt]:
+    """The job's latest attempt at its world, and the calls that followed."""
+    own = [each for each in attempts if not each.is_of_helpers]
+    worlds = [index for index, each in enumerate(own) if each.verdict.call == "world"]
+    return own[max(worlds, default=0) :]
 
 
-def _is_sound(visit: Visit) -> bool:
-    """It may raise too, for a field of the wrong shape."""
-    listed = [] if visit.members in ("all", None) else visit.members or []
-    ranks = [visit.rank, visit.size, *listed, *visit.neighbours, *visit.missing_ranks]
-    ranks += [rank for own in visit.missing_hosts.values() for rank in own]
-    times = [visit.arrived, visit.timeout, visit.seconds or 0, *visit.phases.values()]
-    texts = [
-        visit.call,
-        visit.subject,
-        visit.host,
-        visit.outcome,
-        visit.world or "",
-        visit.error or "",
-    ]
-    return (
-        all(type(rank) is int and 0 <= rank <= MAX_WORLD_SIZE for rank in [*ranks, visit.pid])
-        and all(map(math.isfinite, times))
-        and all(isinstance(text, str) for text in texts)
-    )
+def _helpers(visits: list[Visit]) -> set[tuple[str, int]]:
+    """The processes whose ancestor had a world before they made their first call. One that starts
+    its own peers, as Lightning's rank 0 does, has none until they have all come.
+    """
+    helpers, seen = set(), set()
+    since: dict[tuple[str, int], float] = {}
+    for visit in visits:
+        process, had = (visit.host, visit.pid), [(visit.host, pid) for pid in visit.ancestors]
+        if process not in seen and any(since.get(p, visit.arrived) < visit.arrived for p in had):
+            helpers.add(process)
+        seen.add(process)
+        if visit.call == "world" and visit.outcome == "ok":
+            since.setdefault(process, visit.arrived + (visit.seconds or 0))
+    return helpers
 
 
 def _attempts(visits: list[Visit]) -> list[Attempt]:
@@ -156,11 +119,11 @@ def _move_early_comers(earlier: Attempt, restart: Attempt) -> None:
         earlier.visits, restart.visits = visits[:cut], visits[cut:] + restart.visits
 
 
-def _find_the_missing(attempt: Attempt, known: dict[int, str]) -> None:
-    """``known`` gathers the hosts of the job's ranks from attempt to attempt."""
+def _find_the_missing(attempt: Attempt, hosts: dict[int, str]) -> None:
+    """``hosts`` gathers those of the job's ranks from attempt to attempt."""
     verdict, visits = attempt.verdict, attempt.visits
-    # A group between jobs numbers its ranks for itself.
-    hosts = {} if verdict.subject.startswith("connect_group") else known
+    if silent := _silent_hosts(visits):
+        hosts.clear()
     hosts.update({rank: visit.host for visit in visits for rank in visit.neighbours})
     hosts.update({rank: host for host, own in verdict.missing_hosts.items() for rank in own})
     hosts.update({visit.rank: visit.host for visit in visits})
@@ -169,7 +132,16 @@ def _find_the_missing(attempt: Attempt, known: dict[int, str]) -> None:
         members = next((visit.members for visit in visits if visit.members), [])
         everyone = range(verdict.size) if isinstance(members, str) else members
         missing = set(everyone) - {visit.rank for visit in visits}
+    is_certain = len(silent) == 1 and all(visit.neighbours for visit in visits)
     by_host = defaultdict(list)
     for rank in sorted(missing):
-        by_host[hosts.get(rank, "")].append(rank)
-    attempt.missing_hosts = dict(by_host)
+        by_host[hosts.get(rank, silent[0] if is_certain else "")].append(rank)
+    unplaced = silent if "" in by_host else []
+    attempt.missing_hosts = {host: [] for host in unplaced} | by_host
+
+
+def _silent_hosts(visits: list[Visit]) -> list[str]:
+    """Those that the launcher lists, and from which nobody came."""
+    listed = next((visit.listed_hosts for visit in visits if visit.listed_hosts), [])
+    came = {visit.listed_as for visit in visits}
+    return [host for host in listed if host not in came] if came <= set(listed) else []

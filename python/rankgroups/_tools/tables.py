@@ -19,7 +19,8 @@ def host_lines(title: str, by_host: Mapping[str, Sequence[int]]) -> list[str]:
     """Ascending ranks under a title, a host to a line. An unknown host has an empty name."""
     hosts = sorted(by_host, key=lambda host: (bool(host), by_host[host]))
     lines = [
-        f"  {printable(host) or 'host unknown'}: {_core.rank_phrase(by_host[host])}"
+        f"  {printable(host) or 'host unknown'}: "
+        + (_core.rank_phrase(by_host[host]) if by_host[host] else "no rank has come")
         for host in hosts[:_SHOWN_HOSTS]
     ]
     if len(hosts) > len(lines):

@@ -5,7 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from rankgroups._layout import environment
+from rankgroups._layout import launchers
 from rankgroups._torch import features
 from rankgroups.errors import LayoutError
 
@@ -35,7 +35,7 @@ def choose(asked: torch.device | None, rank: int, *, is_the_jobs: bool = True) -
         return asked
     if (chosen := _already_chosen(device)) is not None:
         return chosen
-    local, count = environment.local_rank(rank if is_the_jobs else None), _count(device)
+    local, count = launchers.local_rank(rank if is_the_jobs else None), _count(device)
     if local is not None and local < 0:
         raise LayoutError(f"LOCAL_RANK is {local}; set it to a device's index")
     # Some launchers show each process only its own device.

@@ -226,6 +226,11 @@ def uses_nccl2() -> bool:
     return getattr(_creator("nccl"), "__name__", None) == "_create_nccl2_process_group"
 
 
+def chooses_nccl_class() -> bool:
+    """Whether ``TORCH_DIST_USE_NCCL2`` picks one of two classes."""
+    return "TORCH_DIST_USE_NCCL2" in inspect.getsource(c10d)
+
+
 def nccl_class() -> Any:
     return bindings.ProcessGroupNCCL2 if uses_nccl2() else bindings.ProcessGroupNCCL
 

@@ -53,9 +53,22 @@ impl Location {
 
     /// Where gloo is to listen if no interface is named; empty to leave that to torch.
     pub(crate) fn gloo_address(&mut self) -> String {
-        let look_up = || self.follows_torch.then(net::torchs_address).flatten();
-        let torchs = self.torchs_address.get_or_insert_with(look_up).clone();
+        let torchs = self.follows_torch.then(|| self.torchs_address()).flatten();
         torchs.unwrap_or_else(|| self.source())
+    }
+
+    fn torchs_address(&mut self) -> Option<String> {
+        let known = self.torchs_address.get_or_insert_with(net::torchs_address);
+        known.clone()
+    }
+
+    /// `address` is the one that gloo was given, or else empty.
+    pub(crate) fn is_gloo_on_loopback(&mut self, address: &str, interface: Option<&str>) -> bool {
+        match (interface, address) {
+            (Some(_), _) => net::is_loopback(&self.listening_address(interface)),
+            (None, "") => self.torchs_address().is_none(),
+            (None, address) => net::is_loopback(address),
+        }
     }
 
     /// Where our own ports are: on gloo's network. Empty if there is no such address.

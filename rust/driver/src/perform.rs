@@ -264,6 +264,11 @@ impl Performer {
                 return Performed::Fault(fault, Reply::Failed { step: 0, reason });
             }
         };
+        // The torch engine does not say whether it builds on gloo.
+        let has_gloo = addresses.iter().any(|set| !set.is_empty())
+            || (engine.is_some() && !self.request.steps.iter().any(|step| step.exchanges_ids));
+        let is_on_loopback = has_gloo
+            && lock(&self.session.location).is_gloo_on_loopback(&address, interface.as_deref());
         let addresses = [AddressSet::Now, AddressSet::Later]
             .into_iter()
             .zip(addresses);
@@ -284,6 +289,7 @@ impl Performer {
         let prepared = Prepared {
             address,
             route,
+            is_on_loopback,
             liveness_port,
             addresses: Vec::from_iter(addresses.filter(|(_, value)| !value.is_empty())),
             serves,

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rankgroups_core::checkin::{self, Epoch, Keys, Origin, Resumes, RoutedCall, Step, Terms};
+use rankgroups_core::checkin::{
+    self, Epoch, HostList, Keys, Origin, Resumes, RoutedCall, Step, Terms,
+};
 use rankgroups_core::{Members, Rank, ranks};
 use rankgroups_driver::{self as driver, Setup, summary, sys};
 
@@ -37,6 +39,7 @@ struct Request<'py> {
     init_timeout: Option<Duration>,
     launch_ids: Pairs,
     neighbours: Vec<Rank>,
+    host_list: Option<(Vec<String>, String)>,
     ranks_per_store: u32,
 }
 
@@ -47,6 +50,7 @@ struct World<'py> {
     epoch: Option<Epoch>,
     job: Option<String>,
     host: String,
+    status_command: Option<String>,
     session: Bound<'py, Session>,
 }
 
@@ -109,6 +113,8 @@ impl Call {
             timing: clock.timing.clone(),
             host: world.host,
             neighbours: ranks::runs(&ranks::sorted(&request.neighbours)),
+            host_list: (request.host_list).map(|(all, own)| HostList { all, own }),
+            status_command: world.status_command,
             ..checkin::Request::default()
         };
         let session = world.session.get();

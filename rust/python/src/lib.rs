@@ -26,6 +26,12 @@ fn getenv(name: &str) -> std::ffi::OsString {
     std::env::var_os(name).unwrap_or_default()
 }
 
+/// The names in one of SLURM's host lists, in order; none if it is malformed.
+#[pyfunction]
+fn expand_hosts(list: &str) -> Vec<String> {
+    hostlist::expand(list).unwrap_or_default()
+}
+
 #[pymodule]
 mod _core {
     #[pymodule_export]
@@ -33,7 +39,7 @@ mod _core {
         background::Background,
         call::Call,
         clock::{Clock, seconds, set_seconds},
-        getenv,
+        expand_hosts, getenv,
         interpreted::Rendezvous,
         layout::{Layout, Mesh, check_rank, rank_phrase},
         native::link,

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed import Store
 
 from rankgroups import _core
+from rankgroups._layout import values
 from rankgroups._runtime import background
 from rankgroups._runtime.store import calls
 from rankgroups._runtime.store.endpoint import (
@@ -74,6 +75,19 @@ class Connection:
         if isinstance(self._endpoint, TcpEndpoint):
             return True
         return isinstance(self.given, dist.TCPStore) and not features.store_has_tls()
+
+    def status_command(self, host: str) -> str | None:
+        """As it follows "run" in a log: where, if that matters, and what."""
+        place, where = self._place, ""
+        if isinstance(place, TcpEndpoint):
+            address = f"tcp://{place}"
+            if place.host == "localhost" or _core.is_loopback(place.host):
+                where = f" on {host}"
+        elif isinstance(place, FileEndpoint):
+            address = f"file://{os.path.abspath(place.path)}"
+        else:
+            return None
+        return f"{where}: rankgroups status {values.shell_word(address)}"
 
     def leads_to(self, other: Endpoint | Store) -> bool:
         """Whether ``other`` is this store, under any name."""

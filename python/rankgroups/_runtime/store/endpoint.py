@@ -5,7 +5,7 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, parse_qsl, urlsplit
 
 from rankgroups import _core
-from rankgroups._layout import environment, values
+from rankgroups._layout import environment, launchers, values
 from rankgroups._torch import features
 from rankgroups.errors import LayoutError
 
@@ -60,19 +60,22 @@ def position(init_method: str, rank: object, world_size: object) -> tuple[int, i
         return None
 
     own, size = number(rank, "rank"), number(world_size, "world_size")
-    own = environment.rank() if own is None else own
-    size = environment.world_size() if size is None else size
+    own = launchers.rank() if own is None else own
+    size = launchers.world_size() if size is None else size
     return _core.check_rank(own, size), size
 
 
-def parse(init_method: str, folder_may_come: bool = False) -> Endpoint:
+def parse(
+    init_method: str, folder_may_come: bool = False, position: tuple[int, int] | None = None
+) -> Endpoint:
+    """With this process's rank and the world's size, the launcher may fill in the address."""
     use_libuv = _query(init_method).get("use_libuv", os.environ.get("USE_LIBUV", "1")) == "1"
     if init_method[:4].lower() == "env:":
         cure = 'pass init_method="tcp://host:port"'
-        address = environment.required("MASTER_ADDR", cure).strip("[]")
-        return _tcp(
-            address, environment.required_integer("MASTER_PORT", cure), "MASTER_PORT", use_libuv
-        )
+        found = launchers.step_address(*position) if position else {}
+        address = environment.required("MASTER_ADDR", cure, found.get("MASTER_ADDR", ""))
+        number = environment.required_integer("MASTER_PORT", cure, found.get("MASTER_PORT", ""))
+        return _tcp(address.strip("[]"), number, "MASTER_PORT", use_libuv)
     try:
         url = urlsplit(init_method)
         host, port = (url.hostname, url.port) if url.scheme == "tcp" else (None, None)

@@ -1,4 +1,4 @@
-"""Compile the C++ for the installed torch now, rather than at first use."""
+"""Compile the C++ for the installed torch now, for every user of this installation."""
 
 import argparse
 
@@ -38,7 +38,6 @@ def run(options: argparse.Namespace) -> Output:
 def _build(module: str) -> str:
     from rankgroups._build import cache, loader
 
-    recipe = loader.recipe_for(module)
-    if cache.find(recipe) is None:
-        cache.build(recipe)
+    for recipe in loader.recipes_for(module):
+        cache.install(recipe)
     return (loader.load_host() if module == "host" else loader.load_nccl()).path

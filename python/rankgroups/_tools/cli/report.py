@@ -25,32 +25,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Output:
     check_outputs(options.trace, options.plot)
     found, damaged = attempts.load(options.folder)
-    usage, unread = usage_files.load(options.folder)
+    helpers = {(v.host, v.pid) for each in found if each.is_of_helpers for v in each.visits}
+    usage, unread = usage_files.load(options.folder, helpers)
     advised, damaged = advice.advise(usage) if usage else None, damaged + unread
-    worlds = [each for each in found if each.verdict.call == "world"]
-    last = found[found.index(worlds[-1]) :] if worlds else found
+    last = attempts.last_start(found)
     if options.plot:
         timeline.plot(last, options.plot)
     if options.trace:
         timeline.trace(found, options.trace)
 
-    notable = [each for each in found if each.verdict.outcome != "ok" or not each.verdict.world]
+    good = [each for each in found if each.verdict.outcome == "ok"]
+    notable = [
+        each
+        for each in found
+        if each.verdict.outcome != "ok" or not (each.verdict.world or each.is_of_helpers)
+    ]
     sections = list(map(_text, notable[-_SHOWN:]))
     if len(notable) > _SHOWN:
         sections.insert(0, f"{len(notable) - _SHOWN} earlier attempts; --json lists all")
-    if later := [each for each in found if each.verdict.outcome == "ok" and each.verdict.world]:
+    if later := [each for each in good if each.verdict.world and not each.is_of_helpers]:
         slowest = max(later, key=lambda each: each.seconds)
         sections.append(f"{len(later)} later calls succeeded. The slowest:\n{_text(slowest)}")
+    if count := sum(each.is_of_helpers and not each.verdict.world for each in good):
+        sections.append(
+            f"Helper processes that the ranks started, as for a checkpoint, made {count} "
+            f"world{'s' * (count > 1)} of their own."
+        )
     if advised:
         sections += advice_text.sections(advised)
     if damaged:
-        sections.append(f"{damaged} line{'s' * (damaged > 1)} could not be read.")
+        sections.append(
+            f"{len(damaged)} line{'s' * (len(damaged) > 1)} could not be read: {damaged[0]} is cut "
+            "short or holds an impossible value."
+        )
     missing = sorted({rank for each in last for rank in each.missing_ranks})
     data = {
         "missing_ranks": missing,
         "attempts": list(map(_plain, found)),
         "advice": advised and asdict(advised),
-        "damaged_lines": damaged,
+        "damaged_lines": len(damaged),
     }
     return Output("\n\n".join(sections), data)
 
@@ -60,6 +73,7 @@ def _plain(attempt: Attempt) -> dict[str, Any]:
     return {
         **{name: getattr(verdict, name) for name in ("subject", "size", "outcome", "error")},
         **{n: getattr(attempt, n) for n in ("began", "seconds", "missing_ranks", "missing_hosts")},
+        "is_of_helpers": attempt.is_of_helpers,
         "ranks": [
             {
                 name: getattr(visit, name)
@@ -73,7 +87,7 @@ def _plain(attempt: Attempt) -> dict[str, Any]:
 def _text(attempt: Attempt) -> str:
     verdict, (*others, last) = attempt.verdict, attempt.visits
     began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.began))
-    head = f"{began} {verdict.subject}: {verdict.outcome}"
+    head = f"{began} {verdict.subject}{' in helpers' * attempt.is_of_helpers}: {verdict.outcome}"
     head += f" after {attempt.seconds:.1f} s" * (verdict.seconds is not None)
     lines = [f"{len(attempt.visits)} of {verdict.size} ranks came"]
     if others:

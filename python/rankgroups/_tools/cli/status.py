@@ -3,25 +3,34 @@
 import argparse
 import contextlib
 import json
+import os
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict
 
-from rankgroups import _core
-from rankgroups._layout import values
+from rankgroups._layout.values import printable
 from rankgroups._tools.cli.common import Output, positive
+from rankgroups._tools.status.folder import Folder
+from rankgroups._tools.status.view import Call, Source, View, ranks_in
 from rankgroups._tools.tables import host_lines
-from rankgroups.errors import Error, LayoutError
-
-if TYPE_CHECKING:
-    from rankgroups._runtime.store.status_client import StatusClient
+from rankgroups.errors import LayoutError
 
 _SHOWN_CALLS = 8
+_OVER = (
+    "Start-up is over: no rank waits for a group. A job that hangs now is in a collective or in "
+    "its own code.\nFor that, use torch's flight recorder: run with TORCH_FR_BUFFER_SIZE=2000 and "
+    "TORCH_NCCL_DUMP_ON_TIMEOUT=1, and read the dumps with torchfrtrace."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("address", help="the job's store, as tcp://host:port")
+    parser.add_argument(
+        "address",
+        help="the job's store (tcp://host:port or file:///path), torchrun's --rdzv-endpoint, or "
+        "the job's RANKGROUPS_REPORT_DIR",
+    )
     parser.add_argument("--group", metavar="NAME", help="a connect_group, in place of the job")
+    parser.add_argument("--rdzv-id", metavar="ID", help="torchrun's, if it cannot be found out")
     parser.add_argument(
         "--watch",
         type=positive,
@@ -34,77 +43,86 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    from rankgroups._runtime.store import endpoint
-    from rankgroups._runtime.store.status_client import StatusClient
-    from rankgroups._tools.launch import quiet
-
-    address = options.address if "://" in options.address else f"tcp://{options.address}"
-    place = None
-    with contextlib.suppress(LayoutError):
-        place = endpoint.parse(address)
-    if not isinstance(place, endpoint.TcpEndpoint):
-        raise LayoutError(f"{options.address!r} is no TCP store; pass tcp://host:port")
-    # torch prints a C++ stack for a store that fails.
-    with quiet():
-        client = StatusClient(place, options.timeout)
+    source = _source(options)
     while options.watch:
-        output = _look(client, options.group)
+        output = _output(source.look())
         if options.json:
             print(json.dumps(output.data), flush=True)
         else:
             print("\x1b[H\x1b[J" * sys.stdout.isatty() + output.text, end="\n\n", flush=True)
         time.sleep(options.watch)
-    return _look(client, options.group)
+    return _output(source.look())
 
 
-def _look(client: "StatusClient", group: str | None) -> Output:
-    from rankgroups._tools.launch import quiet
+def _source(options: argparse.Namespace) -> Source:
+    address: str = options.address
+    if os.path.isdir(address):
+        if options.group is not None:
+            raise LayoutError("--group needs the group's store; a folder shows every call anyway")
+        return Folder(address)
 
-    try:
-        with quiet():
-            calls = list(map(_plain, client.read(group)))
-    except ValueError as damage:
-        raise Error(str(damage)) from None
-    stuck = [call for call in calls if call["state"] in ("gathering", "connecting")]
-    # A rank that is awaited in one call because it waits in another is not the cause.
-    waiting = {r for call in stuck if call["state"] == "gathering" for r in _all(call["arrived"])}
-    awaited: dict[str, set[int]] = {}
-    for call in stuck or calls:
-        for host, ranks in call["awaited"].items():
-            awaited.setdefault(host, set()).update(ranks)
-    causes = {host: sorted(ranks - waiting) for host, ranks in awaited.items() if ranks - waiting}
-    sections = list(map(_text, calls[:_SHOWN_CALLS])) or [
-        f"The store at {client} shows no call of rankgroups. One is listed once its lowest rank "
-        "has come, or another has waited for a few seconds."
-    ]
+    from rankgroups._runtime.store import endpoint
+    from rankgroups._tools.status.stores import FileSource, TcpSource
+
+    if os.path.isfile(address):
+        return FileSource(address, options.timeout, options.group)
+    place = None
+    with contextlib.suppress(LayoutError):
+        url = address if "://" in address else f"tcp://{address}"
+        place = endpoint.parse(url, folder_may_come=True)
+    if isinstance(place, endpoint.FileEndpoint):
+        return FileSource(place.path, options.timeout, options.group)
+    if isinstance(place, endpoint.TcpEndpoint):
+        return TcpSource(place, options.timeout, options.group, options.rdzv_id)
+    raise LayoutError(
+        f"{address!r} is no store and no folder; pass tcp://host:port, file:///path or the job's "
+        "RANKGROUPS_REPORT_DIR"
+    )
+
+
+def _output(view: View) -> Output:
+    causes, calls = view.causes(), view.calls
+    sections = list(map(_text, calls[:_SHOWN_CALLS])) or [_nothing(view)]
     if len(calls) > _SHOWN_CALLS:
         sections.append(f"... and {len(calls) - _SHOWN_CALLS} more calls; --json lists all")
-    if len(stuck) > 1:
+    if sum(call.is_stuck for call in calls) > 1:
         ending = host_lines("awaited, and in no call", causes)
         sections.append("\n".join(ending) or "These calls wait for each other: a cycle.")
-    data = {"store": str(client), "missing_ranks": _all(causes), "missing_hosts": causes}
-    return Output("\n\n".join(sections), data | {"calls": calls})
+    if view.is_over:
+        sections.append(_OVER)
+    data = {
+        "store": view.where,
+        "is_over": view.is_over,
+        "missing_ranks": ranks_in(causes),
+        "missing_hosts": causes,
+        "waiting_agents": view.waiting_agents,
+        "calls": list(map(asdict, calls)),
+    }
+    return Output("\n\n".join(sections), data)
 
 
-def _all(by_host: dict[str, list[int]]) -> list[int]:
-    return sorted(rank for ranks in by_host.values() for rank in ranks)
+def _nothing(view: View) -> str:
+    if agents := view.waiting_agents:
+        return (
+            "torchrun has started no rank yet, because it waits for more hosts. "
+            f"These {len(agents)} have come: {', '.join(agents)}"
+        )
+    return (
+        f"The store at {printable(view.where)} shows no call of rankgroups. One is listed once its "
+        "lowest rank has come, or another has waited for a few seconds.\nIf this is torchrun's "
+        "rendezvous endpoint, pass its --rdzv-id."
+    )
 
 
-def _plain(call: _core.CallStatus) -> dict[str, Any]:
-    fields = ("subject", "state", "size", "started", "deadline", "error")
-    places = {"arrived": values.by_host(call.arrived), "awaited": values.by_host(call.awaited)}
-    return {field: getattr(call, field) for field in fields} | places
-
-
-def _text(call: dict[str, Any]) -> str:
-    now, state = time.time(), call["state"]
-    head = f"{values.printable(call['subject'])}: {state}, begun {now - call['started']:.0f} s ago"
-    if state in ("gathering", "connecting"):
-        left = call["deadline"] - now
+def _text(call: Call) -> str:
+    now = time.time()
+    head = f"{printable(call.subject)}: {call.state}, begun {now - call.started:.0f} s ago"
+    if call.is_stuck:
+        left = call.deadline - now
         head += f", {left:.0f} s to its deadline" if left > 0 else ", past its deadline"
     lines = [
-        *host_lines("awaited", call["awaited"]),
-        *host_lines(f"arrived, {len(_all(call['arrived']))} of {call['size']}", call["arrived"]),
-        *map(values.printable, (call["error"] or "").splitlines()),
+        *host_lines("awaited", call.awaited),
+        *host_lines(f"arrived, {len(ranks_in(call.arrived))} of {call.size}", call.arrived),
+        *map(printable, (call.error or "").splitlines()),
     ]
     return "\n  ".join([head, *lines])

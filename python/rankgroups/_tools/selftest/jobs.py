@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from rankgroups import _core
 from rankgroups._core import Clock
-from rankgroups._layout import environment
+from rankgroups._layout import launchers
 from rankgroups._runtime import arguments, call
 from rankgroups._runtime.store import endpoint
 from rankgroups._runtime.store.calls import peek
@@ -58,16 +58,9 @@ class Job(Protocol):
 
 def choose(device: str, ranks: int | None, init_method: str | None, timeout: float) -> Job:
     """Checks the arguments, and connects to nothing."""
-    if init_method is not None or (ranks is None and _is_launched()):
+    if init_method is not None or (ranks is None and launchers.has_peers()):
         return LaunchedJob(device, init_method, timeout)
     return LocalJob(device, ranks, timeout)
-
-
-def _is_launched() -> bool:
-    """A shell inside a SLURM allocation has some of its variables too."""
-    named = any(map(os.environ.get, ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE")))
-    by_slurm = all(map(os.environ.get, ("SLURM_PROCID", "SLURM_NTASKS")))
-    return (named or by_slurm) and environment.world_size() != 1
 
 
 class LocalJob:
@@ -97,13 +90,14 @@ class LaunchedJob:
     """It meets on plain store keys, so that it works when rankgroups' own check-in does not."""
 
     def __init__(self, device: str, init_method: str | None, timeout: float) -> None:
-        if not (init_method or os.environ.get("MASTER_ADDR")):
+        self._rank, self.world_size = own = endpoint.position(init_method or "env://", None, None)
+        address = os.environ.get("MASTER_ADDR") or launchers.step_address(*own).get("MASTER_ADDR")
+        if not (init_method or address):
             raise LayoutError(
                 "a launcher started this process, but MASTER_ADDR is not set; pass --init-method "
                 "tcp://HOST:PORT with rank 0's host, or --ranks to test this host alone"
             )
-        self._rank, self.world_size = endpoint.position(init_method or "env://", None, None)
-        place = endpoint.parse(init_method or "env://")
+        place = endpoint.parse(init_method or "env://", position=own)
         if not isinstance(place, endpoint.TcpEndpoint) or place.port == 0:
             raise LayoutError(f"ranks cannot meet at {place}; pass --init-method tcp://HOST:PORT")
         if self.world_size == 1:
@@ -115,8 +109,8 @@ class LaunchedJob:
         )
         self._request.is_local, self._connection = True, self._request.world.connection
         self.connection: Connection | None = self._connection
-        local = environment.local_rank(self._rank)
-        on_host = None if local is None else environment.local_size(self._rank)
+        local = launchers.local_rank(self._rank)
+        on_host = None if local is None else launchers.local_size(*own)
         found = facts.survey(device, timeout)
         self.own = [found.for_rank(self._rank, self._rank if local is None else local, on_host)]
         self.ranks: list[Facts] = []

@@ -100,6 +100,7 @@ pub struct Prepared {
     /// Where gloo listens; empty if torch chooses.
     pub address: String,
     pub route: Route,
+    pub is_on_loopback: bool,
     pub liveness_port: Option<Port>,
     pub addresses: Vec<(AddressSet, Vec<u8>)>,
     /// Where it serves a further store.

@@ -175,6 +175,8 @@ impl Call<'_> {
                 route: prepared.route,
                 liveness_port: prepared.liveness_port,
                 neighbours: request.neighbours.clone(),
+                listed_as: request.host_list.as_ref().map(|list| list.own.clone()),
+                is_on_loopback: prepared.is_on_loopback,
             },
             addresses: prepared.addresses,
             serves: prepared.serves,

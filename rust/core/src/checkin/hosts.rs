@@ -1,6 +1,6 @@
 //! Which host each rank is on, as far as any rank has said.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -10,11 +10,20 @@ use crate::{Rank, ranks};
 /// Hosts' names, each with its ranks as the first and last of each run.
 pub type Placement = Vec<(String, Vec<(Rank, Rank)>)>;
 
+/// The hosts on which a launcher has started a world's ranks, by its names for them.
+#[derive(Debug, Clone, Default)]
+pub struct HostList {
+    pub all: Vec<String>,
+    pub own: String,
+}
+
 #[derive(Debug, Clone, Default)]
 pub(super) struct Hosts {
     names: BTreeMap<Rank, String>,
-    /// Whether a roster's members have each named all the ranks of their host.
+    /// Whether those who came to make a world have each named all the ranks of their host.
     pub has_whole_hosts: bool,
+    /// Listed hosts from which nobody came, and whose ranks are not known.
+    pub silent: Vec<String>,
 }
 
 /// What a world's leader leaves in the store, for later calls and for the next attempt.
@@ -31,7 +40,7 @@ impl Hosts {
             .flat_map(|(host, runs)| ranks::in_runs(runs).map(move |rank| (rank, host.clone())));
         Self {
             names: each.collect(),
-            has_whole_hosts: false,
+            ..Self::default()
         }
     }
 
@@ -45,6 +54,43 @@ impl Hosts {
         }
         self.names
             .extend(seen.map(|(rank, who)| (rank, who.host.clone())));
+    }
+
+    /// Finds the `listed` hosts that are not among all those `seen` making a world of this size.
+    pub fn eliminate<'a>(
+        &mut self,
+        listed: &[String],
+        seen: impl Iterator<Item = (Rank, &'a Identity)>,
+        size: u32,
+    ) {
+        let seen = Vec::from_iter(seen.map(|(_, who)| who));
+        self.has_whole_hosts =
+            !seen.is_empty() && seen.iter().all(|who| !who.neighbours.is_empty());
+        let came = HashSet::<_>::from_iter(seen.iter().map(|who| who.listed_as.as_ref()));
+        let (present, silent): (Vec<_>, Vec<_>) =
+            listed.iter().partition(|host| came.contains(&Some(host)));
+        // A rank from outside the list shows that the list is not this world's.
+        if came.is_empty() || present.len() != came.len() || silent.is_empty() {
+            return;
+        }
+        let strangers = Vec::from_iter((0..size).filter(|&rank| !self.knows(rank)));
+        match silent[..] {
+            [only] if self.has_whole_hosts => {
+                let placed = strangers.into_iter().map(|rank| (rank, only.clone()));
+                self.names.extend(placed);
+            }
+            _ if strangers.is_empty() => {}
+            _ => self.silent = silent.into_iter().cloned().collect(),
+        }
+    }
+
+    /// As `place`, followed by the silent hosts, which have no ranks.
+    pub fn place_missing(&self, ascending: impl Iterator<Item = Rank> + Clone) -> Placement {
+        let mut placement = self.place(ascending.clone());
+        if !ascending.into_iter().all(|rank| self.knows(rank)) {
+            placement.extend(self.silent.iter().map(|host| (host.clone(), Vec::new())));
+        }
+        placement
     }
 
     /// Those of these ascending ranks whose host is known, in the order of each host's lowest.

@@ -8,7 +8,6 @@ use super::member::{Member, Stage};
 use super::roster::Roster;
 use super::wire::{Decision, Go, Head, Progress};
 use super::{Failure, FailureKind, Outcome, Resumption, servers};
-use crate::ranks;
 
 /// Opens an epoch, and returns it with its *go* decision.
 pub(super) async fn lead(member: &mut Member<'_>) -> Result<(Head, Decision), Failure> {
@@ -126,7 +125,7 @@ async fn publish_progress(member: &mut Member<'_>, head: &Head, roster: &Roster)
     }
     let progress = Progress {
         at: member.attempt.now(),
-        awaited: ranks::phrase(&awaited),
+        awaited: member.diagnosis.awaited(roster, &awaited).await,
         first_awaited: awaited.first().copied().unwrap_or(member.request.rank),
     };
     member

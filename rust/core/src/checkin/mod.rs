@@ -56,7 +56,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Entry, Members, Rank};
 
 pub use action::{Action, Loss, Prepared, Refusal, Reply, WrongReply};
-pub use hosts::Placement;
+pub use hosts::{HostList, Placement};
 pub use keys::Keys;
 pub use machine::{Machine, Time};
 pub use request::{Request, StoreHost};
@@ -80,6 +80,10 @@ pub struct Identity {
     pub liveness_port: Option<Port>,
     /// The ranks that its launcher started on its host, as the first and last of each run.
     pub neighbours: Vec<(Rank, Rank)>,
+    /// Its host's entry in the launcher's list, which need not be the host's own name.
+    pub listed_as: Option<String>,
+    /// Whether gloo listens on loopback, whoever chose that.
+    pub is_on_loopback: bool,
 }
 
 /// The member that made the call last.

@@ -14,6 +14,8 @@ pub(super) struct Reporter<'a> {
     attempt: &'a Attempt<'a>,
     store: Store<'a>,
     next_log: Duration,
+    /// For the first line that it logs.
+    status_command: Option<&'a String>,
     /// The epoch, if any, in which it has last listed itself as a waiter.
     listed: Option<Option<Epoch>>,
 }
@@ -25,6 +27,7 @@ impl<'a> Reporter<'a> {
             attempt,
             store: Store::new(attempt),
             next_log: attempt.request.timing.first_log.min(attempt.timeout / 2),
+            status_command: attempt.request.status_command.as_ref(),
             listed: None,
         }
     }
@@ -74,6 +77,7 @@ impl<'a> Reporter<'a> {
             leader: request.members.lowest(),
             size: request.members.size(),
             members: is_spokesman.then(members),
+            listed_hosts: is_spokesman.then(|| request.listed_hosts().to_vec()),
             started: self.attempt.started,
             deadline: self.attempt.started + self.attempt.timeout,
         };
@@ -90,8 +94,11 @@ impl<'a> Reporter<'a> {
             self.next_log = now + now.min(self.request.timing.longest_log_gap);
             let Request { rank, subject, .. } = &self.request;
             let seconds = now.as_secs_f64();
-            let message =
+            let mut message =
                 format!("rank {rank} has waited {seconds:.0} s in {subject} for {awaited}");
+            if let Some(command) = self.status_command.take() {
+                message += &format!(". To see all ranks, run{command}");
+            }
             self.attempt.io.log(message).await;
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Epoch, Keys, Origin, Resumes, Server, Step, Terms};
+use super::{Epoch, HostList, Keys, Origin, Resumes, Server, Step, Terms};
 use crate::exchange::AddressSet;
 use crate::{Layout, Members, Rank, Timing};
 
@@ -60,6 +60,8 @@ pub struct Request {
     pub pid: u32,
     /// The ranks that the launcher started on this host, as the first and last of each run.
     pub neighbours: Vec<(Rank, Rank)>,
+    /// All the hosts of the world, if the launcher lists them.
+    pub host_list: Option<HostList>,
     /// A fresh random number, from which this member takes the epochs that it leads.
     pub nonce: Epoch,
     /// The epoch in which this process last failed this call. Its leader may still be there,
@@ -69,6 +71,8 @@ pub struct Request {
     /// The job's store, for messages.
     pub store_name: String,
     pub store_host: StoreHost,
+    /// The command that shows this call from outside the job, if one does, after where to run it.
+    pub status_command: Option<String>,
     /// The world's further stores, and the indices of those that have ever failed to answer.
     pub servers: Arc<[Server]>,
     pub lost_servers: Vec<usize>,
@@ -91,6 +95,10 @@ impl Request {
     /// Whether nobody will ever make another call under these keys.
     pub(super) fn is_only_try(&self) -> bool {
         !self.all_or_nothing && self.keys.is_one_worlds()
+    }
+
+    pub(super) fn listed_hosts(&self) -> &[String] {
+        self.host_list.as_ref().map_or(&[], |list| &list.all)
     }
 
     pub(super) fn leads(&self) -> bool {

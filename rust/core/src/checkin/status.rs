@@ -9,7 +9,7 @@ use super::hosts::{Directory, Hosts, Placement};
 use super::keys::{Keys, Slot};
 use super::roster::Roster;
 use super::wire::{self, Decision, Head, Status, Waiter};
-use super::{Epoch, Failure};
+use super::{Epoch, Failure, Identity};
 use crate::{Members, Rank, ranks};
 
 /// How many of a call's waiters are asked whether they still wait.
@@ -23,7 +23,7 @@ pub enum State {
     Done,
 }
 
-/// One call. A host's name is empty where nobody knows it.
+/// One call. A host's name is empty where nobody knows it, and so are its ranks.
 #[derive(Debug, Clone)]
 pub struct CallStatus {
     pub subject: String,
@@ -42,6 +42,8 @@ struct Reader<Read> {
     read: Read,
     now: Duration,
     hosts: Hosts,
+    /// The launcher's list of hosts, while a call that makes the world is being read.
+    listed: Option<Vec<String>>,
 }
 
 /// The latest attempt at a world, and then every slow later call, oldest first.
@@ -51,7 +53,12 @@ pub fn read_status(
     now: Duration,
 ) -> Result<Vec<CallStatus>, Failure> {
     let hosts = Hosts::default();
-    let mut reader = Reader { read, now, hosts };
+    let mut reader = Reader {
+        read,
+        now,
+        hosts,
+        listed: None,
+    };
     if let Some(directory) = reader.value::<Directory>(&Keys::hosts())? {
         reader.hosts = Hosts::new(&directory.placement);
     }
@@ -88,6 +95,8 @@ impl<Read: FnMut(&str) -> Option<Vec<u8>>> Reader<Read> {
         is_world: bool,
     ) -> Result<Option<CallStatus>, Failure> {
         let head: Option<Head> = self.value(key)?;
+        let listed = waiters.iter().rev().find_map(|w| w.listed_hosts.clone());
+        self.listed = listed.filter(|_| is_world);
         let mut live = None;
         for waiter in waiters.iter().rev().take(ASKED) {
             let status: Option<Status> = self.value(&Keys::status(waiter.rank))?;
@@ -128,6 +137,18 @@ impl<Read: FnMut(&str) -> Option<Vec<u8>>> Reader<Read> {
         Ok(Some(found).filter(|s| is_world || s.state != State::Done))
     }
 
+    fn learn<'a>(&mut self, seen: impl Iterator<Item = (Rank, &'a Identity)> + Clone, size: u32) {
+        if self.listed.as_ref().is_some_and(|all| !all.is_empty()) {
+            // The directory may be that of an earlier job on other hosts.
+            self.hosts = Hosts::default();
+        }
+        self.hosts.learn(seen.clone());
+        self.hosts.silent.clear();
+        if let Some(listed) = &self.listed {
+            self.hosts.eliminate(listed, seen, size);
+        }
+    }
+
     fn roster(&mut self, epoch: Epoch) -> Result<Roster, Failure> {
         let key = Keys::slot(epoch, Slot::Roster);
         Roster::parse(&key, &(self.read)(&key).unwrap_or_default())
@@ -139,8 +160,7 @@ impl<Read: FnMut(&str) -> Option<Vec<u8>>> Reader<Read> {
         waiting: impl Iterator<Item = &'a Waiter> + Clone,
         members: &[Rank],
     ) -> CallStatus {
-        self.hosts
-            .learn(waiting.clone().map(|w| (w.rank, &w.identity)));
+        self.learn(waiting.clone().map(|w| (w.rank, &w.identity)), last.size);
         let here = HashSet::<Rank>::from_iter(waiting.clone().map(|waiter| waiter.rank));
         let awaited = members.iter().copied().filter(|rank| !here.contains(rank));
         let deadline = waiting
@@ -171,7 +191,7 @@ impl<Read: FnMut(&str) -> Option<Vec<u8>>> Reader<Read> {
         roster: &Roster,
         members: &[Rank],
     ) -> Result<CallStatus, Failure> {
-        self.hosts.learn(roster.identities());
+        self.learn(roster.identities(), size);
         let go = self.value(&Keys::slot(epoch, Slot::Go))?;
         let commit = self.value(&Keys::slot(epoch, Slot::Commit))?;
         let absent = members
@@ -211,7 +231,7 @@ impl<Read: FnMut(&str) -> Option<Vec<u8>>> Reader<Read> {
     fn place(&self, mut ranks: Vec<Rank>) -> Placement {
         ranks.sort_unstable();
         ranks.dedup();
-        let mut placement = self.hosts.place(ranks.iter().copied());
+        let mut placement = self.hosts.place_missing(ranks.iter().copied());
         ranks.retain(|&rank| !self.hosts.knows(rank));
         placement.extend((!ranks.is_empty()).then(|| (String::new(), ranks::runs(&ranks))));
         placement

@@ -146,6 +146,8 @@ pub(super) struct Waiter {
     pub size: u32,
     /// As runs. Only a few of a call's waiters list them.
     pub members: Option<Vec<(Rank, Rank)>>,
+    /// The launcher's list, from the same few that give the members.
+    pub listed_hosts: Option<Vec<String>>,
     pub started: Duration,
     pub deadline: Duration,
 }

@@ -1,7 +1,7 @@
 //! Members that have not checked in by the deadline.
 
 use super::Diagnosis;
-use super::{INSPECTED, hosts_of_absent, locate_all, timeout};
+use super::{INSPECTED, host_phrase, hosts_of_absent, locate_all, timeout};
 use crate::checkin::counters::Tickets;
 use crate::checkin::hosts::Hosts;
 use crate::checkin::keys::{Keys, Slot};
@@ -185,7 +185,10 @@ impl Diagnosis<'_> {
             lines.push(format!("{}: never arrived{needs}.", ranks::phrase(&unseen)));
             lines.extend(hosts_of_absent(&unseen, hosts));
             let strangers = Vec::from_iter(unseen.iter().copied().filter(|&r| !hosts.knows(r)));
-            if hosts.has_whole_hosts && !strangers.is_empty() {
+            if !hosts.silent.is_empty() && !strangers.is_empty() {
+                let silent = host_phrase(&hosts.silent);
+                lines.push(format!("No rank has come from {silent}."));
+            } else if hosts.has_whole_hosts && !strangers.is_empty() {
                 lines.push(format!(
                     "A whole host is missing, or several: none that came runs {}.",
                     ranks::phrase(&strangers)

@@ -4,7 +4,7 @@
 //! why. So a failure that only tells of a lost peer never leads while another cause is known.
 
 use super::Diagnosis;
-use super::{INSPECTED, failure, locate, locate_all};
+use super::{INSPECTED, failure, locate, locate_all, loopback_cause};
 use crate::checkin::roster::Roster;
 use crate::checkin::wire::ConnectError;
 use crate::checkin::{Failure, FailureKind};
@@ -59,7 +59,8 @@ impl Diagnosis<'_> {
                  any port."
             }
         };
-        lines.push(advice.into());
+        let loopback = loopback_cause(roster).filter(|_| causes.is_empty() && silent.is_empty());
+        lines.push(loopback.unwrap_or(advice.into()));
         Some(failure(FailureKind::PeerFailed, lines))
     }
 }

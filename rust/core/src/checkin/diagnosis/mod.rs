@@ -37,7 +37,7 @@ fn failure(kind: FailureKind, lines: Vec<String>) -> Failure {
 fn timeout(culprits: &[Rank], hosts: &Hosts, lines: Vec<String>) -> Failure {
     let culprits = ranks::sorted(culprits);
     Failure {
-        hosts: hosts.place(culprits.iter().copied()),
+        hosts: hosts.place_missing(culprits.iter().copied()),
         ..failure(FailureKind::Timeout(ranks::runs(&culprits)), lines)
     }
 }
@@ -78,12 +78,30 @@ fn locate_all(roster: &Roster, ranks: &[Rank]) -> String {
         .collect();
     hosts.sort_unstable();
     hosts.dedup();
-    let rest = match hosts.len().saturating_sub(INSPECTED) {
-        0 => String::new(),
-        more => format!(" and {more} more hosts"),
-    };
-    hosts.truncate(INSPECTED);
-    format!("{} on {}{rest}", ranks::phrase(ranks), hosts.join(", "))
+    format!("{} on {}", ranks::phrase(ranks), host_phrase(&hosts))
+}
+
+fn host_phrase(hosts: &[impl AsRef<str>]) -> String {
+    let shown = Vec::from_iter(hosts.iter().take(INSPECTED).map(AsRef::as_ref)).join(", ");
+    match hosts.len().saturating_sub(INSPECTED) {
+        0 => shown,
+        more => format!("{shown} and {more} more hosts"),
+    }
+}
+
+/// Why members cannot connect, if gloo listens on loopback in a job that spans hosts.
+fn loopback_cause(roster: &Roster) -> Option<String> {
+    let on_loopback = roster.identities().filter(|(_, who)| who.is_on_loopback);
+    let ranks = ranks::sorted(&Vec::from_iter(on_loopback.map(|(rank, _)| rank)));
+    let host = &roster.record(*ranks.first()?)?.identity.host;
+    let spans_hosts = roster.identities().any(|(_, who)| who.host != *host);
+    spans_hosts.then(|| {
+        format!(
+            "{}: gloo listens on loopback, which other hosts cannot reach. Set \
+             GLOO_SOCKET_IFNAME to an interface that joins the hosts.",
+            locate_all(roster, &ranks)
+        )
+    })
 }
 
 impl<'a> Diagnosis<'a> {
@@ -96,21 +114,36 @@ impl<'a> Diagnosis<'a> {
         }
     }
 
-    /// From the store's directory, if that is this world's or there is no world yet; then from this
-    /// member, and from the roster.
+    /// From the store's directory, then from this member and from the roster. A new world
+    /// goes by the last one's directory only if the launcher lists no hosts.
     async fn hosts(&self, roster: &Roster) -> Hosts {
         let directory: Option<Directory> = self.store.peek(Keys::hosts()).await.unwrap_or_default();
-        let applies = |d: &Directory| self.request.makes_world || self.request.keys.is_in(d.epoch);
+        let applies = |directory: &Directory| match self.request.makes_world {
+            true => self.request.host_list.is_none(),
+            false => self.request.keys.is_in(directory.epoch),
+        };
         let placement = directory.filter(applies).map(|d| d.placement);
         let mut hosts = Hosts::new(&placement.unwrap_or_default());
         hosts.learn([(self.request.rank, &self.attempt.identity)].into_iter());
         hosts.learn(roster.identities());
-        hosts.has_whole_hosts = self.request.makes_world
-            && !roster.records.is_empty()
-            && roster
-                .identities()
-                .all(|(_, who)| !who.neighbours.is_empty());
+        if self.request.makes_world {
+            let size = self.request.members.size();
+            hosts.eliminate(self.request.listed_hosts(), roster.identities(), size);
+        }
         hosts
+    }
+
+    /// These ascending ranks as a phrase, with the hosts that they are known to be on.
+    pub async fn awaited(&self, roster: &Roster, absent: &[Rank]) -> String {
+        // Thousands of later calls may wait at once, and the directory of a large job is large.
+        let placement = match self.request.makes_world {
+            true => (self.hosts(roster).await).place_missing(absent.iter().copied()),
+            false => Vec::new(),
+        };
+        match &Vec::from_iter(placement.iter().map(|(host, _)| host))[..] {
+            [] => ranks::phrase(absent),
+            hosts => format!("{} (look at {})", ranks::phrase(absent), host_phrase(hosts)),
+        }
     }
 
     pub fn local_failure(&self, reason: &str) -> Failure {

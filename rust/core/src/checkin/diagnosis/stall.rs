@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::Diagnosis;
-use super::{INSPECTED, failure, locate_all, timeout};
+use super::{INSPECTED, failure, locate_all, loopback_cause, timeout};
 use crate::checkin::roster::Roster;
 use crate::checkin::wire::Head;
 use crate::checkin::{Failure, FailureKind};
@@ -37,6 +37,7 @@ impl Diagnosis<'_> {
             ));
         }
         let stuck = blocked_steps(&roster, &connecting, &mut lines);
+        let loopback = loopback_cause(&roster).filter(|_| silent.is_empty());
         let (culprits, advice) = match silent.is_empty() {
             false => (
                 silent,
@@ -48,7 +49,7 @@ impl Diagnosis<'_> {
                  each other on any port.",
             ),
         };
-        lines.push(advice.into());
+        lines.push(loopback.unwrap_or(advice.into()));
         Ok(timeout(&culprits, &hosts, lines))
     }
 

@@ -1,0 +1,228 @@
+"""What each launcher's variables say of a process's place in its job.
+
+A process inherits the variables of every launcher above it: mpirun and torchrun run inside SLURM
+jobs, and programs spawn ranks of their own. So a launcher's word counts only where it has given
+the process the rank that the process uses.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rankgroups import _core
+from rankgroups._core import getenv
+from rankgroups._layout import environment, values
+from rankgroups.errors import LayoutError
+
+_MOST_PER_HOST = 4096
+# SLURM numbers the steps of a batch script and of salloc's shell from here.
+_SPECIAL_STEPS = 0xFFFF_FFF0
+# Under the kernel's ephemeral ports, Kubernetes' node ports and torch's two defaults.
+_STEP_PORTS = range(20_000, 29_000)
+
+
+class HostList(NamedTuple):
+    """The hosts of a world, by the launcher's names for them."""
+
+    all: list[str]
+    own: str
+
+
+def _number(variable: str) -> int | None:
+    text = getenv(variable).strip()
+    return int(text) if text.isdecimal() and len(text) < 20 else None
+
+
+class Launcher(NamedTuple):
+    """Its texts are the names of variables."""
+
+    rank: str
+    #: The first that is set counts.
+    sizes: tuple[str, ...]
+    local_rank: str = ""
+    local_size: str = ""
+    #: What tells its launches apart, where it has started the whole world.
+    launch_id: str = ""
+    #: The ranks on the host of this one.
+    neighbours: Callable[[int], Sequence[int]] = lambda own: ()
+    #: Its hosts, if it has started so many processes.
+    hosts: Callable[[int], HostList | None] = lambda count: None
+
+    @property
+    def size(self) -> str:
+        return next(filter(getenv, self.sizes), "WORLD_SIZE")
+
+    def has_started(self, own: int, size: int) -> bool:
+        return _number(self.rank) == own and _number(self.size) == size
+
+
+def _torchruns_neighbours(own: int) -> Sequence[int]:
+    local, count, node = map(_number, ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"))
+    if local is None or count is None or count > _MOST_PER_HOST:
+        return ()
+    first = own - local
+    if local == 0 and count > 1 and node is not None:
+        # Under --virtual-local-rank every local rank is 0, and only equal hosts can be worked out.
+        if node and count * (_number("GROUP_WORLD_SIZE") or 0) != _number("WORLD_SIZE"):
+            return ()
+        first = node * count
+    return range(first, first + count) if 0 <= first <= own < first + count else ()
+
+
+def _slurms_neighbours(own: int) -> Sequence[int]:
+    with contextlib.suppress(ValueError):
+        listed = [int(rank) for rank in getenv("SLURM_GTIDS").split(",")]
+        if own in listed and 0 <= min(listed) <= max(listed) < _core.MAX_WORLD_SIZE:
+            return listed
+    return ()
+
+
+def _steps_hosts() -> HostList | None:
+    names = _core.expand_hosts(values.printable(getenv("SLURM_STEP_NODELIST")))
+    index = _number("SLURM_NODEID")
+    if index is None or not index < len(names) == _number("SLURM_STEP_NUM_NODES"):
+        return None
+    return HostList(names, names[index])
+
+
+def _pods(count: int) -> HostList | None:
+    """An indexed job gives each pod the host name ``<job>-<index>``."""
+    index, own = _number("JOB_COMPLETION_INDEX"), environment.host()
+    if index is None or index >= count or not own.endswith(f"-{index}"):
+        return None
+    job = own.rpartition("-")[0]
+    return HostList([f"{job}-{each}" for each in range(count)], own)
+
+
+def _agents_hosts(_count: int) -> HostList | None:
+    """Those of the launcher that has started one of torchrun's agents on each."""
+    agents = _number("GROUP_WORLD_SIZE") or 0
+    return _steps_hosts() if _number("SLURM_STEP_NUM_NODES") == agents else _pods(agents)
+
+
+def _proxies_hosts(count: int) -> HostList | None:
+    """In a SLURM job, MPICH starts a step with one proxy on each host that it uses."""
+    proxies = _number("SLURM_STEP_NUM_TASKS") or 0
+    is_by_proxy = getenv("MPI_LOCALRANKID") and proxies == _number("SLURM_STEP_NUM_NODES")
+    return _steps_hosts() if is_by_proxy and proxies <= count else None
+
+
+TORCHRUN = Launcher(
+    rank="RANK",
+    sizes=("WORLD_SIZE",),
+    local_rank="LOCAL_RANK",
+    neighbours=_torchruns_neighbours,
+    hosts=_agents_hosts,
+)
+OPEN_MPI = Launcher(
+    rank="OMPI_COMM_WORLD_RANK",
+    sizes=("OMPI_COMM_WORLD_SIZE",),
+    local_rank="OMPI_COMM_WORLD_LOCAL_RANK",
+    local_size="OMPI_COMM_WORLD_LOCAL_SIZE",
+    launch_id="PMIX_NAMESPACE",
+)
+PMI = Launcher(
+    rank="PMI_RANK",
+    sizes=("PMI_SIZE",),
+    local_rank="MPI_LOCALRANKID",
+    local_size="MPI_LOCALNRANKS",
+    hosts=_proxies_hosts,
+)
+SRUN = Launcher(
+    rank="SLURM_PROCID",
+    sizes=("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
+    local_rank="SLURM_LOCALID",
+    launch_id="SLURM_STEP_ID",
+    neighbours=_slurms_neighbours,
+    hosts=lambda count: _steps_hosts(),
+)
+KUBERNETES = Launcher(rank="JOB_COMPLETION_INDEX", sizes=("WORLD_SIZE",), hosts=_pods)
+
+#: Each may run inside those after it.
+_LAUNCHERS = (TORCHRUN, OPEN_MPI, PMI, SRUN, KUBERNETES)
+#: These name a job whoever has given the ranks.
+_JOB_IDS = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
+
+
+def _innermost() -> Launcher:
+    launcher = next((each for each in _LAUNCHERS if getenv(each.rank)), TORCHRUN)
+    if launcher is SRUN and _is_outside_any_step() and (tasks := _size(SRUN)) != 1:
+        raise LayoutError(
+            f"this process belongs to a SLURM job of {tasks} tasks, but srun has not started it, "
+            "so there are no other ranks; put `srun` in front of the command"
+        )
+    return launcher
+
+
+def _is_outside_any_step() -> bool:
+    step = _number("SLURM_STEP_ID")
+    return bool(getenv("SLURM_JOB_NODELIST")) and (step is None or step >= _SPECIAL_STEPS)
+
+
+def _size(launcher: Launcher) -> int:
+    variable = "WORLD_SIZE" if getenv("WORLD_SIZE") else launcher.size
+    return environment.required_integer(variable, "pass world_size=")
+
+
+def rank() -> int:
+    return environment.required_integer(_innermost().rank, "pass rank=")
+
+
+def world_size() -> int:
+    return _size(TORCHRUN if getenv("WORLD_SIZE") else _innermost())
+
+
+def has_peers() -> bool:
+    """Whether a launcher has started this process as one of several."""
+    is_launched = any(getenv(each.rank) and getenv(each.size) for each in _LAUNCHERS)
+    return bool(is_launched or getenv("WORLD_SIZE")) and world_size() != 1
+
+
+def local_rank(own: int | None) -> int | None:
+    """That of the launcher which gave this process the rank ``own``, or any rank if that is not
+    known.
+    """
+    for launcher in _LAUNCHERS:
+        given = _number(launcher.rank)
+        # A program that spawns its own ranks may set LOCAL_RANK alone.
+        is_in_use = launcher is TORCHRUN if given is None else own in (None, given)
+        if is_in_use and launcher.local_rank and (text := getenv(launcher.local_rank)):
+            return environment.parse_integer(text, launcher.local_rank)
+    return None
+
+
+def _of_world(own: int, size: int) -> list[Launcher]:
+    return [launcher for launcher in _LAUNCHERS if launcher.has_started(own, size)]
+
+
+def local_size(own: int, size: int) -> int | None:
+    """How many of the world's ranks are on this one's host, if its launcher says."""
+    counts = (_number(each.local_size) for each in _of_world(own, size) if each.local_size)
+    return next(filter(None, counts), len(neighbours(own, size)) or None)
+
+
+def neighbours(own: int, size: int) -> Sequence[int]:
+    """The world's ranks on this one's host, if its launcher says."""
+    return next(filter(None, (each.neighbours(own) for each in _of_world(own, size))), ())
+
+
+def host_list(own: int, size: int) -> HostList | None:
+    return next(filter(None, (each.hosts(size) for each in _of_world(own, size))), None)
+
+
+def launch_ids(own: int, size: int) -> list[tuple[str, str]]:
+    names = [*_JOB_IDS, *(each.launch_id for each in _of_world(own, size) if each.launch_id)]
+    return [(name, value) for name in names if (value := environment.sendable(name))]
+
+
+def step_address(own: int, size: int) -> dict[str, str]:
+    """What stands in for MASTER_ADDR and MASTER_PORT, if srun has started this world."""
+    job, step = _number("SLURM_JOB_ID"), _number("SLURM_STEP_ID")
+    if job is None or step is None or not SRUN.has_started(own, size):
+        return {}
+    # Jobs with consecutive ids, and the steps of one, often share a node.
+    found = {"MASTER_PORT": str(_STEP_PORTS[(job * 97 + step) % len(_STEP_PORTS)])}
+    # Under every other distribution, rank 0 is on the step's first node.
+    if not getenv("SLURM_DISTRIBUTION").startswith("arbitrary") and (hosts := _steps_hosts()):
+        found["MASTER_ADDR"] = hosts.all[0]
+    return found

@@ -1,0 +1,1 @@
+"""What a job shows of its start-up to someone outside it."""

@@ -1,0 +1,36 @@
+"""A job's calls, as far as its ranks have written them to a ``RANKGROUPS_REPORT_DIR``."""
+
+from collections import defaultdict
+
+from rankgroups._tools import attempts
+from rankgroups._tools.attempts import Attempt
+from rankgroups._tools.status.view import Call, View
+
+
+class Folder:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def look(self) -> View:
+        first, *later = attempts.last_start(attempts.load(self._path)[0])
+        # A failure that a later attempt at the same call has made good is of no interest.
+        latest = {(each.verdict.world, each.verdict.call): each for each in later}
+        unsettled = [each for each in latest.values() if each.verdict.outcome != "ok"]
+        return View(self._path, [_call(each) for each in (first, *unsettled)])
+
+
+def _call(attempt: Attempt) -> Call:
+    verdict, arrived = attempt.verdict, defaultdict(list)
+    for visit in sorted(attempt.visits, key=lambda visit: visit.rank):
+        arrived[visit.host].append(visit.rank)
+    unfinished = "gathering" if attempt.missing_hosts else "connecting"
+    return Call(
+        verdict.subject,
+        {"ok": "done", "unfinished": unfinished}.get(verdict.outcome, "failed"),
+        verdict.size,
+        attempt.began,
+        min(visit.arrived + visit.timeout for visit in attempt.visits),
+        verdict.error,
+        dict(arrived),
+        attempt.missing_hosts,
+    )
