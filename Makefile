@@ -46,7 +46,8 @@ test-python: $(INSTALLED)
 # The NCCL tests on real GPUs; one is enough.
 test-gpu: $(INSTALLED)
 	RANKGROUPS_TEST_GPU=1 $(BIN)/pytest tests/ranks/test_between_jobs.py \
-		$(addprefix tests/nccl/test_,nccl.py nccl_routing.py nccl_lazy.py nccl_sharing.py nccl_advice.py)
+		$(addprefix tests/nccl/test_,nccl.py nccl_routing.py nccl_lazy.py nccl_sharing.py nccl_advice.py \
+		nccl_suspension.py)
 
 # The NCCL tests with NCCL's own library connecting the ranks, under both of torch's classes.
 test-nccl: nccl-tests
@@ -105,7 +106,8 @@ test-sglang: $(INSTALLED)
 	PYTHONPATH=$(VENV)/sglang $(BIN)/python scripts/check_sglang.py
 
 test-megatron:
-	$(MAKE) test-frameworks FRAMEWORKS='megatron $(addprefix megatron-,nccl nccl-bound fewer fewer-older)'
+	$(MAKE) test-frameworks FRAMEWORKS='megatron $(addprefix megatron-,nccl nccl-bound fewer fewer-older \
+		suspended suspended-nccl)'
 
 # Records the frameworks' calls and collectives anew, into tests/traces.
 traces: .venv-frameworks/.routed
@@ -139,12 +141,14 @@ SHORT_SOAK := scripts/soak.py --count 100 --faults 0.7
 
 test-asan: $(INSTALLED)
 	$(ASAN) $(BIN)/pytest --numprocesses $(JOBS) -m "not nccl" \
-		$(addprefix tests/faults/test_,failures.py interpreter.py pauses.py) \
-		$(addprefix tests/ranks/test_,on_demand.py parity.py new_group.py ordinary.py workers.py)
+		$(addprefix tests/faults/test_,failures.py interpreter.py pauses.py replacement.py) \
+		$(addprefix tests/ranks/test_,on_demand.py parity.py new_group.py ordinary.py workers.py \
+		suspension.py)
 	$(ASAN) $(BIN)/python $(SHORT_SOAK)
 
 test-tsan: $(INSTALLED)
-	$(TSAN) $(BIN)/pytest --numprocesses $(JOBS) tests/ranks/test_on_demand.py
+	$(TSAN) $(BIN)/pytest --numprocesses $(JOBS) tests/ranks/test_on_demand.py \
+		tests/ranks/test_suspension.py
 	$(TSAN) $(BIN)/python $(SHORT_SOAK)
 
 # An sdist, and from it one wheel for every Python and torch. zig links it against an old glibc.
@@ -188,6 +192,10 @@ lint: $(INSTALLED) $(VENV)/.no-warnings
 $(VENV)/.no-warnings: $(filter csrc/%,$(CXX_SOURCES)) | $(INSTALLED)
 	$(BIN)/python scripts/compile_strictly.py
 	touch $@
+
+# It needs actionlint, from conda-forge or your system.
+lint-workflows:
+	actionlint
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix --select I

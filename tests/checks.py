@@ -1,6 +1,7 @@
 """What ranks check and measure in many tests."""
 
 import contextlib
+import ctypes
 import gc
 import inspect
 import logging
@@ -69,6 +70,18 @@ def footprint(settles_at=None):
         if settles_at is None and was_quiet and counts == last:
             return counts
         time.sleep(0.05)
+
+
+class _Heap(ctypes.Structure):
+    _fields_ = [(f"field{index}", ctypes.c_size_t) for index in range(10)]
+
+
+def allocated():
+    """The bytes that malloc has handed out, on the heap and by mmap."""
+    look = ctypes.CDLL(None).mallinfo2
+    look.restype = _Heap
+    heap = look()
+    return heap.field7 + heap.field4
 
 
 def _another_thread_runs():

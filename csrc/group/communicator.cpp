@@ -2,11 +2,26 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <ranges>
+
+#include "group/released.h"
+
 namespace rankgroups {
 namespace {
 
 // Set while this thread is in `measure`.
 thread_local std::optional<MemoryMeter>* this_threads_meter = nullptr;
+
+struct WorkSlot : c10d::Work {
+  // nccl2 profiles by other means, and leaves this empty.
+  static std::function<void()>& of(Work& work) {
+    return work.*&WorkSlot::recordFunctionEndCallback_;
+  }
+};
+
+bool is_nccl2(const c10d::Backend& backend) {
+  return std::string_view(typeid(backend).name()).find("nccl2") != std::string_view::npos;
+}
 
 }  // namespace
 
@@ -18,6 +33,25 @@ Communicator::Parts Communicator::parts() const {
 void Communicator::fill(Parts parts) {
   std::lock_guard lock(mutex_);
   parts_ = std::move(parts);
+  if (parts_.bare && is_nccl2(*unwrapped(parts_.bare))) {
+    retired_ = std::make_shared<std::vector<BackendPtr>>();
+  }
+}
+
+WorkPtr Communicator::tie(WorkPtr work) const {
+  std::lock_guard lock(mutex_);
+  if (retired_ && work && !WorkSlot::of(*work)) {
+    WorkSlot::of(*work) = [kept = retired_] {};
+  }
+  return work;
+}
+
+void Communicator::retire(const BackendPtr& backend) {
+  std::unique_lock lock(mutex_);
+  if (const auto retired = std::exchange(retired_, nullptr)) {
+    retired->push_back(backend);
+    lock.unlock();
+  }
 }
 
 void Communicator::hold() {
@@ -92,6 +126,9 @@ BackendPtr Communicator::route_to(int peer) {
 
 std::map<int, BackendPtr> Communicator::take_pairs() {
   std::lock_guard lock(mutex_);
+  if (retired_) {
+    std::ranges::copy(std::views::values(pairs_), std::back_inserter(*retired_));
+  }
   return std::exchange(pairs_, {});
 }
 

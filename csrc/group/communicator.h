@@ -47,6 +47,12 @@ class Communicator {
   // Two ranks that have a backend of their own keep it, so that no message overtakes another.
   BackendPtr pair_with(int peer) const;
 
+  // A work of nccl2's points at its backend without owning it, and may be waited for long after a
+  // resume. So each work passes through `tie`, and the backends that have ended are `retire`d: they
+  // then last as long as those works do.
+  WorkPtr tie(WorkPtr work) const;
+  void retire(const BackendPtr& backend);
+
   void shut_down_pairs();
   // Returns whether it is the first time. The older class crashes on a second abort.
   bool abort_pairs();
@@ -61,6 +67,8 @@ class Communicator {
   mutable std::mutex mutex_;
   Parts parts_;
   std::map<int, BackendPtr> pairs_;
+  // Set only for nccl2.
+  std::shared_ptr<std::vector<BackendPtr>> retired_;
   std::optional<int64_t> memory_;
   std::atomic<int> groups_ = 0, pair_count_ = 0;
   std::atomic<bool> is_whole_ = false, is_aborted_ = false;

@@ -89,11 +89,11 @@ bool Group::enter(bool on_gpu) {
 
 WorkPtr Group::measured(c10::function_ref<WorkPtr()> start) {
   if (communicator_->is_whole()) {
-    return start();
+    return communicator_->tie(start());
   }
   WorkPtr work;
   communicator_->measure([&] { work = start(); });
-  return work;
+  return communicator_->tie(std::move(work));
 }
 
 WorkPtr Group::run_collective(bool on_gpu, c10::function_ref<WorkPtr()> start) {
@@ -118,7 +118,7 @@ WorkPtr Group::run_transfer(Tensors& tensors, int peer, int tag, c10::function_r
   }
   tally_->transfers.fetch_add(1, std::memory_order_relaxed);
   if (communicator_->is_whole() && communicator_->pair_count() == 0) {
-    return start();
+    return measured(start);
   }
   const bool is_batched = communicator_->coalescing;
   const auto pair = is_batched ? communicator_->pair_with(peer) : communicator_->route_to(peer);
@@ -129,7 +129,7 @@ WorkPtr Group::run_transfer(Tensors& tensors, int peer, int tag, c10::function_r
   }
   auto post = [=]() mutable { return (*pair.*in_pair)(tensors, 1 - pair->getRank(), tag); };
   if (!is_batched) {
-    return post();
+    return communicator_->tie(post());
   }
   batched_[peer].emplace_back(post);
   return {};
@@ -186,7 +186,7 @@ WorkPtr Group::endCoalescing(c10::DeviceType device) {
       work->wait();
     }
   }
-  return works.back();
+  return device == at::kCUDA && communicator_ ? communicator_->tie(works.back()) : works.back();
 }
 
 void Group::warm_up(at::Device device) {

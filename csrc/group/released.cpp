@@ -16,19 +16,21 @@ void close_gloo(BackendPtr backend) {
 }
 
 void close_nccl(Released released, bool aborts) {
-  if (!released.communicator || released.communicator->is_aborted()) {
+  const auto& communicator = released.communicator;
+  if (!communicator) {
     return;
   }
   const c10::OptionalDeviceGuard guard(released.device);
-  if (aborts) {
-    released.communicator->abort_pairs();
-    return released.nccl->abort();
+  if (!aborts && !communicator->is_aborted()) {
+    communicator->shut_down_pairs();
+    released.nccl->shutdown();
+    if (released.keys) {
+      released.keys->delete_all();
+    }
+  } else if (communicator->abort_pairs()) {
+    released.nccl->abort();
   }
-  released.communicator->shut_down_pairs();
-  released.nccl->shutdown();
-  if (released.keys) {
-    released.keys->delete_all();
-  }
+  communicator->retire(released.nccl);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@ from rankgroups._runtime.engines.base import Engine
 from rankgroups._runtime.request import Request
 from rankgroups._runtime.store.endpoint import FileEndpoint, TcpEndpoint
 
+UNBALANCED: str
 MAX_WORLD_SIZE: int
 EAGER_LIMIT: int
 PREFETCH_LIMIT: int
@@ -130,6 +131,12 @@ class Call:
     def finish(self) -> Verdict: ...
 
 @final
+class Resumption:
+    new: list[int]
+    untold: list[int]
+    has_more: bool
+    round: int
+
 class Verdict:
     """rust/core's ``Verdict`` and the driver's ``Ending`` describe the fields."""
 
@@ -139,7 +146,7 @@ class Verdict:
     #: Its rank, its host, and the seconds by which it was behind.
     slowest: tuple[int, str, float] | None
     #: If any member had the world before: the other ranks, and whether any has further groups.
-    resumption: tuple[list[int], bool] | None
+    resumption: Resumption | None
     further_store: Store | None
     message: str
     missing_ranks: list[int]

@@ -73,6 +73,8 @@ class Case:
     on_stand_in: bool = False
     #: It compares the communicators of several settings, and withholds no rank.
     counts_communicators: bool = False
+    #: For a program of the manual, which is only run: what it must print.
+    prints: str = ""
 
 
 CASES = {
@@ -90,6 +92,10 @@ CASES = {
     ),
     # The torch there has the older NCCL class.
     "megatron-fewer-older": replace(_FEWER, venv="vllm"),
+    "megatron-suspended": Case(TORCHRUN, "megatron_training.py", 8, when_routed="suspend"),
+    "megatron-suspended-nccl": Case(
+        TORCHRUN, "megatron_job.py nccl bound", 8, when_routed="suspend", on_stand_in=True
+    ),
     "deepspeed-pipeline": Case(TORCHRUN, "deepspeed_job.py pipeline", 4),
     "deepspeed-zero3": Case(TORCHRUN, "deepspeed_job.py zero3", 2),
     "lightning": Case("python", "lightning_job.py", 2, has_subgroups=False),
@@ -98,6 +104,7 @@ CASES = {
     "torchtitan": Case(TORCHRUN, "torchtitan_job.py", 4),
     "vllm": Case(TORCHRUN, "vllm_job.py", 4, venv="vllm"),
     "ray": Case("python", "ray_job.py", 4, passes_variables=True),
+    "ray-recipe": Case("python", "../../examples/ray_actors.py", 4, prints="['rg_"),
     "mpirun": Case(MPIRUN, "mpirun_job.py", 4),
     "mpirun-bare": Case(MPIRUN, "mpirun_job.py", 4, when_routed="bare"),
 }
@@ -221,6 +228,10 @@ def count_communicators(case: Case, folder: Path, stock: list[Record]) -> str:
 
 
 def check(case: Case, folder: Path) -> str:
+    if case.prints:
+        status, output = run(case, folder / "run", {})
+        require(status == 0 and case.prints in output, f"status {status}:\n{output[-3000:]}")
+        return "it ran"
     if case.on_stand_in:
         build_stand_in(folder, case.venv)
     routing = {"RANKGROUPS_INSTALL": "1"}
@@ -238,6 +249,8 @@ def check(case: Case, folder: Path) -> str:
             for name in ("stock", "routed")
         )
         counts = f"NCCL inits and splits by rank: {ours}, and {theirs} on stock torch"
+        if case.when_routed == "suspend":
+            ours = [count // 2 for count in ours]
         require(all(0 < our <= their for our, their in zip(ours, theirs, strict=True)), counts)
         summary += f"; {counts}"
 

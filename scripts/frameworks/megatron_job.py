@@ -1,7 +1,7 @@
 """megatron-core's start-up on 8 ranks.
 
 The arguments are the backend; "bound", to bind the world to a device; and "replay", to run the
-operations of two recorded training steps in place of one on every group.
+operations of two recorded training steps in place of one on every group; and "suspend".
 """
 
 import os
@@ -22,6 +22,7 @@ if __name__ == "__main__":
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=2, pipeline_model_parallel_size=2
     )
+    probe.suspend_if_asked()
     members = {
         name: dist.get_process_group_ranks(group)
         for name, group in vars(parallel_state).items()

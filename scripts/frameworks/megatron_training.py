@@ -42,7 +42,7 @@ def forward(batches: Iterator[torch.Tensor], model: Any) -> tuple[torch.Tensor, 
     return model(tokens, positions, mask, labels=tokens), lambda each: (each.mean(), {})
 
 
-def train() -> None:
+def train() -> list[list[float]]:
     config = TransformerConfig(
         num_layers=2,
         hidden_size=16,
@@ -78,10 +78,14 @@ def train() -> None:
             micro_batch_size=1,
         )
         optimizer.step()
+        probe.suspend_if_asked()
+    return probe.weights(model)
 
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    probe.stall_if_withheld(dist.get_rank())
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=2, pipeline_model_parallel_size=2
     )
@@ -97,6 +101,6 @@ if __name__ == "__main__":
         ),
         mock.patch.object(tracker, "fork", return_value=contextlib.nullcontext()),
     ):
-        train()
-    probe.save(None)
+        weights = train()
+    probe.save(weights)
     dist.destroy_process_group()

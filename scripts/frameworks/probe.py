@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,14 @@ def stall_if_withheld(rank: int | str) -> None:
     if os.environ.get("CHECK_WITHHELD") == str(rank):
         while True:
             signal.pause()
+
+
+def suspend_if_asked() -> None:
+    if "suspend" in sys.argv:
+        import rankgroups
+
+        with rankgroups.suspended() as freed:
+            assert len(freed.groups) > 1, freed
 
 
 def weights(model: torch.nn.Module) -> list[list[float]]:

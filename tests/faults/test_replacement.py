@@ -211,3 +211,102 @@ def test_a_replacement_with_another_layout_is_refused(job):
     ranks = start_all(job, first_life(start_ours, [3], survive), [3])
     new = job.start(lambda _: raised(rg.init_dist, rg.Mesh(tp=4)), 3, SIZE)
     all_are(harness.results([*ranks, new]), rg.PlanMismatch, "rank 3 and rank 0 disagree")
+
+
+def test_a_process_that_has_been_replaced_cannot_come_back(job):
+    def main(rank):
+        rg.init_dist([])
+        harness.gather_ranks()
+        if rank == 1:
+            harness.side_store().wait(["replaced"])
+        rg.abort()
+        if rank == 0:
+            assert rg.resume() == [1]
+            rg.abort()
+            harness.side_store().set("replaced", "")
+        return os.getpid(), raised(rg.resume)
+
+    ranks = [job.start(main, rank, 2) for rank in range(2)]
+    job.store.wait(["all gathered"])
+    new = job.start(lambda _: rg.init_dist([]).engine, 1, 2)
+    (_, survivors), (pid, own), _ = harness.results([*ranks, new])
+    all_are([survivors, own], rg.PlanMismatch, f"pid {pid}, has come back", "End that process")
+
+
+def test_a_new_rank_is_reported_after_a_recovery_that_failed_late(job):
+    def start():
+        rg.init_dist([])
+        rg.new_group([0, 1])
+
+    def main(rank):
+        from rankgroups._runtime.suspension import itinerary
+
+        start()
+        harness.gather_ranks(3)
+        if rank == 1:
+            die()
+        rg.abort()
+        if rank == 2:
+            exchange = itinerary.exchange
+            itinerary.exchange = lambda *a: (exchange(*a), store().wait(["joined"]), die())
+        raised(rg.resume, startup_timeout=5)
+        store().set("failed", "")
+        return rg.resume()
+
+    def first_replacement(rank):
+        start()
+        store().set("joined", "")
+        store().wait(["failed"])
+        rg.abort()
+        return rg.resume()
+
+    store = harness.side_store
+    ranks = [job.start(main, rank, 3) for rank in range(3)]
+    ranks[1].exit_status(60)
+    ranks[1] = job.start(first_replacement, 1, 3)
+    job.store.wait(["failed"])
+    ranks[2] = job.start(lambda _: (start(), rg.resume())[1], 2, 3)
+    assert harness.results(ranks) == [[1, 2]] * 3
+
+
+@pytest.mark.parametrize("history", ["made again", "made again, routed", "layout", "listed"])
+def test_a_replacement_meets_the_groups_that_are_left(job, history):
+    def start():
+        if "routed" in history:
+            rg.install()
+            dist.init_process_group("gloo")
+            return None, dist.new_group(), dist.new_group()
+        return rg.init_dist(rg.Layout(a=[(0, 1)]))["a"].device_group, rg.new_group(), None
+
+    def finish(group):
+        assert rg.resume() == [1]
+        with rg.suspended():
+            pass
+        check_sum(group, [0, 1])
+        check_sum(dist.new_group() if "routed" in history else rg.new_group(), [0, 1])
+
+    def main(rank):
+        first, group, _ = start()
+        dist.barrier()
+        if "made again" in history:
+            dist.destroy_process_group(group)
+            group = dist.new_group() if "routed" in history else rg.new_group()
+        elif history == "layout":
+            dist.destroy_process_group(first)
+        dist.barrier()
+        harness.gather_ranks()
+        if rank == 1:
+            die()
+        rg.abort([dist.group.WORLD] if history == "listed" else None)
+        finish(group)
+
+    def replacement(rank):
+        first, group, later = start()
+        if history == "layout":
+            with pytest.raises(dist.DistBackendError, match="other members have destroyed group"):
+                check_sum(first, [0, 1])
+        finish(later or group)
+
+    survivor, victim = (job.start(main, rank, 2) for rank in range(2))
+    victim.exit_status(60)
+    harness.results([survivor, job.start(replacement, 1, 2)])

@@ -1,5 +1,6 @@
 """NCCL groups that are suspended, aborted and resumed."""
 
+import ctypes
 import os
 import threading
 from unittest import mock
@@ -10,7 +11,7 @@ import pytest
 import replay
 import torch
 import torch.distributed as dist
-from checks import check_sum, footprint, raised
+from checks import allocated, check_sum, footprint, raised
 from gpu import sizes
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
@@ -188,6 +189,32 @@ def test_an_abort_ends_a_wait_for_a_first_use(gpu_job, nccl_class):
     gpu_job.run(2, main, **nccl_class)
 
 
+@pytest.mark.parametrize("end", [rg.suspend, rg.abort])
+def test_work_can_be_waited_for_after_a_resume(gpu_job, nccl_class, end):
+    def main(rank):
+        route()
+        group, tensors = dist.new_group(), [torch.ones(2).to(gpu.device()) for _ in range(3)]
+        works = [dist.all_reduce(tensors[0], group=group, async_op=True)]
+        works.append((dist.irecv if rank else dist.isend)(tensors[1], 1 - rank, group))
+        pending = functional.all_reduce(tensors[2], "sum", group)
+        torch.cuda.synchronize()
+        harness.gather_ranks()
+        end()
+        rg.resume()
+        for work in works:
+            work.wait()
+        assert pending.cpu().tolist() == tensors[0].cpu().tolist() == [2, 2]
+        dist.destroy_process_group()
+
+    def perturbed(rank):
+        # M_PERTURB: what is freed is overwritten.
+        ctypes.CDLL(None).mallopt(-6, 165)
+        os.environ["JOB_STORE_PORT"] = os.environ["MASTER_PORT"]
+        main(rank)
+
+    gpu_job.run(2, perturbed, **nccl_class)
+
+
 def test_cycles_leave_no_keys_behind(gpu_job, nccl_class):
     def main(rank):
         route()
@@ -197,7 +224,7 @@ def test_cycles_leave_no_keys_behind(gpu_job, nccl_class):
             for group in groups:
                 use(group)
             rg.suspend()
-            seen.append((*footprint(), store.num_keys()))
+            seen.append((*footprint(), store.num_keys(), allocated()))
             rg.resume()
         dist.destroy_process_group()
         return seen[2], seen[-1]
@@ -206,6 +233,7 @@ def test_cycles_leave_no_keys_behind(gpu_job, nccl_class):
     for early, late in gpu_job.run(2, main, **env):
         # The peer may be a step ahead.
         assert (late[:2], late[2] < early[2] + 16) == (early[:2], True), (early, late)
+        assert late[3] < early[3] + 200_000, (early, late)
 
 
 @pytest.mark.parametrize("lazy", ["0", "1"])

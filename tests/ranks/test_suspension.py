@@ -10,7 +10,7 @@ import harness
 import pytest
 import torch
 import torch.distributed as dist
-from checks import SPLITS_ON_CPU, all_are, check_groups, check_sum, footprint, raised
+from checks import SPLITS_ON_CPU, all_are, allocated, check_groups, check_sum, footprint, raised
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -227,6 +227,67 @@ def test_an_abort_ends_what_is_blocked_here_and_on_peers(job, connect, blocked):
     job.run(2, main, deadline=40)
 
 
+@pytest.mark.parametrize("how", ["suspend", "resume", "destroyed"])
+def test_a_group_that_only_some_members_name_is_named(job, how):
+    def main(rank):
+        rg.init_dist([])
+        group, world = rg.new_group([0, 1], group_desc="odd"), dist.group.WORLD
+        listed = [world, group][: 2 - (rank == 1)]
+        if how == "suspend":
+            error = raised(rg.suspend, listed)
+        else:
+            rg.suspend()
+            if how == "destroyed" and rank == 1:
+                dist.destroy_process_group(group)
+            error = raised(rg.resume, listed)
+            if how == "destroyed" and rank == 0:
+                dist.destroy_process_group(group)
+        rg.resume()
+        use_all()
+        return error
+
+    errors = job.run(3, main)
+    all_are(errors, rg.PlanMismatch, "disagree on which groups")
+    assert 'group "odd" (0, 1): left out or destroyed by rank 1.' in str(errors[0])
+
+
+def test_an_inner_block_leaves_the_outer_ones_groups_suspended(job):
+    def main(rank):
+        rg.init_dist(rg.Layout(a=[(0, 1)], b=[(0, 1)]))
+        with rg.suspended(["a"]):
+            with rg.suspended():
+                pass
+            assert {each.label for each in rg.usage() if each.suspended} == {"a", "a:cpu"}
+        use_all()
+
+    job.run(2, main)
+
+
+def test_a_forked_child_leaves_its_parents_groups_alone(job):
+    def main(rank):
+        rg.init_dist([(0, 1)])
+        if not (child := os.fork()):
+            rg.abort()
+            os._exit("forked child" not in str(raised(rg.suspend)))
+        assert os.waitpid(child, 0)[1] == 0
+        use_all()
+
+    job.run(2, main)
+
+
+def test_a_suspend_that_waits_ends_at_its_timeout_or_an_abort(job):
+    def main(rank):
+        rg.init_dist([], startup_timeout=600)
+        if rank == 1:
+            return harness.side_store().wait(["end"])
+        assert raised(rg.suspended(startup_timeout=2).__enter__).missing_ranks == [1]
+        threading.Timer(1, rg.abort).start()
+        assert "abort was called during suspend" in str(raised(rg.suspend))
+        return harness.side_store().set("end", "")
+
+    job.run(2, main)
+
+
 def test_an_abort_ends_a_resume(job):
     def main(rank):
         rg.init_dist([])
@@ -298,16 +359,16 @@ def test_cycles_leave_nothing_behind(job, start):
             dist.barrier()
             if cycle % 4 == 3:
                 gc.collect()
-                seen.append((footprint()[1], len(gc.get_objects()), store.num_keys()))
+                seen.append((footprint()[1], len(gc.get_objects()), store.num_keys(), allocated()))
             # An abort does not wait for a peer to finish.
             store.set(f"at {rank}", str(cycle))
             while any(int(store.get(f"at {peer}")) < cycle for peer in range(4)):
                 time.sleep(0.002)
         return seen[1], seen[-1]
 
-    for early, late in job.run(4, main):
+    for early, late in job.run(4, main, deadline=280):
         # A slow call leaves a few keys.
         assert [
             after - before < room
-            for before, after, room in zip(early, late, (1, 20, 8), strict=True)
-        ] == [True] * 3, (early, late)
+            for before, after, room in zip(early, late, (1, 20, 8, 200_000), strict=True)
+        ] == [True] * 4, (early, late)

@@ -1,4 +1,4 @@
-"""The rankgroups command, the examples and the README."""
+"""The rankgroups command."""
 
 import json
 import re
@@ -137,21 +137,3 @@ def test_doctor_gives_each_problem_its_cure(capsys, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2000000000")
     assert main(["doctor"]) == 1
     assert re.search("no-such-nic'; unset it.*ulimit -n", capsys.readouterr().out, re.S)
-
-
-def test_the_readmes_first_example_needs_no_edit():
-    assert (
-        "RANKGROUPS_INSTALL=1 torchrun --nproc-per-node 4 examples/unmodified.py"
-        in (harness.ROOT / "README.md").read_text()
-    )
-    result = programs.torchrun(4, harness.ROOT / "examples/unmodified.py", RANKGROUPS_INSTALL="1")
-    assert result.returncode == 0, result.stderr
-    assert f"rank 3: the sum in {rg.group_name((2, 3))} is 5" in result.stdout
-
-
-def test_the_readmes_example_runs_under_torchrun():
-    path = harness.ROOT / "examples/mesh.py"
-    assert path.read_text().partition("\n\n")[2] in (harness.ROOT / "README.md").read_text()
-    result = programs.torchrun(4, *programs.FORKING, path)
-    assert result.returncode == 0, result.stderr
-    assert "rank 3: the sum over [2, 3] is 5" in result.stdout

@@ -2,8 +2,10 @@
 
 import os
 import signal
+import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import harness
 import programs
@@ -77,8 +79,6 @@ def test_a_killed_compile_leaves_no_lock_and_no_module(job, env, tmp_path):
 
 def test_an_unwritable_home_falls_back_to_a_private_folder(job, env, tmp_path):
     def main(rank):
-        import tempfile
-
         tempfile.tempdir = str(tmp_path)
         return obtain(rank)
 
@@ -91,8 +91,6 @@ def test_an_unwritable_home_falls_back_to_a_private_folder(job, env, tmp_path):
 @pytest.mark.parametrize("mode", [0o777, 0o770])
 def test_a_default_folder_that_others_can_write_to_is_never_loaded(job, env, tmp_path, mode):
     def main(rank):
-        import tempfile
-
         tempfile.tempdir = str(tmp_path)
         first = obtain(rank)
         first.parent.chmod(mode)
@@ -151,3 +149,39 @@ def test_a_class_of_another_size_is_refused(tmp_path, monkeypatch):
     result = programs.run("-c", "import torch.distributed, _probe", PYTHONPATH=str(tmp_path))
     assert "ImportError: c10d::Store has" in result.stderr
     assert "but 3 by the headers used" in result.stderr
+
+
+@pytest.mark.parametrize("where", ["the installation", "a chosen folder", "after a first use"])
+def test_what_build_makes_is_for_every_user(job, env, tmp_path, where):
+    def main(rank):
+        os.umask(0o022)
+        cache.SHARED = tmp_path / "modules"
+        if where == "after a first use":
+            obtain(rank)
+        built = cache.install(loader.recipe_for("host"))
+        os.environ.update(XDG_CACHE_HOME="/proc/other-user", RANKGROUPS_NO_COMPILE="1")
+        assert obtain(rank) == built
+        return built
+
+    if where != "a chosen folder":
+        env.update(RANKGROUPS_CACHE_DIR="", XDG_CACHE_HOME=str(tmp_path / "home"))
+    (built,) = job.run(1, main, **env)
+    assert built.parent.name == ("cache" if where == "a chosen folder" else "modules")
+    assert [path.stat().st_mode & 0o066 for path in (built, built.parent)] == [0o044] * 2
+    assert (tmp_path / "runs").read_text() == "run\n"
+
+
+def test_a_folder_that_this_user_cannot_read_is_named(job, env):
+    def main(rank):
+        wanted = loader.recipe_for("host")
+        with tempfile.TemporaryDirectory() as scratch:
+            os.chmod(scratch, 0o777)
+            (folder := Path(scratch, "closed")).mkdir(0)
+            os.environ.update(RANKGROUPS_CACHE_DIR=str(folder), RANKGROUPS_NO_COMPILE="1")
+            if os.getuid() == 0:
+                # Access is checked by the real id, and torch's files are read by the other.
+                os.setreuid(65534, 0)
+            with pytest.raises(recipe.BuildError, match=r"may not read what is in .*chmod"):
+                cache.obtain(wanted)
+
+    job.run(1, main, **env)

@@ -137,7 +137,7 @@ def test_status_follows_later_calls_to_the_rank_that_is_in_none(job):
 
 def test_status_refuses_what_is_no_store():
     assert "has ended" in command("status", f"tcp://127.0.0.1:{harness.free_port()}", status=1)
-    for address in ("file:///tmp/store", "localhost"):
+    for address in ("udp://localhost:1", "localhost"):
         assert "pass tcp://host:port" in command("status", address, status=2)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         address = f"127.0.0.1:{mute.getsockname()[1]}"
@@ -177,7 +177,7 @@ def test_reports_keep_failed_and_good_attempts(job, tmp_path):
         host + "0",
         host + "1",
     }
-    assert [e["tid"] - 1 for e in events if e["name"].startswith("missing")] == [3]
+    assert [e["tid"] - 1 for e in events if e["name"].startswith("MISSING")] == [3]
 
     (folder / "new.jsonl").write_text('{"format": "rankgroups-report", "version": 2}')
     assert "version 2" in command("report", folder, status=2)

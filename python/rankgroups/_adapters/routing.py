@@ -16,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from rankgroups._layout import environment
 from rankgroups._torch import patches
 from rankgroups.errors import Error
 
@@ -137,7 +138,7 @@ class _Router:
     def _report_at_exit(self) -> None:
         """All ranks take the same paths, so rank 0 speaks for the job."""
         dist = sys.modules["torch.distributed"]
-        if os.environ.get("RANKGROUPS_REPORT", "0") in ("", "0"):
+        if not environment.reports():
             self._knows_if_it_reports = True
         elif dist.is_initialized() and dist.get_rank() == 0:
             self._knows_if_it_reports, size = True, dist.get_world_size()

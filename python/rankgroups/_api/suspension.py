@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 from torch.distributed import ProcessGroup
@@ -15,7 +16,8 @@ from rankgroups._layout import environment, values
 from rankgroups._runtime import records
 from rankgroups._runtime.suspension import release
 from rankgroups._runtime.suspension import resume as resuming
-from rankgroups._torch import registry
+from rankgroups._runtime.world import World
+from rankgroups.errors import LayoutError
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,24 @@ def suspend(groups: chosen.Chosen = None, *, close: bool = True) -> Freed:
         groups: Process groups, ``CommGroup``s or labels. By default the world and all its groups.
         close: ``False`` for NCCL's own lighter suspend, which frees only device memory.
     """
-    world, found = chosen.resolve(groups, "suspend")
-    with world.suspension_lock:
+    return _suspend(groups, close, None)
+
+
+def _resolve(groups: chosen.Chosen, call: str) -> tuple[World, list[ProcessGroup]]:
+    world, found = chosen.resolve(groups, call)
+    if world.pid != os.getpid():
+        raise LayoutError(f"a forked child cannot {call} its parent's groups; call it in the rank")
+    return world, found
+
+
+def _suspend(groups: chosen.Chosen, close: bool, limit: timedelta | None) -> Freed:
+    world, found = _resolve(groups, "suspend")
+    clock = Clock((limit or world.startup_timeout).total_seconds())
+    with world.suspensions.lock:
         comms = {c: g for g in found if (c := records.comm_of(g)) and c.is_open and not c.is_paused}
         gpus = [group.bound_device_id or torch.device("cuda") for group in comms.values()]
         free, before = _free_memory(gpus), _footprint()
-        done = release.suspend(world, found, groups is None, bool(close))
+        done = release.suspend(world, found, groups is None, bool(close), clock)
         now_free = _free_memory(gpus)
         descriptors, threads = (len(a - b) for a, b in zip(before, _footprint(), strict=True))
     return Freed(
@@ -74,12 +88,13 @@ def resume(
     All their members call it. After a failure they are still suspended, and it may be called again.
 
     Args:
-        groups: As for ``suspend``. A new process can join only if all groups were suspended.
+        groups: As for ``suspend``. A new process can join if the world was aborted, or all
+            groups were suspended.
         startup_timeout: One deadline for the whole call; by default the world's.
     """
     limit = values.duration(startup_timeout, "startup_timeout") or environment.startup_timeout()
-    world, found = chosen.resolve(groups, "resume")
-    with world.suspension_lock:
+    world, found = _resolve(groups, "resume")
+    with world.suspensions.lock:
         return resuming.resume(
             world, found, Clock((limit or world.startup_timeout).total_seconds())
         )
@@ -93,8 +108,10 @@ def abort(groups: chosen.Chosen = None) -> None:
         groups: As for ``suspend``. Those that share a communicator with them are aborted too.
     """
     world, found = chosen.resolve(groups, "abort")
-    with world.abort_lock:
-        release.abort(world, found, groups is None)
+    # A forked child inherits signal handlers, but none of the communicators.
+    if world.pid == os.getpid():
+        with world.suspensions.abort_lock:
+            release.abort(world, found)
 
 
 @contextlib.contextmanager
@@ -104,12 +121,13 @@ def suspended(
     close: bool = True,
     startup_timeout: values.Seconds | None = None,
 ) -> Iterator[Freed]:
-    """``suspend`` and then ``resume``. Only an exit or Ctrl-C leaves the groups suspended."""
-    values.duration(startup_timeout, "startup_timeout")
-    own: list[ProcessGroup] | None = (
-        None if groups is None else chosen.resolve(groups, "suspend")[1]
-    )
-    freed, is_leaving = suspend(own, close=close), False
+    """``suspend`` and then ``resume``. Only an exit or Ctrl-C leaves the groups suspended, and
+    those that already were stay so.
+    """
+    limit = values.duration(startup_timeout, "startup_timeout")
+    found = chosen.resolve(groups, "suspend")[1]
+    held = {group for group in found if (own := records.of(group)) and own.state != "live"}
+    freed, is_leaving = _suspend(None if groups is None else found, close, limit), False
     try:
         yield freed
     except BaseException as error:
@@ -117,5 +135,6 @@ def suspended(
         raise
     finally:
         if not is_leaving:
-            left = own and [group for group in own if registry.is_registered(group)]
-            resume(left, startup_timeout=startup_timeout)
+            left = chosen.resolve(None, "resume")[1]
+            wanted = set(left if groups is None else found) - held
+            resume([group for group in left if group in wanted], startup_timeout=limit)

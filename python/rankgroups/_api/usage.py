@@ -6,7 +6,6 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 import rankgroups
-from rankgroups._build import loader
 from rankgroups._layout import selection
 from rankgroups._runtime import records
 from rankgroups._runtime.sharing import NcclComm
@@ -51,7 +50,7 @@ def _usage_of(group: ProcessGroup, holders: dict[NcclComm, str]) -> GroupUsage:
     """``holders`` gathers the first group of each communicator."""
     name, backend = group.group_name, str(dist.get_backend(group))
     heading = name, label_of(group), tuple(dist.get_process_group_ranks(group)), backend
-    if loader.is_linked() and rankgroups._host.is_ours(group):
+    if records.is_ours(group):
         operations = rankgroups._host.tally_of(group).operations
     else:
         operations = sum(map(features.sequence_number, features.distinct_backends(group)))

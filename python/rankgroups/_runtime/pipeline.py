@@ -66,6 +66,8 @@ def _run_under_lock(request: Request) -> Result:
 def _run(request: Request) -> Result:
     world, series = request.world, request.series
     clock = Clock(request.startup_timeout.total_seconds())
+    if world.joining and series is None:
+        world.joining.skip_destroyed(request)
     plan = _core.Plan(request.layout, world.rank, request.mixed, world.occurrences)
     groups = plan.groups()
     world.labels.update(request.layout.labels())
@@ -83,7 +85,7 @@ def _run(request: Request) -> Result:
     if resumption := result.verdict.resumption:
         from rankgroups._runtime.suspension import joining
 
-        joining.begin(world, resumption[0], [each.group for each in result.built.values()], clock)
+        joining.begin(world, resumption, [each.group for each in result.built.values()], clock)
     return result
 
 
@@ -201,7 +203,7 @@ def _native_engine(request: Request, specs: Sequence[Communicator]) -> NativeEng
     if request.is_routed and not world.has_own_startup_timeout:
         # Under torch the first member waits in NCCL's init for as long as it takes.
         first_use = max(first_use, features.default_timeout("gloo"))
-    resume = request.key if str(request.series).startswith("resume") else ""
+    resume = request.key if request.is_resume else ""
     roll_call = functools.partial(
         _call_the_roll, weakref.ref(world), first_use, request.place, resume
     )
@@ -265,7 +267,7 @@ def _call_the_roll(
     request.startup_timeout = max(spec.timeout, least_timeout)
     request.place, request.description, request.watch = place, spec.description, watch
     # A call that commits deletes its keys, which would otherwise pile up with each resume.
-    request.all_or_nothing = world.has_resumed or bool(resume)
+    request.all_or_nothing = world.suspensions.has_resumed or bool(resume)
     if list(members) != sorted(members):
         request.terms = [("the order of ranks", str(members))]
     further = run(request).verdict.further_store

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch.distributed import ProcessGroup, Store
 
 import rankgroups
+from rankgroups._build import loader
 from rankgroups._runtime.communicator import Communicator
 from rankgroups._runtime.request import Request
 from rankgroups._runtime.sharing import Assignment, NcclComm
@@ -34,7 +35,8 @@ class Record:
     #: ``None`` without NCCL, and under the torch engine.
     assignment: Assignment | None = None
     call: Call | None = None
-    #: "live", or suspended: "paused" by NCCL, or "closed".
+    #: "live", or suspended: "paused" by NCCL, or "closed". In a new process, a group that the
+    #: survivors have destroyed is "gone".
     state: str = "live"
     #: How many of its splits could have been built afresh.
     routed_splits: int = 0
@@ -60,6 +62,11 @@ def add(world: World, group: ProcessGroup, record: Record) -> None:
         own.keep(world)
         if own.comm.first_use:
             own.comm.first_use.attach(group)
+
+
+def is_ours(group: ProcessGroup) -> bool:
+    """Whether it is of the C++ module's class, as torch's splits of such a group are too."""
+    return loader.is_linked() and rankgroups._host.is_ours(group)
 
 
 def of(group: ProcessGroup) -> Record | None:

@@ -12,6 +12,7 @@ from rankgroups._layout import environment
 from rankgroups._layout.launchers import HostList
 from rankgroups._layout.selection import Selection
 from rankgroups._runtime.order import Place
+from rankgroups._runtime.suspension.state import Survivor
 from rankgroups._runtime.world import WORLD_NAME, World
 from rankgroups._torch import features
 
@@ -93,8 +94,12 @@ class Request:
     #: If NCCL's init has a deadline apart from the check-in's, the time that it may take.
     init_timeout: timedelta | None = None
 
-    #: For a call that makes a suspended world again: whether this rank has further groups.
-    has_more_to_resume: bool | None = None
+    #: For a call that makes a suspended world again.
+    resumes: Survivor | None = None
+    #: For a call in which each rank has other groups: all ranks' add up to 0 if they agree.
+    balance: int | None = None
+    #: Whether it builds groups again within the world's epoch.
+    is_resume: bool = False
     #: Called now and then while the call waits. It raises to end the call.
     watch: Callable[[], None] | None = None
 

@@ -19,11 +19,12 @@ from rankgroups._layout import environment, selection
 from rankgroups._runtime.order import RankSet
 from rankgroups._runtime.store.calls import peek
 from rankgroups._runtime.store.connection import Connection
+from rankgroups._runtime.suspension.state import Suspensions
 from rankgroups._torch import features, registry
 from rankgroups.errors import LayoutError
 
 if TYPE_CHECKING:
-    from rankgroups._runtime.records import Call, KeptAddress
+    from rankgroups._runtime.records import Call
     from rankgroups._runtime.sharing import Duplicates
     from rankgroups._runtime.suspension.joining import Joining
     from rankgroups._runtime.usage_log import UsageLog
@@ -82,19 +83,10 @@ class World:
         #: By key, the later calls that all ranks have made, until their groups are destroyed.
         self.calls_for_all: dict[str, Call] = {}
 
-        #: Whether all its groups have been suspended at once, and whether any by an abort.
-        self.is_down = self.was_aborted = False
-        self.aborts = 0
-        #: Whether it has been made again, and whether ever with a new process.
-        self.has_resumed = self.has_replaced = False
-        self.addresses_kept: list[KeptAddress] = []
-        #: For a whole suspend or resume; for a whole abort; and for changing groups' backends.
-        self.suspension_lock, self.abort_lock = threading.RLock(), threading.RLock()
-        self.backends_lock = threading.RLock()
-        #: In a new process: its state while survivors wait for it; the ranks that joined with it,
-        #: until a resume has returned them; and the survivors' counts of groups, with those ranks.
+        self.pid, self.suspensions = os.getpid(), Suspensions()
+        #: In a new process: its state while survivors wait for it; and afterwards the survivors'
+        #: counts of groups, with the ranks that joined with it.
         self.joining: Joining | None = None
-        self.unreported_ranks: list[int] = []
         self.count_to_reach: tuple[int, int, frozenset[int]] | None = None
 
         #: The members of the calls under way that use up their names only if they commit.
@@ -176,8 +168,15 @@ class World:
         self.used_rank_sets.add(ranks)
         order = self.rank_sets.setdefault(ranks, RankSet())
         occurrence, self.splits[ranks], order.counts = counters
+        self.skip_to(ranks, occurrence)
+
+    def skip_to(self, ranks: tuple[int, ...], occurrence: int) -> bool:
+        """Uses up the names before that one, and returns whether there were any."""
+        has_skipped = False
         while (plan := self._next_group(ranks)).groups()[0].occurrence < occurrence:
             self.occurrences.commit(plan)
+            has_skipped = True
+        return has_skipped
 
     def groups_counted(self) -> int:
         """As torch would have, without routing."""
@@ -191,7 +190,7 @@ class World:
 
     def begin_epoch(self, epoch: int) -> None:
         """For a world that has been made again. Its calls have new keys, and count afresh."""
-        self.epoch, self.has_resumed = epoch, True
+        self.epoch, self.suspensions.has_resumed = epoch, True
         self.calls = {"world": self.calls["world"]}
         if self.usage_log is not None:
             self.usage_log.epoch = epoch

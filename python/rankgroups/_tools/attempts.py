@@ -137,7 +137,7 @@ def _find_the_missing(attempt: Attempt, hosts: dict[int, str]) -> None:
     for rank in sorted(missing):
         by_host[hosts.get(rank, silent[0] if is_certain else "")].append(rank)
     unplaced = silent if "" in by_host else []
-    attempt.missing_hosts = {host: [] for host in unplaced} | by_host
+    attempt.missing_hosts = {host: [] for host in unplaced} | dict(by_host)
 
 
 def _silent_hosts(visits: list[Visit]) -> list[str]:

@@ -228,7 +228,8 @@ def uses_nccl2() -> bool:
 
 def chooses_nccl_class() -> bool:
     """Whether ``TORCH_DIST_USE_NCCL2`` picks one of two classes."""
-    return "TORCH_DIST_USE_NCCL2" in inspect.getsource(c10d)
+    has_older = getattr(c10d, "_NCCL_LEGACY_AVAILABLE", True)
+    return has_older and "TORCH_DIST_USE_NCCL2" in inspect.getsource(c10d)
 
 
 def nccl_class() -> Any:

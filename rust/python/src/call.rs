@@ -31,7 +31,8 @@ struct Request<'py> {
     terms: Pairs,
     routed: Option<(String, i64, bool)>,
     makes_world: bool,
-    has_more_to_resume: Option<bool>,
+    resumes: Option<Survivor>,
+    balance: Option<u64>,
     all_or_nothing: bool,
     is_local: bool,
     failure: Option<Bound<'py, PyAny>>,
@@ -52,6 +53,14 @@ struct World<'py> {
     host: String,
     status_command: Option<String>,
     session: Bound<'py, Session>,
+}
+
+#[derive(FromPyObject)]
+struct Survivor {
+    has_more: bool,
+    round: u64,
+    least_round: u64,
+    untold: Vec<Rank>,
 }
 
 type Labelled = (Option<String>, Group);
@@ -103,7 +112,13 @@ impl Call {
             },
             layout: Some(layout),
             makes_world: request.makes_world,
-            resumes: (request.has_more_to_resume).map(|has_more| Resumes { has_more }),
+            resumes: request.resumes.map(|own| Resumes {
+                has_more: own.has_more,
+                round: own.round,
+                least_round: own.least_round,
+                untold: ranks::runs(&own.untold),
+            }),
+            balance: request.balance,
             all_or_nothing: request.all_or_nothing,
             is_local: request.is_local,
             failure: request.failure.as_ref().map(summarise),

@@ -47,9 +47,11 @@ mod _core {
         plan::{Exchange, Occurrences, Plan, PlannedGroup, group_name, group_title},
         session::Session,
         status::{CallStatus, read_status},
-        verdict::Verdict,
+        verdict::{Resumption, Verdict},
     };
 
+    #[pymodule_export]
+    const UNBALANCED: &str = rankgroups_core::checkin::UNBALANCED;
     #[pymodule_export]
     const MAX_WORLD_SIZE: u32 = rankgroups_core::MAX_WORLD_SIZE;
     #[pymodule_export]

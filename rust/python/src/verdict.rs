@@ -12,7 +12,7 @@ pub struct Verdict {
     outcome: &'static str,
     epoch: Option<Epoch>,
     slowest: Option<(Rank, String, f64)>,
-    resumption: Option<(Vec<Rank>, bool)>,
+    resumption: Option<Resumption>,
     further_store: Option<Py<PyAny>>,
     message: String,
     missing_ranks: Vec<Rank>,
@@ -22,6 +22,15 @@ pub struct Verdict {
     began_to_connect: bool,
     is_retryable: bool,
     threads: Vec<u64>,
+}
+
+#[derive(Clone)]
+#[pyclass(frozen, get_all, module = "rankgroups._core")]
+pub struct Resumption {
+    new: Vec<Rank>,
+    untold: Vec<Rank>,
+    has_more: bool,
+    round: u64,
 }
 
 impl Verdict {
@@ -43,7 +52,12 @@ impl Verdict {
             epoch: verdict.epoch,
             slowest: (verdict.slowest)
                 .map(|last| (last.rank, last.host, last.behind.as_secs_f64())),
-            resumption: (verdict.resumption).map(|own| (own.new_ranks(), own.has_more)),
+            resumption: (verdict.resumption).map(|own| Resumption {
+                new: own.new_ranks(),
+                untold: own.untold_ranks(),
+                has_more: own.has_more,
+                round: own.round,
+            }),
             further_store: further_store.transpose()?.map(Bound::unbind),
             message,
             missing_ranks,

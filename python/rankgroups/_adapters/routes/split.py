@@ -13,7 +13,6 @@ from rankgroups import _core
 from rankgroups._adapters.routes import group as groups
 from rankgroups._adapters.routes import reasons
 from rankgroups._adapters.routes.names import Counts, catch_up
-from rankgroups._build import loader
 from rankgroups._layout import values
 from rankgroups._runtime import (
     arguments,
@@ -58,7 +57,7 @@ def split_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons
     else:
         if _is_suspended(parent):
             made = stock()
-        elif world.has_replaced or (
+        elif world.suspensions.has_replaced or (
             on_nccl and _is_better_built_afresh(world, parent, childs, given)
         ):
             # A new process's start-up cannot tell which splits the survivors are making now.
@@ -233,7 +232,7 @@ def _remember(
     request, spec = _call_for(world, parent, own, backend, given)
     _count(world, own)
     record = records.Record(spec, None, records.Call(request, [spec], made.group_name))
-    is_ours = loader.is_linked() and rankgroups._host.is_ours(made)
+    is_ours = records.is_ours(made)
     if native := rankgroups._host.communicator_of(made) if is_ours else None:
         record.assignment = sharing.of_split(world, spec, nccl.device_for(request, spec), native)
     records.add(world, made, record)

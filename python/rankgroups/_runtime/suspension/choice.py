@@ -8,7 +8,6 @@ from torch.distributed import ProcessGroup
 
 import rankgroups
 from rankgroups import _core
-from rankgroups._build import loader
 from rankgroups._runtime import arguments, records
 from rankgroups._runtime.communicator import Communicator
 from rankgroups._runtime.records import Call, Record
@@ -34,16 +33,13 @@ def title(group: ProcessGroup) -> str:
     return f"group {_core.group_title(label, dist.get_process_group_ranks(group))}"
 
 
-def _is_ours(group: ProcessGroup) -> bool:
-    return loader.is_linked() and rankgroups._host.is_ours(group)
-
-
 def ours_among(world: World, groups: Iterable[ProcessGroup]) -> list[ProcessGroup]:
     """In the order in which all ranks connect them."""
-    own = list(filter(_is_ours, groups))
+    own = list(filter(records.is_ours, groups))
     for group in own:
         if records.of(group) is None:
             records.add(world, group, _of_unrouted_split(world, group))
+    own = [group for group in own if record(group).state != "gone"]
     return sorted(own, key=lambda group: record(group).spec.place_in_order())
 
 
@@ -76,9 +72,12 @@ def refusal(groups: Iterable[ProcessGroup], call: str, closes: bool) -> LayoutEr
 
 def _obstacle(group: ProcessGroup, closes: bool) -> str | None:
     leave_out = "or pass the groups without it"
-    if not _is_ours(group):
-        return f"torch has built it by itself; route the job and use the native engine, {leave_out}"
-    if record(group).state == "closed" or not closes:
+    if not records.is_ours(group):
+        return (
+            "torch has built it by itself; route the job and use the native engine (in a routed "
+            f"job, routing_report() says why it was left to torch), {leave_out}"
+        )
+    if record(group).state in ("closed", "gone") or not closes:
         return None
     if features.can_be_renumbered(group) or features.has_been_reconfigured(group):
         return "its members can be changed in place; pass the groups without it"
@@ -107,9 +106,3 @@ def parts(groups: Sequence[ProcessGroup]) -> list[Part]:
 
 def series(call: str, members: tuple[int, ...] | None) -> str:
     return f"{call}-{'world' if members is None else _core.group_name(members, 0)}"
-
-
-def terms(members: tuple[int, ...] | None, groups: list[ProcessGroup]) -> list[tuple[str, str]]:
-    """In a call for all ranks each has other groups."""
-    specs = [record(group).spec for group in groups] if members else []
-    return [("group", f"{spec.handle} {spec.name}") for spec in specs]

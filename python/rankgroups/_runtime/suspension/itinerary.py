@@ -8,11 +8,13 @@ import torch.distributed as dist
 from torch.distributed import Store
 
 from rankgroups._core import Clock
+from rankgroups._runtime import pipeline, records
 from rankgroups._runtime.background import NoAnswer, by_deadline
 from rankgroups._runtime.records import Call
 from rankgroups._runtime.store import calls as store_calls
-from rankgroups._runtime.suspension import release
+from rankgroups._runtime.suspension import agreement
 from rankgroups._runtime.world import World
+from rankgroups._torch import registry
 from rankgroups.errors import Error, PeerFailed
 
 
@@ -23,6 +25,8 @@ class Itinerary(NamedTuple):
     calls: dict[str, tuple[str, str]]
     #: The keys of those for all ranks.
     for_all: set[str]
+    #: The names of the groups in those calls that they have destroyed.
+    destroyed: set[str]
     #: For each of its rank sets: the ranks, and what ``World.counters_of`` gives on the survivors.
     rank_sets: list[tuple[list[int], list[int]]]
     #: How many calls for all ranks they have made, how many groups torch would have counted, and
@@ -45,7 +49,12 @@ def _entries(world: World, new: list[int], calls: list[Call]) -> dict[str, list[
             for reader in readers or set(members).intersection(new):
                 entries[str(reader)].append(entry)
 
+    kept = {own.spec.name for own in filter(None, map(records.of, registry.all_groups()))}
     for call in calls:
+        for spec in call.specs:
+            if spec.name not in kept:
+                tell(tuple(spec.ranks), ["destroyed", spec.name])
+    for call in calls[1:]:
         entry = ["call", call.key, call.fields["subject"], call.torchs_name, call.members is None]
         if call.members is not None:
             tell(call.members, entry)
@@ -61,7 +70,7 @@ def _entries(world: World, new: list[int], calls: list[Call]) -> dict[str, list[
 
 
 def exchange(world: World, new: list[int], calls: list[Call] | None, clock: Clock) -> Itinerary:
-    """All ranks call it. Survivors give the ``calls`` that made their groups."""
+    """All ranks call it. Survivors give the ``calls`` that made their world and groups."""
     store, entries = store_of(world), {} if calls is None else _entries(world, new, calls)
 
     def write() -> None:
@@ -78,7 +87,8 @@ def exchange(world: World, new: list[int], calls: list[Call] | None, clock: Cloc
 
     try:
         by_deadline(write, clock)
-        release.call_the_roll(world, "recovery", None, clock)
+        pipeline.run(agreement.roll_call(world, "recovery", None, clock))
+        world.suspensions.least_round = world.suspensions.round
         found = [json.loads(line) for line in by_deadline(read, clock).splitlines()]
     except (NoAnswer, dist.DistError) as error:
         if isinstance(error, Error):
@@ -88,6 +98,7 @@ def exchange(world: World, new: list[int], calls: list[Call] | None, clock: Cloc
     return Itinerary(
         {key: (subject, name) for key, subject, name, _ in told},
         {key for key, *_, is_for_all in told if is_for_all},
+        {entry[1] for entry in found if entry[0] == "destroyed"},
         [(entry[1], entry[2]) for entry in found if entry[0] == "set"],
         *next(entry[1:] for entry in found if entry[0] == "counts"),
     )

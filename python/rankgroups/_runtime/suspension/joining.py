@@ -8,10 +8,13 @@ from typing import NoReturn
 from torch.distributed import ProcessGroup
 
 import rankgroups
+from rankgroups import _core
 from rankgroups._core import Clock
+from rankgroups._runtime import records
 from rankgroups._runtime.request import Request
 from rankgroups._runtime.suspension import itinerary
 from rankgroups._runtime.suspension.alarm import Alarm
+from rankgroups._runtime.suspension.choice import title
 from rankgroups._runtime.world import World
 from rankgroups.errors import PlanMismatch
 
@@ -21,6 +24,7 @@ class Joining(Alarm):
         super().__init__(world)
         self._world, self._new, self._expected = world, set(new), expected
         self._awaited = dict(expected.calls)
+        self._has_skipped = False
         self._barred: list[ProcessGroup] = []
         # Unlike atexit, this also runs in a process that multiprocessing has forked.
         self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=10)
@@ -28,6 +32,20 @@ class Joining(Alarm):
     def name_of_split(self, key: str) -> str | None:
         """If the survivors await it."""
         return self._awaited[key][1] if key in self._awaited else None
+
+    def skip_destroyed(self, request: Request) -> None:
+        """Gives one group the name that it has on the survivors, who may have destroyed earlier
+        groups of the same ranks.
+        """
+        ranks = tuple(sorted(request.members or ()))
+        prefix = _core.group_name(ranks, 0).removesuffix("0")
+        numbers = {key.removeprefix(prefix): subject for key, (subject, _) in self._awaited.items()}
+        awaited = {int(key): subject for key, subject in numbers.items() if key.isdecimal()}
+        if awaited and awaited[first := min(awaited)] == request.subject:
+            self._has_skipped |= self._world.skip_to(ranks, first)
+        if self._has_skipped and awaited:
+            # Its count of calls can no longer be theirs.
+            request.place = None
 
     @contextlib.contextmanager
     def taking_part(self, request: Request) -> Iterator[None]:
@@ -45,7 +63,13 @@ class Joining(Alarm):
 
     def made(self, key: str, groups: Iterable[ProcessGroup]) -> None:
         self._awaited.pop(key, None)
-        self._barred += groups
+        for group in groups:
+            own = records.of(group)
+            if own and own.spec.name in self._expected.destroyed:
+                own.state = "gone"
+                rankgroups._host.bar(group, f"the other members have destroyed {title(group)}")
+            else:
+                self._barred.append(group)
         reason = self._complaint("ran an operation") if self._awaited else None
         for group in self._barred:
             rankgroups._host.bar(group, reason)
@@ -85,10 +109,13 @@ class Joining(Alarm):
         self.sound(PlanMismatch(self._complaint("exited")))
 
 
-def begin(world: World, new: list[int], groups: Iterable[ProcessGroup], clock: Clock) -> None:
+def begin(
+    world: World, resumption: _core.Resumption, groups: Iterable[ProcessGroup], clock: Clock
+) -> None:
     """Once it has made the world, and learnt that the others had it before."""
-    world.has_resumed = world.has_replaced = True
-    world.unreported_ranks = new
+    state, new = world.suspensions, resumption.new
+    state.has_resumed = state.has_replaced = True
+    state.round, state.joined_with = resumption.round, sorted({*resumption.untold, *new})
     world.joining = joining = Joining(world, new, itinerary.exchange(world, new, None, clock))
     joining.start()
     joining.made("world", groups)

@@ -16,7 +16,7 @@ from rankgroups._runtime.communicator import Communicator
 from rankgroups._runtime.engines.base import Built
 from rankgroups._runtime.records import Call, KeptAddress
 from rankgroups._runtime.request import Request
-from rankgroups._runtime.suspension import choice, release
+from rankgroups._runtime.suspension import agreement, choice, release
 from rankgroups._runtime.suspension.choice import record
 from rankgroups._runtime.world import World
 from rankgroups._torch import registry
@@ -29,8 +29,8 @@ class Rebuild:
     def __init__(self, world: World, clock: Clock) -> None:
         self._world, self._clock = world, clock
         # Another thread's abort may have released this one, and still be closing the groups.
-        with world.abort_lock:
-            self._aborts = world.aborts
+        with world.suspensions.abort_lock:
+            self._aborts = world.suspensions.aborts
         self._built: dict[str, Built] = {}
 
     def __enter__(self) -> "Rebuild":
@@ -45,16 +45,16 @@ class Rebuild:
                 by_deadline(lambda: host.close_all(released, True), Clock(_core.seconds("abort")))
 
     def require_no_abort(self) -> None:
-        if self._world.aborts != self._aborts:
+        if self._world.suspensions.aborts != self._aborts:
             raise Error("abort was called during resume; the groups are still suspended")
 
     def excuse_abort(self) -> None:
-        self._aborts = self._world.aborts
+        self._aborts = self._world.suspensions.aborts
 
     def request_again(self, call: Call, margin: float = 0.0) -> Request:
         """As it was first made, so that a new process can be making it for the first time."""
         request = Request(world=self._world, **call.fields)
-        request.terms, request.init_timeout, request.has_more_to_resume = (), None, None
+        request.terms, request.init_timeout = (), None
         request.subject = "resume" if request.makes_world else f"the resume of {request.subject}"
         request.startup_timeout = arguments.time_left(self._clock) + timedelta(seconds=margin)
         return request
@@ -62,18 +62,20 @@ class Rebuild:
     def in_one_batch(self, members: tuple[int, ...] | None, groups: list[ProcessGroup]) -> None:
         world, series = self._world, choice.series("resume", members)
         request = arguments.for_suspension(world, "resume", members, series, self._clock)
-        request.engine, request.terms = "native", choice.terms(members, groups)
+        request.engine, request.terms = "native", agreement.terms(members, groups)
+        request.is_resume, request.balance = True, agreement.balance(world, members, groups)
         request.number = world.calls.get(series, 0)
         request.key, request.is_local = f"{series}-{request.number}", len(members or ()) == 1
         specs = [
             record(group).spec._replace(device=group.bound_device_id or record(group).spec.device)
             for group in groups
         ]
-        verdict = self.build(request, specs)
+        with agreement.explained(world, "resume", groups, self._clock):
+            verdict = self.build(request, specs)
         store = verdict.further_store or world.connection.store
         key = f"rankgroups/{verdict.epoch:016x}/later/{world.rank}"
         if any(self._built[spec.name].on_demand and "gloo" in spec.libraries for spec in specs):
-            world.addresses_kept.append(KeptAddress(store, key, groups))
+            world.suspensions.addresses_kept.append(KeptAddress(store, key, groups))
 
     def build(self, request: Request, specs: Sequence[Communicator]) -> _core.Verdict:
         world, watch = self._world, request.watch
@@ -90,7 +92,7 @@ class Rebuild:
                     each.assignment.keep(world)
             if request.makes_world:
                 world.begin_epoch(epoch)
-            elif request.series and request.series.startswith("resume"):
+            elif request.is_resume:
                 world.calls[request.series] = request.number + 1
 
         request.watch = watch_both
@@ -99,7 +101,7 @@ class Rebuild:
     def hand_over(self, groups: list[ProcessGroup], with_stores: bool) -> None:
         world = self._world
         rankgroups._host.close_all(release.take_backends(world, groups), True)
-        with world.backends_lock:
+        with world.suspensions.backends_lock:
             self.require_no_abort()
             for group in groups:
                 own = record(group)

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -10,9 +9,9 @@ from torch.distributed import ProcessGroup
 import rankgroups
 from rankgroups import _core
 from rankgroups._core import Clock
-from rankgroups._runtime import arguments, pipeline, records
+from rankgroups._runtime import pipeline, records
 from rankgroups._runtime.background import NoAnswer, by_deadline
-from rankgroups._runtime.suspension import choice, light
+from rankgroups._runtime.suspension import agreement, choice, light
 from rankgroups._runtime.suspension.choice import record, title
 from rankgroups._runtime.world import World
 from rankgroups._torch import registry
@@ -20,12 +19,17 @@ from rankgroups.errors import Error, StartupTimeout
 
 
 def suspend(
-    world: World, chosen: list[ProcessGroup], is_all: bool, closes: bool
+    world: World, chosen: list[ProcessGroup], is_all: bool, closes: bool, clock: Clock
 ) -> list[ProcessGroup]:
     """Returns the groups that it has suspended."""
     states = ("live", "paused") if closes else ("live",)
     groups = [group for group in choice.ours_among(world, chosen) if record(group).state in states]
-    clock = Clock(world.startup_timeout.total_seconds())
+    aborts = world.suspensions.aborts
+
+    def require_no_abort() -> None:
+        if world.suspensions.aborts != aborts:
+            raise Error("abort was called during suspend; call resume on all members")
+
     failure: Exception | None = choice.refusal(chosen, "suspend", closes)
     if failure is None and groups and not closes:
         failure = light.refusal(groups)
@@ -36,9 +40,14 @@ def suspend(
         failure = error
     setting = [("close", str(closes)), ("all groups", str(is_all))]
     for members, own in choice.parts(groups):
-        terms = setting[: 1 if members else 2] + choice.terms(members, own)
-        with contextlib.suppress(*[Exception] * (failure is not None)):
-            call_the_roll(world, "suspend", members, clock, terms, failure)
+        request = agreement.roll_call(world, "suspend", members, clock, own)
+        request.terms = [*setting[: 1 if members else 2], *request.terms]
+        request.failure, request.watch = failure, require_no_abort
+        with (
+            contextlib.suppress(*[Exception] * (failure is not None)),
+            agreement.explained(world, "suspend", own, clock),
+        ):
+            pipeline.run(request)
     if failure is not None:
         raise failure
     if closes:
@@ -50,19 +59,6 @@ def suspend(
     else:
         light.suspend(groups, clock)
     return groups
-
-
-def call_the_roll(
-    world: World,
-    call: str,
-    members: tuple[int, ...] | None,
-    clock: Clock,
-    terms: Sequence[tuple[str, str]] = (),
-    failure: Exception | None = None,
-) -> None:
-    request = arguments.for_suspension(world, call, members, choice.series(call, members), clock)
-    request.terms, request.failure = terms, failure
-    pipeline.run(request)
 
 
 def _finish_pending_work(groups: list[ProcessGroup], clock: Clock) -> None:
@@ -91,9 +87,9 @@ def _bar(groups: list[ProcessGroup], how: str) -> None:
         rankgroups._host.bar(group, reason)
 
 
-def _take_down(world: World, is_all: bool) -> None:
-    if is_all:
-        world.is_down = True
+def _take_down(world: World, is_whole: bool) -> None:
+    if is_whole:
+        world.suspensions.is_down = True
         world.session.forget_further_stores()
 
 
@@ -103,7 +99,7 @@ def take_backends(world: World, groups: list[ProcessGroup]) -> list[object]:
     while any(map(rankgroups._host.is_called, groups)) and time.monotonic() < deadline:
         time.sleep(0.001)
     released = []
-    with world.backends_lock:
+    with world.suspensions.backends_lock:
         # Backwards through the order that all ranks share, since NCCL's teardown is collective.
         for group in reversed(groups):
             record(group).state = "closed"
@@ -118,8 +114,8 @@ def _close(world: World, groups: list[ProcessGroup], clock: Clock) -> None:
 
     def close() -> None:
         rankgroups._host.close_all(released, False)
-        for own in [own for own in world.addresses_kept if own.is_spent()]:
-            world.addresses_kept.remove(own)
+        for own in [own for own in world.suspensions.addresses_kept if own.is_spent()]:
+            world.suspensions.addresses_kept.remove(own)
             with contextlib.suppress(dist.DistError):
                 own.store.delete_key(own.key)
 
@@ -134,21 +130,21 @@ def _close(world: World, groups: list[ProcessGroup], clock: Clock) -> None:
         raise error from None
 
 
-def abort(world: World, chosen: list[ProcessGroup], is_all: bool) -> None:
+def abort(world: World, chosen: list[ProcessGroup]) -> None:
     groups = choice.ours_among(world, chosen)
     comms = set(filter(None, (records.comm_of(g) for g in groups if record(g).state != "closed")))
     sharers = [group for group in registry.all_groups() if records.comm_of(group) in comms]
     groups = choice.ours_among(world, {*groups, *sharers})
     if failure := choice.refusal([*chosen, *sharers], "abort", True):
         raise failure
-    with world.backends_lock:
-        world.aborts += 1
+    with world.suspensions.backends_lock:
+        world.suspensions.aborts += 1
         groups = [group for group in groups if record(group).state != "closed"]
         _bar(groups, "aborted")
         for group in groups:
             record(group).state = "closed"
-    world.was_aborted = True
-    _take_down(world, is_all)
+    world.suspensions.was_aborted = True
+    _take_down(world, world.group() in chosen)
     for comm in comms:
         if comm.first_use:
             comm.first_use.abort()

@@ -9,7 +9,7 @@ from rankgroups import _core
 from rankgroups._core import Clock
 from rankgroups._runtime import arguments, pipeline
 from rankgroups._runtime.records import Call
-from rankgroups._runtime.suspension import choice, itinerary, light, release
+from rankgroups._runtime.suspension import agreement, choice, itinerary, light, release
 from rankgroups._runtime.suspension.alarm import Alarm
 from rankgroups._runtime.suspension.choice import record
 from rankgroups._runtime.suspension.rebuild import Rebuild
@@ -25,41 +25,44 @@ def resume(world: World, chosen: list[ProcessGroup], clock: Clock) -> list[int]:
         world.joining.refuse("called resume")
     groups = choice.ours_among(world, chosen)
     for members, own in choice.parts([g for g in groups if record(g).state == "paused"]):
-        release.call_the_roll(world, "wake", members, clock, choice.terms(members, own))
+        with agreement.explained(world, "resume", own, clock):
+            pipeline.run(agreement.roll_call(world, "wake", members, clock, own))
         light.resume(own, clock)
     closed = [group for group in groups if record(group).state == "closed"]
-    if world.is_down and world.group() in closed:
+    if world.suspensions.is_down and world.group() in closed:
         return _resume_world(world, closed, clock)
     for members, own in choice.parts(closed):
         with Rebuild(world, clock) as rebuild:
             rebuild.in_one_batch(members, own)
             rebuild.hand_over(own, with_stores=False)
-    new, world.unreported_ranks = world.unreported_ranks, []
+    new, world.suspensions.joined_with = world.suspensions.joined_with, []
     return new
 
 
 def _resume_world(world: World, groups: list[ProcessGroup], clock: Clock) -> list[int]:
     """It begins with the call that made the world, which is how a new process begins too."""
-    first = record(world.group()).call
+    first, state = record(world.group()).call, world.suspensions
     assert first is not None
     rest = [group for group in groups if record(group).call is not first]
-    if world.was_aborted and world.rank != 0 and world.connection.rank_0_serves:
+    if state.was_aborted and world.rank != 0 and world.connection.rank_0_serves:
         # Its host may have vanished without closing the connection.
         world.session.forget_jobs_store()
     with Rebuild(world, clock) as rebuild:
         request = rebuild.request_again(first)
-        request.has_more_to_resume = bool(rest)
-        resumption = rebuild.build(request, first.specs).resumption
+        request.resumes = state.as_survivor(bool(rest))
+        request.balance = agreement.balance(world, None, groups)
+        with agreement.explained(world, "resume", groups, clock):
+            resumption = rebuild.build(request, first.specs).resumption
         assert resumption is not None
-        new, has_more = resumption
-        if new:
-            groups = _recover(world, rebuild, first, new, clock)
-        elif has_more:
+        state.round, state.untold = resumption.round, sorted({*resumption.untold, *resumption.new})
+        if resumption.new:
+            groups = _recover(world, rebuild, first, resumption.new, clock)
+        elif resumption.has_more:
             rebuild.in_one_batch(None, rest)
-        rebuild.hand_over(groups, with_stores=world.has_replaced)
-    world.is_down = world.was_aborted = False
-    world.unreported_ranks = []
-    if world.has_replaced:
+        rebuild.hand_over(groups, with_stores=state.has_replaced)
+    state.is_down = state.was_aborted = False
+    new, state.untold, state.joined_with = state.untold, [], []
+    if state.has_replaced:
         world.arrange_parting_again()
     return new
 
@@ -68,16 +71,16 @@ def _recover(
     world: World, rebuild: Rebuild, first: Call, new: list[int], clock: Clock
 ) -> list[ProcessGroup]:
     """Makes every later call again, one at a time, as the new processes make them."""
-    world.has_replaced = True
+    world.suspensions.has_replaced = True
     own = [group for group in registry.all_groups() if not registry.is_between_jobs(group)]
     groups = choice.ours_among(world, own)
     if live := [group for group in groups if record(group).state != "closed"]:
-        release.abort(world, live, is_all=False)
+        release.abort(world, live)
         rebuild.excuse_abort()
     calls = list({call for group in groups if (call := record(group).call)} - {first})
     calls.sort(key=lambda call: call.place)
     with Alarm(world) as alarm:
-        expected = itinerary.exchange(world, new, calls, clock)
+        expected = itinerary.exchange(world, new, [first, *calls], clock)
         for call in _with_calls_for_all(world, calls, expected.for_all):
             awaits_new = call.members is None or not set(call.members).isdisjoint(new)
             request = rebuild.request_again(

@@ -255,7 +255,8 @@ impl<'a> Member<'a> {
                 (self.attempt.carried().iter()).map(|(set, value)| (*set, value.clone().into())),
             ),
             serves: self.attempt.serves.clone(),
-            resumes: self.request.resumes,
+            resumes: self.request.resumes.clone(),
+            balance: self.request.balance,
         }));
         self.store
             .append(Keys::slot(head.epoch, Slot::Roster), &record)

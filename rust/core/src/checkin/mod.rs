@@ -68,6 +68,9 @@ pub use verdict::{Failure, FailureKind, Outcome, Verdict};
 
 pub type Epoch = u64;
 
+/// The whole message of a call whose members' balances do not add up.
+pub const UNBALANCED: &str = "the ranks disagree on which groups this call takes.";
+
 /// Who a process is, for diagnoses, and where it listens.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {

@@ -108,6 +108,7 @@ fn quick_payload(member: &Member<'_>, head: &Head, roster: Roster) -> Option<Go>
         && roster.dissenters(head.digest).is_empty()
         && roster.mixed_families().is_none()
         && !roster.strands_loopback()
+        && roster.is_balanced()
         && roster.records.iter().all(agrees);
     let leader = roster
         .record(request.members.lowest())

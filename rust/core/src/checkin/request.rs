@@ -37,6 +37,9 @@ pub struct Request {
     pub makes_world: bool,
     /// For such a call, if this member had the world before.
     pub resumes: Option<Resumes>,
+    /// For a call in which each member has other groups: a number such that all members' add up to
+    /// 0, with wrapping, if every group is named by all of its members.
+    pub balance: Option<u64>,
     /// Without it a member has finished once it has connected, and a failed call is not made again
     /// under the same keys, as under torch.
     pub all_or_nothing: bool,

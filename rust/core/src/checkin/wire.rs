@@ -12,7 +12,7 @@ use crate::Rank;
 use crate::exchange::AddressSet;
 
 /// Changes with the protocol, so that different releases refuse each other.
-const MAGIC: &[u8; 4] = b"RGv7";
+const MAGIC: &[u8; 4] = b"RGv8";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Head {
@@ -78,6 +78,7 @@ pub(super) struct Record {
     pub addresses: Addresses,
     pub serves: Option<Port>,
     pub resumes: Option<Resumes>,
+    pub balance: Option<u64>,
 }
 
 /// What members append to the roster.

@@ -93,6 +93,7 @@ impl History {
             makes_world: self.makes_world,
             resumes: (self.is_resumed && rng.u8(..4) > 0).then(|| Resumes {
                 has_more: rng.u8(..3) == 0,
+                ..Resumes::default()
             }),
             failed_epoch: avoid,
             keys: match self.later {
@@ -245,7 +246,7 @@ impl History {
             }
         }
         for trace in self.traces.iter().filter(|t| t.outcome == Some(Ok(()))) {
-            let seated = |rank| self.started[seats[&(trace.epoch, rank)]].0.resumes;
+            let seated = |rank| self.started[seats[&(trace.epoch, rank)]].0.resumes.as_ref();
             let new = Vec::from_iter((0..self.size).filter(|&rank| seated(rank).is_none()));
             let has_more = (0..self.size)
                 .filter_map(seated)

@@ -6,7 +6,7 @@ use crate::checkin::keys::{Keys, Slot};
 use crate::checkin::roster::Roster;
 use crate::checkin::terms::only_in;
 use crate::checkin::wire::{self, Head, Record};
-use crate::checkin::{Failure, FailureKind, Route};
+use crate::checkin::{Failure, FailureKind, Resumption, Route, UNBALANCED};
 use crate::{Rank, ranks};
 
 impl Diagnosis<'_> {
@@ -22,6 +22,12 @@ impl Diagnosis<'_> {
         }
         if !roster.is_complete(&self.request.members) {
             return Some(wire::damaged(&Keys::slot(head.epoch, Slot::Roster)));
+        }
+        if let Some(record) = Resumption::outsider(roster) {
+            return Some(replaced(record));
+        }
+        if !roster.is_balanced() {
+            return Some(failure(FailureKind::Mismatch, vec![UNBALANCED.into()]));
         }
         if let Some([v4, v6]) = roster.mixed_families() {
             return Some(mixed_families(v4, v6));
@@ -82,6 +88,15 @@ impl Diagnosis<'_> {
         );
         lines
     }
+}
+
+fn replaced(record: &Record) -> Failure {
+    let (who, pid) = (locate(record.rank, &record.identity), record.identity.pid);
+    let lines = vec![
+        format!("{who}, pid {pid}, has come back after a new process took its place."),
+        "End that process, and call resume again on the others.".into(),
+    ];
+    failure(FailureKind::Mismatch, lines)
 }
 
 /// Members try IPv4 first, so one that has reached the store over IPv6 may have no other way.
