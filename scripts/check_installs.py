@@ -1,9 +1,11 @@
 """Installs the committed tree in each supported way, outside the checkout, and runs the demo.
 
-Name scenarios to run only those. It needs uv, and micromamba for the CPU-only torch.
+Name scenarios to run only those. It needs uv, micromamba for the CPU-only torch, and root for the
+image.
 """
 
 import argparse
+import json
 import os
 import shutil
 import signal
@@ -17,6 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 OLDEST = "torch==2.9.1"
 COMPILING = "rankgroups is compiling"
+WHEEL = "*-cp310-abi3-manylinux_2_28_*.whl"
 UNMODIFIED = """
 import torch.distributed as dist
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -70,9 +73,17 @@ class Trial:
         output = self.run(self.python, "-m", "pip", "install", requirement)
         require("Collecting torch" not in output, f"pip fetched torch again:\n{output}")
 
-    def package(self, kind: str) -> Path:
-        self.run("uv", "build", f"--{kind}", "--python", sys.executable, "-o", "dist", self.source)
-        return next((self.folder / "dist").glob("rankgroups-*"))
+    def package(self, pattern: str) -> Path:
+        """One of the files of `make dist`, which all scenarios share."""
+        built = self.folder.parent / "dist"
+        if not built.exists():
+            self.run("make", "-C", self.source, "dist", f"PYTHON={sys.executable}")
+            shutil.move(self.source / "dist", built)
+        return next(built.glob(pattern))
+
+    def hide_cargo(self) -> None:
+        folders = self.env["PATH"].split(":")
+        self.env["PATH"] = ":".join(each for each in folders if not Path(each, "cargo").exists())
 
     def demo(self, compiles: bool, **env: str) -> None:
         output = self.run(self.venv / "bin/rankgroups", "demo", "--engine", "native", **env)
@@ -116,15 +127,22 @@ def editable(trial: Trial) -> None:
 
 
 def sdist(trial: Trial) -> None:
+    """With cargo, and then without."""
     trial.create("torch")
-    trial.pip_install(trial.package("sdist"))
+    trial.pip_install(archive := trial.package("*.tar.gz"))
     trial.demo(compiles=False)
+    trial.hide_cargo()
+    again = ("install", "--force-reinstall", "--no-deps", "--no-cache-dir", archive)
+    output = " ".join(trial.run(trial.python, "-m", "pip", *again, status=1).split())
+    require("needs cargo" in output and "Compiling" not in output, output)
 
 
 def wheel(trial: Trial) -> None:
-    """A wheel built without torch: no compiler, a killed compile, then eight ranks racing."""
+    """No cargo. Then no compiler, a killed compile, and eight ranks racing."""
     trial.create("torch")
-    trial.pip_install(trial.package("wheel"))
+    built = trial.package(WHEEL)
+    trial.hide_cargo()
+    trial.pip_install(built)
     command = trial.venv / "bin/rankgroups"
     refusal = trial.run(command, "demo", "--engine", "native", status=1, CXX="no-such-compiler")
     fallback = trial.run(command, "demo", CXX="no-such-compiler")
@@ -147,6 +165,40 @@ def wheel(trial: Trial) -> None:
     trial.routes()
 
 
+def image(trial: Trial) -> None:
+    """The manual's Dockerfile as root. Then a job as nobody, with the installation read-only."""
+    built = trial.package(WHEEL)
+    trial.folder.parent.chmod(0o755)
+    # Unlike the Python that runs this, every user can read it.
+    trial.run(
+        "micromamba", "create", "-y", "-p", trial.venv, "-c", "conda-forge", "python=3.10", "pip"
+    )
+    trial.uv_install("--link-mode=copy", "torch")
+    trial.hide_cargo()
+    del trial.env["RANKGROUPS_CACHE_DIR"]
+    trial.env |= {"PATH": f"{trial.venv}/bin:{trial.env['PATH']}"}
+    manual = (trial.source / "docs/installing.md").read_text()
+    for line in manual.partition("```dockerfile\n")[2].partition("```")[0].splitlines():
+        instruction, _, rest = line.partition(" ")
+        if instruction == "RUN":
+            command = rest.replace("/tmp/", f"{built.parent}/")
+            trial.run("sh", "-c", command, XDG_CACHE_HOME=str(trial.folder / "cache"))
+        elif instruction == "ENV":
+            trial.env.update([rest.split("=")])
+    script = (
+        f"mount --bind -o ro {trial.venv} {trial.venv}; "
+        "mount -t tmpfs -o ro none /home; ip link set lo up; "
+        'exec setpriv --reuid 65534 --regid 65534 --clear-groups "$@"'
+    )
+    as_nobody = ("unshare", "--mount", "--net", "sh", "-ec", script, "sh", "rankgroups")
+    env = {"HOME": "/home", "TMPDIR": "/home", "CXX": "no-such-compiler", "USER": "nobody"}
+    findings = json.loads(trial.run(*as_nobody, "doctor", "--json", **env))["findings"]
+    loaded = [each["topic"] for each in findings if "rankgroups-modules" in each["detail"]]
+    require(loaded == ["host module", "nccl module"], str(findings))
+    output = trial.run(*as_nobody, "demo", "--engine", "native", **env)
+    require("right sum" in output, output)
+
+
 def empty(trial: Trial) -> None:
     """uv pip install into an empty environment, run with a home that cannot be written."""
     trial.create()
@@ -165,7 +217,8 @@ def cpu(trial: Trial) -> None:
 
 
 SCENARIOS: dict[str, Callable[[Trial], None]] = {
-    scenario.__name__: scenario for scenario in (folder, git, editable, sdist, wheel, empty, cpu)
+    scenario.__name__: scenario
+    for scenario in (folder, git, editable, sdist, wheel, image, empty, cpu)
 }
 
 

@@ -1,4 +1,4 @@
-"""All that a program can see of its groups, but for the differences that docs/adoption.md lists."""
+"""All that a program can see of its groups, but for the differences that docs/routing.md lists."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""One rank's use of its groups, as it is saved. docs/communicators.md describes the fields."""
+"""One rank's use of its groups, as it is saved. docs/files.md describes the fields."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -168,7 +168,7 @@ impl Call {
             performer.has_ended.store(true, Ordering::Relaxed);
             self.remember(&ending.verdict);
             clock.watch(false);
-            if !request.is_local {
+            if !request.is_local && matches!(ending.verdict.outcome, Some(Ok(()))) {
                 clock.lap("commit");
             }
         }
