@@ -4,6 +4,7 @@ mod causes;
 mod culprits;
 mod fallbacks;
 mod histories;
+mod hosts;
 mod scale;
 
 use std::sync::Arc;

@@ -1,0 +1,136 @@
+"""This rank's group from a ``split_group``, as an ordinary group that is built afresh."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+import rankgroups
+from rankgroups import _core
+from rankgroups._adapters.routes import group as groups
+from rankgroups._adapters.routes import reasons
+from rankgroups._runtime import (
+    arguments,
+    communicator,
+    pipeline,
+    records,
+    register,
+    sharing,
+    usage_log,
+)
+from rankgroups._runtime import world as worlds
+from rankgroups._runtime.communicator import Communicator
+from rankgroups._runtime.engines import nccl
+from rankgroups._runtime.engines.base import Built
+from rankgroups._runtime.request import Request
+from rankgroups._torch import features, patches, registry
+
+if TYPE_CHECKING:
+    from rankgroups._runtime.suspension.joining import Joining
+
+
+@dataclass(frozen=True)
+class Child:
+    world: worlds.World
+    parent: dist.ProcessGroup
+    #: Global ones. It is empty if this rank gets no group.
+    ranks: tuple[int, ...]
+    backend: str
+    #: The arguments of the call.
+    given: dict[str, Any]
+
+    def is_better_built_afresh(self) -> bool:
+        """A split is neither lazy nor shared, and would first have to connect a lazy parent. All
+        the parent's ranks must decide alike, so which groups the settings name makes no difference.
+        """
+        world, parent, backend = self.world, self.parent, self.backend
+        own = self.given["pg_options"]
+        is_asked = world.lazy or world.share or records.is_lazy(parent)
+        # torch refuses to split a group that has no device.
+        has_device = world.bound_device is not None
+        return (
+            bool(getattr(self._parents_options(), "lazy_init", False) or (is_asked and has_device))
+            and features.libraries(backend) <= features.libraries(dist.get_backend(parent))
+            and not (reasons.in_backend(backend, own) or reasons.shares_resources(backend, own))
+        )
+
+    def build_afresh(self) -> Any:
+        world, given = self.world, self.given
+        is_counted = not patches.hashes_splits() or patches.counts_hashed_names()
+        is_starting = world.joining is not None or world.count_to_reach is not None
+        if is_starting and not self.is_better_built_afresh():
+            # The process that this one replaces had torch split it off.
+            registry.count_groups(is_counted)
+        else:
+            world.routed_calls += is_counted
+        if not self.ranks:
+            return dist.GroupMember.NON_GROUP_MEMBER
+        if world.joining and (served := self._meet_survivors(world.joining)):
+            return served
+        request = self._request(self.ranks)
+        return groups.build(request, given["timeout"], given["group_desc"] or None, "", None)
+
+    def remember(self, made: dist.ProcessGroup) -> None:
+        """Records torch's split as the group that would have been built afresh in its place."""
+        world, ranks = self.world, tuple(dist.get_process_group_ranks(made))
+        request, spec = self._call_for(ranks)
+        self._count()
+        record = records.Record(spec, None, records.Call(request, [spec], made.group_name))
+        is_ours = records.is_ours(made)
+        if native := rankgroups._host.communicator_of(made) if is_ours else None:
+            device = nccl.device_for(request, spec)
+            record.assignment = sharing.of_split(world, spec, device, native)
+        records.add(world, made, record)
+        if is_ours and usage_log.is_kept(world):
+            usage_log.add(request, made)
+
+    def _parents_options(self) -> object:
+        backend = features.backend_of(self.parent, self.parent.bound_device_id)
+        return getattr(backend, "options", None)
+
+    def _options(self) -> object:
+        """The parent's as the program gave them, if that is known: ours add its laziness."""
+        if self.given["pg_options"] is not None:
+            return self.given["pg_options"]
+        if (record := records.of(self.parent)) and record.assignment:
+            return record.spec.options
+        return self._parents_options()
+
+    def _request(self, ranks: tuple[int, ...]) -> Request:
+        world, backend, timeout = self.world, self.backend, self.given["timeout"]
+        device = self.parent.bound_device_id or world.bound_device
+        options = self._options() if features.uses_nccl(backend) else None
+        request = arguments.for_members(world, ranks, None, backend, timeout, device, options)
+        request.description = f"{self.parent.group_desc}:split"
+        return request
+
+    def _call_for(self, ranks: tuple[int, ...]) -> tuple[Request, Communicator]:
+        """What would build torch's split again. It uses up no name."""
+        world, request, description = self.world, self._request(ranks), self.given["group_desc"]
+        request.description = description or request.description
+        request.is_routed, request.is_described = True, bool(description)
+        request.connect = arguments.connect_mode(world.connect, world)
+        request.is_local = len(ranks) == 1
+        (planned,) = _core.Plan(request.layout, world.rank, True, world.occurrences).groups()
+        spec = communicator.of_group(request, planned)[0]
+        request.key = f"{_core.group_name(ranks, spec.number)}_split"
+        return request, spec._replace(name=request.key, lazy=False, shares=False)
+
+    def _count(self) -> None:
+        world, ascending = self.world, tuple(sorted(self.ranks))
+        world.splits[ascending] = world.splits.get(ascending, 0) + 1
+        world.used_rank_sets.add(ascending)
+
+    def _meet_survivors(self, joining: "Joining") -> dist.ProcessGroup | None:
+        """In a new process: the group that torch split off for the survivors, if it did."""
+        request, spec = self._call_for(self.ranks)
+        if (name := joining.name_of_split(request.key)) is None:
+            return None
+        built: dict[str, Built] = {}
+        with joining.taking_part(request):
+            pipeline.run_named(request, [spec], lambda _, made: built.update(made))
+        registry.rename(built[spec.name].group, name or spec.name)
+        register.add(self.world, built[spec.name], records.Call(request, [spec], name))
+        self._count()
+        joining.made(request.key, [group := built[spec.name].group])
+        return group
