@@ -20,6 +20,8 @@ from rankgroups import _core
 
 KEEPS_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
 SPLITS_ON_CPU = "No device associated with" not in inspect.getsource(dist.split_group)
+#: Of suspending and resuming, in the tests for leaks.
+CYCLES = int(os.environ.get("RANKGROUPS_TEST_CYCLES", 12))
 
 
 def check_sum(group, ranks, device="cpu"):

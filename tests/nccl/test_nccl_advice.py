@@ -67,7 +67,7 @@ def test_the_advice_saves_what_it_says(gpu_job, nccl_class, tmp_path, capsys):
     assert advice["not_shared"] == {"they send or receive": ["pp"]}
     assert advice["share"]["variables"]["RANKGROUPS_SHARE"] == "size2.stride1.1,tp"
     printed = [shlex.split(line)[1] for line in re.findall(r"(?m)^  export .*", text)]
-    assert "That saves 16, and leaves 16 communicators, at most 4 on a rank." in text
+    assert "That saves 16 of the 32, and leaves 16 communicators, at most 4 on a rank." in text
 
     lazy, both = (dict(each.split("=") for each in part) for part in (printed[:1], printed[1:]))
     assert (lazy, both) == (advice["lazy"]["variables"], advice["share"]["variables"])

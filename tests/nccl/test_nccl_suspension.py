@@ -11,7 +11,7 @@ import pytest
 import replay
 import torch
 import torch.distributed as dist
-from checks import allocated, check_sum, footprint, raised
+from checks import CYCLES, allocated, check_sum, footprint, raised
 from gpu import sizes
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
@@ -220,16 +220,18 @@ def test_cycles_leave_no_keys_behind(gpu_job, nccl_class):
         route()
         groups = [dist.new_group(group_desc=label) for label in ("a", "b", "late")]
         store, seen = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"])), []
-        for _ in range(int(os.environ.get("RANKGROUPS_TEST_CYCLES", 12))):
+        for cycle in range(CYCLES):
             for group in groups:
                 use(group)
             rg.suspend()
-            seen.append((*footprint(), store.num_keys(), allocated()))
+            if cycle in (2, CYCLES - 1):
+                seen.append((*footprint(), store.num_keys(), allocated()))
             rg.resume()
         dist.destroy_process_group()
-        return seen[2], seen[-1]
+        return seen
 
     env = {"RANKGROUPS_SHARE": "a,b", "RANKGROUPS_LAZY": "late", **nccl_class}
+    env["TORCH_FR_BUFFER_SIZE"] = "0"
     for early, late in gpu_job.run(2, main, **env):
         # The peer may be a step ahead.
         assert (late[:2], late[2] < early[2] + 16) == (early[:2], True), (early, late)

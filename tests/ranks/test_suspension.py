@@ -10,7 +10,16 @@ import harness
 import pytest
 import torch
 import torch.distributed as dist
-from checks import SPLITS_ON_CPU, all_are, allocated, check_groups, check_sum, footprint, raised
+from checks import (
+    CYCLES,
+    SPLITS_ON_CPU,
+    all_are,
+    allocated,
+    check_groups,
+    check_sum,
+    footprint,
+    raised,
+)
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -352,21 +361,22 @@ def test_cycles_leave_nothing_behind(job, start):
     def main(rank):
         route() if start == "routed" else rg.init_dist(SQUARE, connect="on_demand")
         store, seen = harness.side_store(), []
-        for cycle in range(int(os.environ.get("RANKGROUPS_TEST_CYCLES", 12))):
+        for cycle in range(CYCLES):
             rg.abort() if cycle % 4 == 1 else rg.suspend()
             rg.resume()
             use_all()
             dist.barrier()
-            if cycle % 4 == 3:
+            if cycle in (7, CYCLES - 1):
                 gc.collect()
                 seen.append((footprint()[1], len(gc.get_objects()), store.num_keys(), allocated()))
             # An abort does not wait for a peer to finish.
             store.set(f"at {rank}", str(cycle))
             while any(int(store.get(f"at {peer}")) < cycle for peer in range(4)):
                 time.sleep(0.002)
-        return seen[1], seen[-1]
+        return seen
 
-    for early, late in job.run(4, main, deadline=280):
+    # The flight recorder would grow until its ring is full.
+    for early, late in job.run(4, main, deadline=280, TORCH_FR_BUFFER_SIZE="0"):
         # A slow call leaves a few keys.
         assert [
             after - before < room

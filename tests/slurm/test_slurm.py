@@ -84,6 +84,7 @@ def test_selftest_needs_no_variable(slurm):
 def test_a_forgotten_srun_is_refused_at_once(slurm):
     job = slurm.submit("-N2 -n4 --wrap 'python job.py; rankgroups selftest'")
     assert slurm.finish(job, "FAILED").count("put `srun` in front") == 2
+    assert "put `srun` in front" in slurm.run("salloc -N2 -n4 python examples/mesh.py").stdout
 
 
 @pytest.mark.parametrize("recipe", ["routed", "torchrun"])
@@ -91,7 +92,7 @@ def test_a_missing_node_is_named(slurm, recipe):
     stuck = "--export=ALL,STUCK='host==\"node1\"'"
     job = slurm.submit(f"-N3 {stuck} examples/slurm/{recipe}.sbatch job.py")
     address = re.search(r"run: rankgroups status (\S+)", slurm.await_text(job, "run: "))[1]
-    for place in (address, f"reports/{job}", *["node0:29400"] * (recipe == "torchrun")):
+    for place in (address, f"reports/{job}", *[f"node0:{10000 + job}"] * (recipe == "torchrun")):
         await_status(slurm, place, "missing_hosts", {"node1": [2, 3]})
     slurm.run(f"scancel {job}")
     slurm.finish(job, "CANCELLED")
@@ -106,7 +107,9 @@ def test_several_missing_nodes_are_named_in_the_error(slurm):
 
 def test_status_lists_the_hosts_whose_torchrun_has_come(slurm):
     job = slurm.submit("-N2 examples/slurm/torchrun.sbatch --nnodes 3 job.py")
-    await_status(slurm, f"node0:29400 --rdzv-id {job}", "waiting_agents", ["node0", "node1"])
+    await_status(
+        slurm, f"node0:{10000 + job} --rdzv-id {job}", "waiting_agents", ["node0", "node1"]
+    )
 
 
 def test_two_jobs_on_one_port_refuse_each_other(slurm):
@@ -116,6 +119,27 @@ def test_two_jobs_on_one_port_refuse_each_other(slurm):
     for job in jobs:
         text = slurm.await_text(job, "ranks of two jobs have met")
         assert "sums to" not in text
+
+
+@pytest.mark.parametrize("recipe", ["routed", "init_dist"])
+def test_the_tasks_of_an_array_share_nodes(slurm, recipe):
+    options = "--array=0-1 --ntasks-per-node=1 --output=slurm-%A.out --wait"
+    job = slurm.submit(f"{options} examples/slurm/{recipe}.sbatch job.py")
+    assert slurm.output(job).count("sums to 1") == 4, slurm.output(job)
+
+
+def test_an_address_that_is_not_rank_0s_is_named(slurm):
+    variables = "MASTER_ADDR=login RANKGROUPS_STARTUP_TIMEOUT=5 RANKGROUPS_REPORT_DIR=reports"
+    text = slurm.run(f"{variables} srun -N2 -n2 python job.py").stdout
+    assert "serves the store on node0, but ranks look for it at login" in text
+    assert "did make the call, and got" in slurm.run("rankgroups report reports").stdout
+
+
+def test_rank_0s_node_is_named_from_the_folder(slurm):
+    variables = "STUCK='host == \"node0\"' RANKGROUPS_STARTUP_TIMEOUT=3 RANKGROUPS_REPORT_DIR=r"
+    text = slurm.run(f"{variables} srun -K -N2 --ntasks-per-node=2 python job.py").stdout
+    assert "found no store at node0:" in text
+    assert status(slurm, "r")["missing_hosts"] == {"node0": [0, 1]}
 
 
 def test_jobs_and_steps_that_share_nodes_get_ports_of_their_own(slurm):

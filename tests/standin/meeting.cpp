@@ -63,7 +63,7 @@ std::string message(int receiver, int number) {
 
 void record(const std::string& call) {
   const char* rank = std::getenv(std::getenv("STANDIN_RANK") ? "STANDIN_RANK" : "RANK");
-  std::ofstream(path_of("calls.") + rank, std::ios::app) << call << '\n';
+  std::ofstream(path_of("calls.") + (rank ? rank : "unknown"), std::ios::app) << call << '\n';
 }
 
 void Seat::sit() {

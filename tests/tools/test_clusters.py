@@ -73,6 +73,8 @@ def test_a_node_from_which_nobody_came_is_named(job, tmp_path, present, text, ho
     all_are(errors, rg.StartupTimeout, text)
     assert errors[0].missing_hosts == hosts
     assert "n09" in logs[0][0]
+    phases = command("report", tmp_path, "--json")["attempts"][0]["ranks"][0]["phases"]
+    assert "commit" not in phases
     for seen in (tmp_path, f"127.0.0.1:{job.store.port}"):
         found = command("status", seen, "--json")["missing_hosts"]
         assert {host: ranks for host, ranks in found.items() if host} == hosts
@@ -258,6 +260,30 @@ def test_an_absurd_line_is_a_clear_error(tmp_path, change):
     ):
         assert re.search("line 1 of .*a.jsonl.*impossible value|a call of 16,777,216", text)
     assert [path.name for path in tmp_path.iterdir()] == ["a.jsonl"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_report_that_was_saved_again_reads_the_same(tmp_path, encoding):
+    lines, path = [LINE, LINE | {"seconds": 2, "outcome": "ok"}], tmp_path / "host" / "a.jsonl"
+    path.parent.mkdir()
+    path.write_text("\n".join(map(json.dumps, lines)))
+    clean = command("report", path.parent)
+    assert "the files of only 1 of 4 ranks" in clean
+    path.write_text("\r\n".join([*map(json.dumps, lines), "", ""]), encoding)
+    assert command("report", path.parent) == clean
+    assert "/host' does" in command("report", tmp_path, status=2)
+
+
+def test_status_can_watch_for_a_job_that_has_yet_to_start(tmp_path, monkeypatch):
+    def pass_time(_seconds):
+        if (folder := tmp_path / "later").exists():
+            raise KeyboardInterrupt
+        folder.mkdir()
+        (folder / "a.jsonl").write_text(json.dumps(LINE))
+
+    monkeypatch.setattr(time, "sleep", pass_time)
+    text = command("status", tmp_path / "later", "--watch", status=130)
+    assert re.search("waiting, because.*init_dist: gathering.*still running", text, re.S)
 
 
 def test_only_the_culprits_are_red_in_a_timeline(tmp_path):

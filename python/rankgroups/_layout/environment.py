@@ -14,7 +14,7 @@ CONNECT_MODES = ("auto", "eager", "on_demand")
 def required(variable: str, cure: str, default: str = "") -> str:
     if value := getenv(variable) or default:
         return value
-    raise LayoutError(f"{variable} is not set; start the job with torchrun, set it, or {cure}")
+    raise LayoutError(f"{variable} is not set; set it, start the job with torchrun, or {cure}")
 
 
 def required_integer(variable: str, cure: str, default: str = "") -> int:

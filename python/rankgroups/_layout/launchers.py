@@ -144,38 +144,35 @@ _LAUNCHERS = (TORCHRUN, OPEN_MPI, PMI, SRUN, KUBERNETES)
 _JOB_IDS = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
 
 
-def _innermost() -> Launcher:
-    launcher = next((each for each in _LAUNCHERS if getenv(each.rank)), TORCHRUN)
-    if launcher is SRUN and _is_outside_any_step() and (tasks := _size(SRUN)) != 1:
+def _innermost() -> Launcher | None:
+    return next((each for each in _LAUNCHERS if getenv(each.rank)), None)
+
+
+def _require_step() -> None:
+    """A batch script has a task's variables, and salloc's shell some of them."""
+    step, tasks = _number("SLURM_STEP_ID"), _number("WORLD_SIZE") or _number("SLURM_NTASKS") or 1
+    is_outside = getenv("SLURM_JOB_NODELIST") and (step is None or step >= _SPECIAL_STEPS)
+    if is_outside and tasks > 1 and _innermost() in (SRUN, None):
         raise LayoutError(
             f"this process belongs to a SLURM job of {tasks} tasks, but srun has not started it, "
             "so there are no other ranks; put `srun` in front of the command"
         )
-    return launcher
-
-
-def _is_outside_any_step() -> bool:
-    step = _number("SLURM_STEP_ID")
-    return bool(getenv("SLURM_JOB_NODELIST")) and (step is None or step >= _SPECIAL_STEPS)
-
-
-def _size(launcher: Launcher) -> int:
-    variable = "WORLD_SIZE" if getenv("WORLD_SIZE") else launcher.size
-    return environment.required_integer(variable, "pass world_size=")
 
 
 def rank() -> int:
-    return environment.required_integer(_innermost().rank, "pass rank=")
+    _require_step()
+    return environment.required_integer((_innermost() or TORCHRUN).rank, "pass rank=")
 
 
 def world_size() -> int:
-    return _size(TORCHRUN if getenv("WORLD_SIZE") else _innermost())
+    variable = "WORLD_SIZE" if getenv("WORLD_SIZE") else (_innermost() or TORCHRUN).size
+    return environment.required_integer(variable, "pass world_size=")
 
 
 def has_peers() -> bool:
-    """Whether a launcher has started this process as one of several."""
-    is_launched = any(getenv(each.rank) and getenv(each.size) for each in _LAUNCHERS)
-    return bool(is_launched or getenv("WORLD_SIZE")) and world_size() != 1
+    """Whether this process has the variables of one of several ranks."""
+    launcher = _innermost() or TORCHRUN
+    return bool(getenv("WORLD_SIZE") or getenv(launcher.size)) and world_size() != 1
 
 
 def local_rank(own: int | None) -> int | None:

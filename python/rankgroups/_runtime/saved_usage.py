@@ -85,7 +85,7 @@ class SavedUsage:
             if spare := len(copies) - len({duplicates for duplicates, _ in copies}):
                 lines.append(f"NCCL groups that duplicate another and do not share: {spare}")
             if unused or spare:
-                lines.append("for advice, set RANKGROUPS_REPORT_DIR and run `rankgroups report`")
+                lines.append("for advice, run `rankgroups report` on a job's RANKGROUPS_REPORT_DIR")
         if absent := set(self.named) - self.labels:
             lines.append(f"labels in the settings that no group of its has: {listing(absent)}")
         return "\n  ".join(lines)

@@ -33,6 +33,15 @@ class Attempt:
         return max(self.visits, key=lambda visit: (visit.error is not None, visit.outcome != "ok"))
 
     @property
+    def error(self) -> str | None:
+        """The verdict's, and then the word of a rank that it blames, if that failed otherwise."""
+        text, blamed = self.verdict.error, set(self.missing_ranks)
+        others = (v for v in self.visits if v.rank in blamed and v.error not in (None, text))
+        if text and (own := next(others, None)):
+            return f"{text}\nrank {own.rank} on {own.host} did make the call, and got: {own.error}"
+        return text
+
+    @property
     def missing_ranks(self) -> list[int]:
         return sorted(rank for ranks in self.missing_hosts.values() for rank in ranks)
 
@@ -128,10 +137,12 @@ def _find_the_missing(attempt: Attempt, hosts: dict[int, str]) -> None:
     hosts.update({rank: host for host, own in verdict.missing_hosts.items() for rank in own})
     hosts.update({visit.rank: visit.host for visit in visits})
     missing = set(verdict.missing_ranks)
-    if verdict.outcome != "ok" and not missing:
+    # Without rank 0 there is no store, so no rank has heard of any other.
+    is_unheard = verdict.call == "world" and all(visit.rank for visit in visits)
+    if verdict.outcome != "ok" and (is_unheard or not missing):
         members = next((visit.members for visit in visits if visit.members), [])
         everyone = range(verdict.size) if isinstance(members, str) else members
-        missing = set(everyone) - {visit.rank for visit in visits}
+        missing |= set(everyone) - {visit.rank for visit in visits}
     is_certain = len(silent) == 1 and all(visit.neighbours for visit in visits)
     by_host = defaultdict(list)
     for rank in sorted(missing):

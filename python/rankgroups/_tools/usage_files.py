@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from rankgroups._core import MAX_WORLD_SIZE
 from rankgroups._runtime.saved_usage import FORMAT, VERSION, SavedUsage
+from rankgroups._tools.visits import lines_of
 from rankgroups.errors import LayoutError
 
 
@@ -24,7 +25,7 @@ def load(folder: str, helpers: set[tuple[str, int]]) -> tuple[list[SavedUsage], 
             f"line {number} of {str(path)!r}": _usage(line, path)
             for path in sorted(filter(Path.is_file, Path(folder).glob("*.usage.json")))
             if path.name.rpartition("-")[0] not in skipped
-            for number, line in enumerate(path.read_bytes().splitlines(), 1)
+            for number, line in enumerate(lines_of(path), 1)
             if line.strip()
         }
     except OSError as error:
@@ -39,7 +40,7 @@ def load(folder: str, helpers: set[tuple[str, int]]) -> tuple[list[SavedUsage], 
     return [by_rank[rank] for rank in sorted(by_rank)], damaged
 
 
-def _usage(line: bytes, path: Path) -> SavedUsage | None:
+def _usage(line: str, path: Path) -> SavedUsage | None:
     try:
         entry = json.loads(line)
         if entry["format"] != FORMAT:

@@ -50,7 +50,7 @@ def load(folder: str) -> tuple[list[Visit], list[str]]:
     damaged = []
     try:
         for path in sorted(filter(Path.is_file, Path(folder).glob("*.jsonl"))):
-            for number, line in enumerate(path.read_bytes().splitlines(), 1):
+            for number, line in enumerate(lines_of(path), 1):
                 if visit := _visit(line, path):
                     visits[visit.host, visit.pid, visit.call, visit.arrived] = visit
                 elif line.strip():
@@ -62,12 +62,22 @@ def load(folder: str) -> tuple[list[Visit], list[str]]:
             f"{damaged[0]} is cut short or holds an impossible value, and no other line can be "
             "read; copy the job's files again"
         )
+    if not visits and (deeper := next(Path(folder).glob("*/*.jsonl"), None)):
+        raise LayoutError(
+            f"{folder!r} holds no reports, but {str(deeper.parent)!r} does; pass one job's folder, "
+            "with the files of all its hosts directly in it"
+        )
     if not visits:
         raise LayoutError(f"{folder!r} holds no reports; pass the job's RANKGROUPS_REPORT_DIR")
     return sorted(visits.values(), key=lambda visit: visit.arrived), damaged
 
 
-def _visit(line: bytes, path: Path) -> Visit | None:
+def lines_of(path: Path) -> list[str]:
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data), "replace").splitlines()
+
+
+def _visit(line: str, path: Path) -> Visit | None:
     try:
         entry: dict[str, Any] = json.loads(line)
         if entry["format"] != JOURNAL_FORMAT:

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rankgroups_core::checkin::{Failure, FailureKind, Port, Refusal, Request};
+use rankgroups_core::checkin::{Failure, FailureKind, Misfit, Port, Refusal, Request};
 
 use crate::{Fault, Opener, Opening, Store, lock, net, sys};
 
@@ -37,8 +37,7 @@ pub struct Opened {
     pub store: Arc<dyn Store>,
     /// The numeric address at which it was reached.
     pub address: Option<String>,
-    /// The host that was given, if this process serves there on loopback alone.
-    pub narrow_host: Option<String>,
+    pub misfit: Option<Misfit>,
 }
 
 pub enum NotOpened {
@@ -102,7 +101,7 @@ impl Dialler {
         Ok(Opened {
             store: store.map_err(NotOpened::Raised)?,
             address: None,
-            narrow_host: None,
+            misfit: None,
         })
     }
 
@@ -121,6 +120,7 @@ impl Dialler {
         } = endpoint;
         // A name may not have been published yet, and any address may only forward to this host.
         let first = net::resolve(host).ok().map(|mut all| all.swap_remove(0));
+        let is_elsewhere = first.as_deref().is_some_and(|at| !net::is_local(at));
         let own = first.filter(|address| net::is_local(address));
         let is_spelt_out = !endpoint.like_torch && (net::is_numeric(host) || host == "localhost");
         let narrow = own.clone().filter(|_| is_spelt_out);
@@ -149,13 +149,14 @@ impl Dialler {
             // The server of an earlier world lives as long as any handle on it, and is shared.
             Err(error) => open(None).map_err(|_| self.cannot_serve(&error))?,
         };
-        let narrow_host = narrow
-            .filter(|own| net::is_loopback(own))
-            .map(|_| host.clone());
+        let misfit = match narrow.is_some_and(|own| net::is_loopback(&own)) {
+            true => Some(Misfit::Loopback(host.clone())),
+            false => is_elsewhere.then(|| Misfit::Elsewhere(host.clone())),
+        };
         Ok(Some(Opened {
             store,
             address: Some(address),
-            narrow_host,
+            misfit,
         }))
     }
 
@@ -200,7 +201,7 @@ impl Dialler {
         Ok(Opened {
             store,
             address: Some(address.clone()),
-            narrow_host: None,
+            misfit: None,
         })
     }
 

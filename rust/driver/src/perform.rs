@@ -202,7 +202,7 @@ impl Performer {
         };
         let connection = Connection::new(opened.store, kind);
         let mut stores = lock(&session.stores);
-        (stores.jobs, stores.narrow_host) = (Some(connection.clone()), opened.narrow_host);
+        (stores.jobs, stores.misfit) = (Some(connection.clone()), opened.misfit);
         Ok(connection)
     }
 
@@ -293,7 +293,7 @@ impl Performer {
             liveness_port,
             addresses: Vec::from_iter(addresses.filter(|(_, value)| !value.is_empty())),
             serves,
-            narrow_host: lock(&self.session.stores).narrow_host.clone(),
+            misfit: lock(&self.session.stores).misfit.clone(),
         };
         Performed::Prepared(prepared, listener)
     }

@@ -71,7 +71,7 @@ def parse(
     """With this process's rank and the world's size, the launcher may fill in the address."""
     use_libuv = _query(init_method).get("use_libuv", os.environ.get("USE_LIBUV", "1")) == "1"
     if init_method[:4].lower() == "env:":
-        cure = 'pass init_method="tcp://host:port"'
+        cure = 'pass init_method="tcp://host:port" with rank 0\'s host'
         found = launchers.step_address(*position) if position else {}
         address = environment.required("MASTER_ADDR", cure, found.get("MASTER_ADDR", ""))
         number = environment.required_integer("MASTER_PORT", cure, found.get("MASTER_PORT", ""))

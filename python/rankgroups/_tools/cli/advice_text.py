@@ -65,12 +65,12 @@ def _lines(setting: Setting, now: Count) -> list[str]:
     saved = now.total - setting.communicators.total
     return [
         *(f"  export {name}={shlex.quote(value)}" for name, value in setting.variables.items()),
-        f"That saves {saved:,}, and leaves {_count(setting.communicators)}.",
+        f"That saves {saved:,} of the {now.total:,}, and leaves {_count(setting.communicators)}.",
     ]
 
 
 def _settings(advice: Advice) -> list[str]:
-    lazy = ["Making groups lazy would save nothing."]
+    lazy = ["Making further groups lazy would save nothing. Keep any settings that this run had."]
     if advice.lazy:
         lazy = [
             "Make the unused groups lazy. One that is used after all connects then, if its members",
@@ -82,6 +82,7 @@ def _settings(advice: Advice) -> list[str]:
         share = [
             "Duplicates can share a communicator, but only if all their members always use them in",
             "one order. This run did. A run that does not may hang or give wrong results.",
+            *["If you accept that, use these lines in place of the above."] * bool(advice.lazy),
             *_lines(advice.share, advice.communicators),
         ]
     share += [

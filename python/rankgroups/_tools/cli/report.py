@@ -45,7 +45,10 @@ def run(options: argparse.Namespace) -> Output:
         sections.insert(0, f"{len(notable) - _SHOWN} earlier attempts; --json lists all")
     if later := [each for each in good if each.verdict.world and not each.is_of_helpers]:
         slowest = max(later, key=lambda each: each.seconds)
-        sections.append(f"{len(later)} later calls succeeded. The slowest:\n{_text(slowest)}")
+        sections.append(
+            f"{len(later)} later call{'s' * (len(later) > 1)} succeeded. The slowest:\n"
+            + _text(slowest)
+        )
     if count := sum(each.is_of_helpers and not each.verdict.world for each in good):
         sections.append(
             f"Helper processes that the ranks started, as for a checkpoint, made {count} "
@@ -90,8 +93,10 @@ def _text(attempt: Attempt) -> str:
     head = f"{began} {verdict.subject}{' in helpers' * attempt.is_of_helpers}: {verdict.outcome}"
     head += f" after {attempt.seconds:.1f} s" * (verdict.seconds is not None)
     lines = [f"{len(attempt.visits)} of {verdict.size} ranks came"]
+    if verdict.outcome == "ok" and len(attempt.visits) < verdict.size:
+        lines = [f"the folder has the files of only {len(attempt.visits)} of {verdict.size} ranks"]
     if others:
         behind = last.arrived - statistics.median_high(visit.arrived for visit in others)
         lines[0] += f"; the last was rank {last.rank} on {last.host}, by {behind:.1f} s"
-    lines += [*host_lines("missing", attempt.missing_hosts), *(verdict.error or "").splitlines()]
+    lines += [*host_lines("missing", attempt.missing_hosts), *(attempt.error or "").splitlines()]
     return "\n  ".join(map(printable, [head, *lines]))

@@ -13,12 +13,13 @@ from rankgroups._tools.cli.common import Output, positive
 from rankgroups._tools.status.folder import Folder
 from rankgroups._tools.status.view import Call, Source, View, ranks_in
 from rankgroups._tools.tables import host_lines
-from rankgroups.errors import LayoutError
+from rankgroups.errors import Error, LayoutError
 
 _SHOWN_CALLS = 8
 _OVER = (
-    "Start-up is over: no rank waits for a group. A job that hangs now is in a collective or in "
-    "its own code.\nFor that, use torch's flight recorder: run with TORCH_FR_BUFFER_SIZE=2000 and "
+    "Start-up is over: no rank has waited for a group for more than a few seconds.\n"
+    "If the job stays stuck and this does not change, it is in a collective or in its own code.\n"
+    "For that, use torch's flight recorder: run with TORCH_FR_BUFFER_SIZE=2000 and "
     "TORCH_NCCL_DUMP_ON_TIMEOUT=1, and read the dumps with torchfrtrace."
 )
 
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    source = _source(options)
+    source = _awaited_source(options) if options.watch else _source(options)
     while options.watch:
         output = _output(source.look())
         if options.json:
@@ -52,6 +53,20 @@ def run(options: argparse.Namespace) -> Output:
             print("\x1b[H\x1b[J" * sys.stdout.isatty() + output.text, end="\n\n", flush=True)
         time.sleep(options.watch)
     return _output(source.look())
+
+
+def _awaited_source(options: argparse.Namespace) -> Source:
+    """A job that has just been submitted has no store and no folder yet."""
+    told = ""
+    while True:
+        try:
+            (source := _source(options)).look()
+        except Error as error:
+            if told != (told := f"rankgroups status: waiting, because {error}"):
+                print(told, file=sys.stderr, flush=True)
+            time.sleep(options.watch)
+        else:
+            return source
 
 
 def _source(options: argparse.Namespace) -> Source:
@@ -90,6 +105,7 @@ def _output(view: View) -> Output:
         sections.append("\n".join(ending) or "These calls wait for each other: a cycle.")
     if view.is_over:
         sections.append(_OVER)
+    sections += filter(None, [view.note])
     data = {
         "store": view.where,
         "is_over": view.is_over,
@@ -105,12 +121,11 @@ def _nothing(view: View) -> str:
     if agents := view.waiting_agents:
         return (
             "torchrun has started no rank yet, because it waits for more hosts. "
-            f"These {len(agents)} have come: {', '.join(agents)}"
+            f"So far it has: {', '.join(agents)}"
         )
     return (
         f"The store at {printable(view.where)} shows no call of rankgroups. One is listed once its "
-        "lowest rank has come, or another has waited for a few seconds.\nIf this is torchrun's "
-        "rendezvous endpoint, pass its --rdzv-id."
+        "lowest rank has come, or another has waited for a few seconds."
     )
 
 

@@ -16,7 +16,9 @@ class Folder:
         # A failure that a later attempt at the same call has made good is of no interest.
         latest = {(each.verdict.world, each.verdict.call): each for each in later}
         unsettled = [each for each in latest.values() if each.verdict.outcome != "ok"]
-        return View(self._path, [_call(each) for each in (first, *unsettled)])
+        calls = [_call(each) for each in (first, *unsettled)]
+        note = "A folder does not show whether these processes are still running."
+        return View(self._path, calls, note=note * any(call.is_stuck for call in calls))
 
 
 def _call(attempt: Attempt) -> Call:
@@ -30,7 +32,7 @@ def _call(attempt: Attempt) -> Call:
         verdict.size,
         attempt.began,
         min(visit.arrived + visit.timeout for visit in attempt.visits),
-        verdict.error,
+        attempt.error,
         dict(arrived),
         attempt.missing_hosts,
     )

@@ -43,8 +43,11 @@ class TcpSource:
         if found := self.calls():
             return View(str(self._endpoint), found)
         place = self._by_deadline(partial(torchrun.find, self._store, self._run_id))
-        if not isinstance(place, TcpEndpoint) or self._endpoint[:2] == place[:2]:
-            return View(str(self._endpoint), [], place if isinstance(place, list) else [])
+        if place is None:
+            note = "If this is torchrun's rendezvous endpoint, pass its --rdzv-id."
+            return View(str(self._endpoint), note=note)
+        if isinstance(place, list):
+            return View(str(self._endpoint), waiting_agents=place)
         if place not in self._workers:
             self._workers = {place: TcpSource(place, self._timeout, self._group, None)}
         return View(str(place), self._workers[place].calls())

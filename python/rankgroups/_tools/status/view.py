@@ -31,6 +31,8 @@ class View:
     calls: list[Call] = field(default_factory=list)
     #: The hosts of torchrun's agents, while they wait for further ones.
     waiting_agents: list[str] = field(default_factory=list)
+    #: What to bear in mind about this source.
+    note: str = ""
 
     @property
     def is_over(self) -> bool:

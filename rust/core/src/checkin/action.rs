@@ -105,8 +105,16 @@ pub struct Prepared {
     pub addresses: Vec<(AddressSet, Vec<u8>)>,
     /// Where it serves a further store.
     pub serves: Option<Port>,
-    /// The host that it was given, if that made it serve the job's store on loopback alone.
-    pub narrow_host: Option<String>,
+    pub misfit: Option<Misfit>,
+}
+
+/// How the host that rank 0 was given for the store may keep other ranks from reaching it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Misfit {
+    /// It therefore serves on loopback alone.
+    Loopback(String),
+    /// It leads to an address that is not its host's.
+    Elsewhere(String),
 }
 
 /// Why a store did not open.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::action::{Action, Loss, Prepared, Reply};
+use super::action::{Action, Loss, Misfit, Prepared, Reply};
 use super::attempt::Attempt;
 use super::diagnosis::unavailable;
 use super::machine::{Io, Progress};
@@ -65,7 +65,7 @@ impl Call<'_> {
                 open::jobs_store(self.request, self.io, self.timeout).await?;
             }
             let prepared = self.prepare().await?;
-            let (route, narrow_host) = (prepared.route.clone(), prepared.narrow_host.clone());
+            let (route, misfit) = (prepared.route.clone(), prepared.misfit.clone());
             let attempt = self.next_attempt(prepared, further);
             let loss = self.io.unless_lost(Member::new(&attempt).run()).await.err();
 
@@ -84,7 +84,7 @@ impl Call<'_> {
                 (Some((Ok(()), _)), _) => return Ok(()),
                 (Some((Err(failure), _)), _) => {
                     let mended = self.mend(failure, route).await;
-                    mended.map_err(|failure| self.complete(failure, narrow_host, own_error))?;
+                    mended.map_err(|failure| self.complete(failure, misfit, own_error))?;
                 }
                 (None, loss) => {
                     let loss = loss.expect("an attempt that runs to its end has an outcome");
@@ -237,7 +237,7 @@ impl Call<'_> {
     fn complete(
         &self,
         mut failure: Failure,
-        narrow_host: Option<String>,
+        misfit: Option<Misfit>,
         own_error: Option<String>,
     ) -> Failure {
         let (mailbox, rank, mut lines) = (self.io.mailbox(), self.request.rank, Vec::new());
@@ -253,7 +253,7 @@ impl Call<'_> {
         }
         if let FailureKind::Timeout(_) = failure.kind {
             let lost = &mailbox.verdict.lost_servers;
-            lines.extend(unavailable::hints(self.request, narrow_host, lost));
+            lines.extend(unavailable::hints(self.request, misfit, lost));
         }
         (failure.message).extend(lines.iter().map(|line| format!("\n  {line}")));
         failure

@@ -130,7 +130,10 @@ impl<Read: FnMut(&str) -> Option<Vec<u8>>> Reader<Read> {
         };
         let (subject, size) = match (live, &head) {
             (Some(waiter), _) => (waiter.subject.clone(), waiter.size),
-            (None, head) => ("the world".into(), head.as_ref().map_or(0, |h| h.size)),
+            (None, head) => (
+                "the default group".into(),
+                head.as_ref().map_or(0, |h| h.size),
+            ),
         };
         let members = members(size).unwrap_or_default();
         let found = self.attempt(subject, size, epoch, &roster, &members)?;

@@ -200,7 +200,7 @@ impl Diagnosis<'_> {
             ));
             if self.request.unrouted_key.is_some() {
                 lines.push(format!(
-                    "It may also have started without routing. {ROUTING_CURE}"
+                    "A missing rank may also have started without routing. {ROUTING_CURE}"
                 ));
             }
         }

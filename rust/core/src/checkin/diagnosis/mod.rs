@@ -142,7 +142,12 @@ impl<'a> Diagnosis<'a> {
         };
         match &Vec::from_iter(placement.iter().map(|(host, _)| host))[..] {
             [] => ranks::phrase(absent),
-            hosts => format!("{} (look at {})", ranks::phrase(absent), host_phrase(hosts)),
+            hosts => {
+                let runs = placement.iter().flat_map(|(_, runs)| ranks::in_runs(runs));
+                let is_all = absent.len() == 1 || runs.count() == absent.len();
+                let on = if is_all { " on" } else { ", some on" };
+                format!("{}{on} {}", ranks::phrase(absent), host_phrase(hosts))
+            }
         }
     }
 

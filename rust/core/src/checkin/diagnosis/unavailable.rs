@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{INSPECTED, failure, seconds};
-use crate::checkin::action::{Loss, Refusal};
+use crate::checkin::action::{Loss, Misfit, Refusal};
 use crate::checkin::{Failure, FailureKind, Request, StoreHost};
 
 pub fn gloo(request: &Request, reason: &str) -> Failure {
@@ -78,7 +78,9 @@ pub fn never_opened(request: &Request, refusal: &Refusal, timeout: Duration) -> 
         Refusal::Unreachable(cause) if rank_0_serves => vec![
             headline(cause),
             "rank 0: serves the store, and never arrived or has left.".into(),
-            "Check that its process started, and that this host can reach that address.".into(),
+            "Check that its process started, that this address is that of its host, and that this \
+             host can reach it."
+                .into(),
         ],
         Refusal::Unreachable(cause) => return lost_because(request, &format!("{cause}.")),
         _ => {
@@ -113,16 +115,21 @@ pub fn further_store(request: &Request, index: usize) -> Failure {
 }
 
 /// What the stores may have to do with ranks that have not come.
-pub fn hints(request: &Request, narrow_host: Option<String>, lost: &[usize]) -> Vec<String> {
-    let narrow = narrow_host.filter(|_| request.makes_world).map(|host| {
-        format!(
+pub fn hints(request: &Request, misfit: Option<Misfit>, lost: &[usize]) -> Vec<String> {
+    let misfit = misfit.filter(|_| request.makes_world).map(|own| match own {
+        Misfit::Loopback(host) => format!(
             "Rank 0 was given {host}, so it listens on loopback, which other hosts cannot reach. \
              Give it the name that they use."
-        )
+        ),
+        Misfit::Elsewhere(host) => format!(
+            "Rank 0 serves the store on {}, but ranks look for it at {host}, which is another \
+             address. Unless that forwards to rank 0, give all ranks rank 0's host instead.",
+            request.host
+        ),
     });
     let silent = lost.iter().take(INSPECTED).map(|&index| {
         let server = &request.servers[index];
         format!("The further store at {server} has not answered.")
     });
-    narrow.into_iter().chain(silent).collect()
+    misfit.into_iter().chain(silent).collect()
 }
