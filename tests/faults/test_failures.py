@@ -30,7 +30,7 @@ def test_an_absent_rank_is_named_on_every_rank(job, engine, rank_0_serves):
         error = raised(rg.init_dist, MESH, startup_timeout=3, engine=engine)
         assert footprint() == before
         assert not dist.is_initialized()
-        assert any("waited" in line and line.endswith("for rank 2") for line in lines), lines
+        assert any("waited" in line and "for rank 2. " in line for line in lines), lines
         return error
 
     if rank_0_serves:

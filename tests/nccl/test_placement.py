@@ -6,6 +6,7 @@ import itertools
 import os
 import sys
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import gpu
@@ -16,6 +17,7 @@ from checks import check_sum
 from torch.distributed.device_mesh import init_device_mesh
 
 import rankgroups as rg
+from rankgroups._build import cache
 from rankgroups._tools.launch import RankFailed, RanksHung
 
 SIZE = 4
@@ -158,6 +160,7 @@ def be_launched(case, rank):
     env["RANKGROUPS_LAZY"] = int(case.lazy)
     if not case.has_module:
         env |= {"RANKGROUPS_NO_COMPILE": 1, "RANKGROUPS_CACHE_DIR": os.environ["STANDIN_DIR"]}
+        cache.SHARED = Path(os.environ["STANDIN_DIR"])
     os.environ.update({name: str(value) for name, value in env.items()})
     warnings.simplefilter("ignore")
     indices = (local, 7 - local) if case.sees_all else (0, 0)
