@@ -11,7 +11,7 @@ import pytest
 import replay
 import torch
 import torch.distributed as dist
-from checks import CYCLES, allocated, check_sum, footprint, raised
+from checks import CYCLES, HEAP_GROWTH, allocated, check_sum, footprint, raised
 from gpu import sizes
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
@@ -235,7 +235,7 @@ def test_cycles_leave_no_keys_behind(gpu_job, nccl_class):
     for early, late in gpu_job.run(2, main, **env):
         # The peer may be a step ahead.
         assert (late[:2], late[2] < early[2] + 16) == (early[:2], True), (early, late)
-        assert late[3] < early[3] + 200_000, (early, late)
+        assert late[3] < early[3] + HEAP_GROWTH, (early, late)
 
 
 @pytest.mark.parametrize("lazy", ["0", "1"])

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from checks import (
     CYCLES,
+    HEAP_GROWTH,
     SPLITS_ON_CPU,
     all_are,
     allocated,
@@ -380,5 +381,5 @@ def test_cycles_leave_nothing_behind(job, start):
         # A slow call leaves a few keys.
         assert [
             after - before < room
-            for before, after, room in zip(early, late, (1, 20, 8, 200_000), strict=True)
+            for before, after, room in zip(early, late, (1, 20, 8, HEAP_GROWTH), strict=True)
         ] == [True] * 4, (early, late)
