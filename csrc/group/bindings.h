@@ -53,6 +53,10 @@ inline void bind_groups(py::module_& module) {
   module.def("is_idle", [=](const GroupPtr& group) { return ours(group).is_idle(); }, NoGil());
   module.def(
       "finish_transfers", [=](const GroupPtr& group) { ours(group).finish_transfers(); }, NoGil());
+  module.def(
+      "cut_gloo",
+      [=](const GroupPtr& group, const std::string& reason) { ours(group).cut_gloo(reason); },
+      NoGil());
   module.def("cut", [=](const std::vector<GroupPtr>& groups, const std::string& reason) {
     std::vector<std::function<void()>> jobs;
     for (const auto& group : groups) {

@@ -34,6 +34,8 @@ class Group : public Watched<c10d::ProcessGroup> {
   bool is_called() const { return calls_ > 0; }
   bool is_idle();
   void finish_transfers() { transfers_.finish(); }
+  // Closes its gloo connections, if it has any, which fails their operations on every member.
+  void cut_gloo(const std::string& reason) { cut_gloo(backend_of(GLOO), reason); }
   // What ends its pending operations with an error, without waiting for a peer.
   std::vector<std::function<void()>> cuts(const std::string& reason);
   // These two need the GIL, which keeps most other threads out of the tables of backends. It must
@@ -80,6 +82,7 @@ class Group : public Watched<c10d::ProcessGroup> {
   }
   [[noreturn]] void refuse();
   BackendPtr backend_of(BackendType type) const;
+  void cut_gloo(const BackendPtr& backend, const std::string& reason);
   void replace_backend(BackendType type, const BackendPtr& backend);
   // `in_pair` starts it on a backend of just this rank and the peer.
   using InPair = WorkPtr (c10d::Backend::*)(Tensors&, int, int);

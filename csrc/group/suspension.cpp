@@ -63,13 +63,17 @@ bool Group::is_idle() {
   return calls_ == 0 && transfers_.are_finished() && (!gloo || rankgroups::is_idle(*gloo));
 }
 
+void Group::cut_gloo(const BackendPtr& backend, const std::string& reason) {
+  if (auto* gloo = as_gloo(backend)) {
+    hang_up(*gloo, reason);
+    transfers_.cut(reason);
+  }
+}
+
 std::vector<std::function<void()>> Group::cuts(const std::string& reason) {
   std::vector<std::function<void()>> jobs;
-  if (const auto gloo = backend_of(GLOO); as_gloo(gloo)) {
-    jobs.emplace_back([this, gloo, reason] {
-      hang_up(*as_gloo(gloo), reason);
-      transfers_.cut(reason);
-    });
+  if (const auto gloo = backend_of(GLOO)) {
+    jobs.emplace_back([this, gloo, reason] { cut_gloo(gloo, reason); });
   }
   if (communicator_) {
     jobs.emplace_back([nccl = backend_of(NCCL), own = communicator_, device = bound_device_id_] {

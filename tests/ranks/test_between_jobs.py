@@ -300,7 +300,10 @@ def test_the_job_never_takes_it_for_a_group_of_its_own_ranks(job, address):
     harness.results([job.start(main, rank, 3) for rank in range(3)][1:])
 
 
-def test_connecting_again_releases_peers_that_wait_in_the_old_group(job, address):
+@pytest.mark.parametrize(
+    "env", [{}, {"GLOO_SOCKET_IFNAME": "lo,lo"}, {"RANKGROUPS_CONNECT": "on_demand"}], ids=str
+)
+def test_connecting_again_releases_peers_that_wait_in_the_old_group(job, address, env):
     def main(rank):
         group = rg.connect_group("w", address, rank=rank, world_size=2, timeout=1000)
         if rank == 0:
@@ -309,7 +312,7 @@ def test_connecting_again_releases_peers_that_wait_in_the_old_group(job, address
         dist.destroy_process_group(group)
         exercise(rg.connect_group("w", address, rank=rank, world_size=2))
 
-    job.run(2, main)
+    job.run(2, main, **env)
 
 
 @pytest.mark.parametrize("name", ["default_pg", "a/b", "\N{GRINNING FACE}" * 1000], ids=range(3))

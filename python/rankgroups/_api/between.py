@@ -1,15 +1,14 @@
 """``connect_group``: one group for the processes of separately launched jobs."""
 
-import contextlib
 import copy
 import re
 import weakref
-from datetime import timedelta
 from typing import Any, SupportsIndex, cast
 
 import torch
 import torch.distributed as dist
 
+import rankgroups
 from rankgroups._layout import values
 from rankgroups._runtime import arguments, pipeline, unchecked
 from rankgroups._runtime.engines import choice
@@ -18,8 +17,6 @@ from rankgroups.errors import LayoutError
 
 # A key of the store holds the name twice, and may have 8 KiB.
 _LONGEST_NAME = 1000
-_UNUSED_TAG = 2**31 - 1
-_MOMENT = timedelta(milliseconds=1)
 
 _latest: weakref.WeakValueDictionary[str, dist.ProcessGroup] = weakref.WeakValueDictionary()
 
@@ -71,7 +68,9 @@ def connect_group(
     request.pg_options = _eager(pg_options) if check_in else pg_options
     request.engine, request.selects_device, request.checks_collectives = "native", False, False
     if (earlier := _latest.pop(name, None)) is not None:
-        _hang_up(earlier)
+        # gloo keeps a destroyed group's sockets open while any variable holds it, and peers in a
+        # collective would wait for this process until their timeout.
+        rankgroups._host.cut_gloo(earlier, "the group has been connected again")
     if check_in:
         _latest[name] = group = cast(dist.ProcessGroup, pipeline.run(request).world)
     else:
@@ -85,17 +84,6 @@ def _eager(options: Any) -> object:
         options = copy.copy(options)
         options.lazy_init = False
     return options
-
-
-def _hang_up(destroyed: dist.ProcessGroup) -> None:
-    """gloo keeps a destroyed group's sockets open while any variable holds it, and peers in a
-    collective would wait for this process until their timeout. A timeout here closes them all.
-    """
-    for backend in features.backends_of(destroyed):
-        peers = range(destroyed.size()) if backend.name() == "gloo" else ()
-        for peer in filter(destroyed.rank().__ne__, peers):
-            with contextlib.suppress(RuntimeError):
-                backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(_MOMENT)
 
 
 def _require_free(name: object) -> None:
