@@ -173,7 +173,7 @@ def image(trial: Trial) -> None:
     trial.run(
         "micromamba", "create", "-y", "-p", trial.venv, "-c", "conda-forge", "python=3.10", "pip"
     )
-    trial.uv_install("--link-mode=copy", "torch")
+    trial.uv_install("--link-mode=copy", "torch", "numpy")
     trial.hide_cargo()
     del trial.env["RANKGROUPS_CACHE_DIR"]
     trial.env |= {"PATH": f"{trial.venv}/bin:{trial.env['PATH']}"}
