@@ -20,7 +20,6 @@ struct Batch::Results {
   std::map<size_t, std::shared_ptr<const GlooSpec>> unfinished;
   // Those of the on-demand groups.
   std::vector<std::shared_ptr<Links>> links;
-  const std::shared_ptr<Handshakes> handshakes = std::make_shared<Handshakes>();
   size_t pending = 0;
   std::exception_ptr error;
 
@@ -129,12 +128,11 @@ size_t Batch::start(size_t slot, GlooSpec owned, const Listen& listen) {
   }
   std::lock_guard lock(results_->mutex);
   results_->unfinished.emplace(slot, spec);
-  auto connect = [=, book = book_, handshakes = results_->handshakes,
-                  is_known = settings_.is_known] {
+  auto connect = [=, book = book_, is_known = settings_.is_known] {
     auto* owner = construct();
     for (size_t i = 0; !owner && is_known && book->was_opened() && i < eager.size(); ++i) {
       if (const auto own = book->own(*spec, i)) {
-        handshakes->turn_peers_away(*reinterpret_cast<tcp::Device*>(eager[i].get()), *own);
+        turn_peers_away(*reinterpret_cast<tcp::Device*>(eager[i].get()), *own);
       }
     }
     return owner;
@@ -199,7 +197,7 @@ void Batch::cancel() {
       last = own;
     }
     if (last && connecting && settings_.is_known) {
-      results_->handshakes->answer_for_peers(*last);
+      answer_for_peers(*last);
     }
   }
   for (auto& thread : threads) {

@@ -3,29 +3,16 @@
 // `own` is the value that the group has published for one interface.
 #pragma once
 
-#include <set>
-
 #include "gloo/transport.h"
 
 namespace rankgroups {
 
-class Handshakes : public std::enable_shared_from_this<Handshakes> {
- public:
-  // Dials the group's listener in the name of each peer and hangs up, so that its constructor stops
-  // waiting for them.
-  void answer_for_peers(const Bytes& own);
+// Dials the group's listener in the name of each peer and hangs up, so that its constructor stops
+// waiting for them.
+void answer_for_peers(const Bytes& own);
 
-  // Closes the connections that have come for the group and were not taken, and any that will yet.
-  // A listener that other groups share would keep them for good.
-  void turn_peers_away(tcp::Device& device, const Bytes& own);
-
- private:
-  void turn_away(tcp::Device& device, sockaddr_storage listener, ssize_t number);
-  void drop_spare_answers(tcp::Device& device);
-
-  std::mutex mutex_;
-  // The two ends of each answer: the listener's, and then the caller's.
-  std::set<std::string> answers_;
-};
+// Closes the connections that have come for the group and were not taken, and any that will yet.
+// A listener that other groups share would keep them for good.
+void turn_peers_away(tcp::Device& device, const Bytes& own);
 
 }  // namespace rankgroups

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import signal
 import socket
@@ -176,8 +177,13 @@ def test_ctrl_c_in_a_routed_call_reaches_a_peer_that_comes_afterwards(job, inter
     all_are([error], rg.PeerFailed, f"rank {interrupted} on", "KeyboardInterrupt")
 
 
-@pytest.mark.parametrize("routed", [False, True])
-def test_ctrl_c_while_connecting_reaches_the_peers_and_leaves_nothing(job, routed):
+@pytest.mark.parametrize(("entry_point", "size"), [("new_group", 3), ("routed", 3), ("layout", 4)])
+def test_ctrl_c_while_connecting_reaches_the_peers_and_leaves_nothing(job, entry_point, size):
+    def call():
+        if entry_point == "layout":
+            return rg.init_dist([*itertools.permutations(range(size))], mixed=True)
+        return dist.new_group() if entry_point == "routed" else rg.new_group()
+
     def main(rank):
         rg.install()
         dist.init_process_group("gloo")
@@ -187,26 +193,26 @@ def test_ctrl_c_while_connecting_reaches_the_peers_and_leaves_nothing(job, route
         before = footprint()
         side.wait(["armed"])
         try:
-            outcome = raised(dist.new_group if routed else rg.new_group)
+            outcome = raised(call)
         except KeyboardInterrupt:
             outcome = "interrupted"
         assert footprint(settles_at=before) == before
-        harness.gather_ranks(2)
+        harness.gather_ranks(size - 1)
         return outcome
 
     with contextlib.ExitStack() as stack:
-        wires = [stack.enter_context(Tripwire(job.store.port)) for _ in range(3)]
-        ranks = [job.start(main, r, 3, MASTER_PORT=str(wires[r].port)) for r in range(3)]
+        wires = [stack.enter_context(Tripwire(job.store.port)) for _ in range(size)]
+        ranks = [job.start(main, r, size, MASTER_PORT=str(wires[r].port)) for r in range(size)]
         # gloo has the higher port in network order dial, so the others wait for the last of these.
-        first, second, held = sorted(range(3), key=lambda r: int(job.store.get(f"port {r}")))
+        first, *others, held = sorted(range(size), key=lambda r: int(job.store.get(f"port {r}")))
         wires[held].hold_at("connect")
         job.store.set("armed", "")
         assert wires[held].tripped.wait(harness.DEADLINE)
         job.store.wait([f"default_pg/rankgroups/status/{first}"])
         ranks[first].signal(signal.SIGINT)
-        interrupted, error = harness.results([ranks[first], ranks[second]])
+        interrupted, *errors = harness.results([ranks[r] for r in (first, *others)])
     assert interrupted == "interrupted"
-    all_are([error], rg.PeerFailed, f"rank {first} on", "KeyboardInterrupt")
+    all_are(errors, rg.PeerFailed, f"rank {first} on", "KeyboardInterrupt")
 
 
 def interrupt_at(number):
