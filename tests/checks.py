@@ -22,8 +22,10 @@ KEEPS_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
 SPLITS_ON_CPU = "No device associated with" not in inspect.getsource(dist.split_group)
 #: Of suspending and resuming, in the tests for leaks.
 CYCLES = int(os.environ.get("RANKGROUPS_TEST_CYCLES", 12))
-#: In bytes. torch keeps about 170 of every backend that it has had, on stock groups too.
-HEAP_GROWTH = 200_000 + 1000 * CYCLES
+#: In bytes.
+HEAP_NOISE = 200_000
+#: torch keeps about 170 bytes of every gloo backend that it has had, on stock groups too.
+HEAP_GROWTH = HEAP_NOISE + 1000 * CYCLES
 
 
 def check_sum(group, ranks, device="cpu"):

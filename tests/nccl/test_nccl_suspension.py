@@ -11,7 +11,7 @@ import pytest
 import replay
 import torch
 import torch.distributed as dist
-from checks import CYCLES, HEAP_GROWTH, allocated, check_sum, footprint, raised
+from checks import CYCLES, HEAP_NOISE, allocated, check_sum, footprint, raised
 from gpu import sizes
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
@@ -215,7 +215,7 @@ def test_work_can_be_waited_for_after_a_resume(gpu_job, nccl_class, end):
     gpu_job.run(2, perturbed, **nccl_class)
 
 
-def test_cycles_leave_no_keys_behind(gpu_job, nccl_class):
+def test_cycles_leave_no_keys_and_no_more_memory_than_on_stock_torch(gpu_job, nccl_class):
     def main(rank):
         route()
         groups = [dist.new_group(group_desc=label) for label in ("a", "b", "late")]
@@ -230,12 +230,29 @@ def test_cycles_leave_no_keys_behind(gpu_job, nccl_class):
         dist.destroy_process_group()
         return seen
 
-    env = {"RANKGROUPS_SHARE": "a,b", "RANKGROUPS_LAZY": "late", **nccl_class}
-    env["TORCH_FR_BUFFER_SIZE"] = "0"
+    def on_stock(rank):
+        """What torch and NCCL themselves keep of as many communicators."""
+        store, heap = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"])), []
+        for cycle in range(CYCLES):
+            own = dist.PrefixStore(str(cycle), store)
+            dist.init_process_group(
+                "nccl", store=own, rank=rank, world_size=2, device_id=gpu.device()
+            )
+            for group in (dist.group.WORLD, dist.new_group(), dist.new_group()):
+                use(group)
+            dist.destroy_process_group()
+            if cycle in (2, CYCLES - 1):
+                footprint()
+                heap.append(allocated())
+        return heap[1] - heap[0]
+
+    env = {"TORCH_FR_BUFFER_SIZE": "0", **nccl_class}
+    stocks = max(gpu_job.run(2, on_stock, **env))
+    env |= {"RANKGROUPS_SHARE": "a,b", "RANKGROUPS_LAZY": "late"}
     for early, late in gpu_job.run(2, main, **env):
         # The peer may be a step ahead.
         assert (late[:2], late[2] < early[2] + 16) == (early[:2], True), (early, late)
-        assert late[3] < early[3] + HEAP_GROWTH, (early, late)
+        assert late[3] - early[3] < stocks + HEAP_NOISE, (early, late, stocks)
 
 
 @pytest.mark.parametrize("lazy", ["0", "1"])
