@@ -12,6 +12,9 @@ OLDEST := VENV=.venv-oldest TORCH=torch==2.9.1
 # The last NCCL that links the CUDA runtime dynamically, so that a stand-in can replace it.
 NCCL_PACKAGE := nccl=2.14.3.1=h0800d71_0
 NCCL_LIBRARY := build/nccl/lib/libnccl.so.2
+# A Rust with the source of its standard library, which `make test-tsan` compiles.
+RUST_PACKAGES := rust=1.95.0 rust-src=1.95.0 rust-std-x86_64-unknown-linux-gnu=1.95.0
+RUST_WITH_SOURCE := build/rust/bin/cargo
 
 BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
@@ -58,13 +61,21 @@ nccl-tests: $(NCCL_LIBRARY) $(INSTALLED)
 		--ignore tests/tools/test_bench_store.py
 	RANKGROUPS_TEST_NCCL=$(abspath $(NCCL_LIBRARY)) $(BIN)/python scripts/time_communicators.py
 
+# Installs the packages $(2) into the folder $(1).
+define from_conda_forge
+@command -v micromamba >/dev/null || { \
+	echo "$(1) comes from conda-forge through micromamba, which is not on PATH."; \
+	echo "Install it: https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"; \
+	exit 1; } >&2
+micromamba create --yes --quiet --prefix $(abspath $(1)) --no-deps \
+	--override-channels --channel conda-forge $(2)
+endef
+
 $(NCCL_LIBRARY):
-	@command -v micromamba >/dev/null || { \
-		echo "make test-nccl installs NCCL from conda-forge with micromamba, which is not on PATH."; \
-		echo "Install it: https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"; \
-		exit 1; } >&2
-	micromamba create --yes --quiet --prefix $(abspath build/nccl) --no-deps \
-		--override-channels --channel conda-forge $(NCCL_PACKAGE)
+	$(call from_conda_forge,build/nccl,$(NCCL_PACKAGE))
+
+$(RUST_WITH_SOURCE):
+	$(call from_conda_forge,build/rust,$(RUST_PACKAGES))
 
 # Compiles the NCCL module as on ROCm, for both of torch's classes.
 test-rocm: rocm-build
@@ -146,10 +157,19 @@ test-asan: $(INSTALLED)
 		suspension.py)
 	$(ASAN) $(BIN)/python $(SHORT_SOAK)
 
-test-tsan: $(INSTALLED)
-	$(TSAN) $(BIN)/pytest --numprocesses $(JOBS) tests/ranks/test_on_demand.py \
+# The sanitizer sees Rust's locks only if Rust's standard library is instrumented too. Without them
+# it reports every C++ object that Rust hands to another thread. GCC 12's runtime has no
+# __tsan_memcpy.
+TSAN_RUST = PATH="$(abspath $(dir $(RUST_WITH_SOURCE))):$$PATH" RUSTC_BOOTSTRAP=1 \
+	CARGO_UNSTABLE_BUILD_STD=std CARGO_BUILD_TARGET=x86_64-unknown-linux-gnu \
+	CARGO_TARGET_DIR=$(abspath build/tsan) CARGO_PROFILE_RELEASE_STRIP=false \
+	RUSTFLAGS='-Zsanitizer=thread -Zexternal-clangrt -Clinker=cc -Cllvm-args=-tsan-instrument-memintrinsics=0'
+
+test-tsan: $(RUST_WITH_SOURCE)
+	$(TSAN_RUST) $(MAKE) .venv-tsan/.installed VENV=.venv-tsan
+	$(TSAN) .venv-tsan/bin/pytest --numprocesses $(JOBS) tests/ranks/test_on_demand.py \
 		tests/ranks/test_suspension.py
-	$(TSAN) $(BIN)/python $(SHORT_SOAK)
+	$(TSAN) .venv-tsan/bin/python $(SHORT_SOAK)
 
 # An sdist, and from it one wheel for every Python and torch. zig links it against an old glibc.
 dist: .venv-dist/.tools
