@@ -3,8 +3,6 @@
 import json
 import re
 import shlex
-import threading
-import time
 
 import gpu
 import torch
@@ -85,18 +83,13 @@ def test_sharing_is_not_advised_where_members_differ_in_order(gpu_job, tmp_path,
         layout = dict.fromkeys("ab", (0, 1))
         with rg.init_dist(layout, lazy=["world"]) as groups:
             tensors = {label: torch.ones(1).to(gpu.device()) for label in "ab"}
-            first, second = "ab" if rank else "ba"
-            # The stand-in's collectives block, so the first waits on a thread.
-            waiting = threading.Thread(
-                target=dist.all_reduce,
-                args=[tensors[first]],
-                kwargs={"group": groups[first].device_group},
-            )
-            waiting.start()
-            while not any(each.operations for each in rg.usage()):
-                time.sleep(0.01)
-            dist.all_reduce(tensors[second], group=groups[second].device_group)
-            waiting.join()
+            # Each communicator has a stream of its own, so these do not hold each other up.
+            works = [
+                dist.all_reduce(tensors[label], group=groups[label].device_group, async_op=True)
+                for label in ("ab" if rank else "ba")
+            ]
+            for work in works:
+                work.wait()
 
     folder = tmp_path / "report"
     gpu_job.run(2, main, RANKGROUPS_REPORT_DIR=str(folder))

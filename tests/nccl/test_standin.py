@@ -4,15 +4,18 @@ holds NCCL's own library to it.
 
 import ctypes
 import os
+import signal
 import threading
 import time
 
 import gpu
 import harness
 import pytest
+import torch
 import torch.distributed as dist
 
 SUCCESS, INTERNAL_ERROR, INVALID_ARGUMENT, INVALID_USAGE = 0, 3, 4, 5
+NOT_READY = 600
 
 pytestmark = pytest.mark.skipif(gpu.REAL, reason="it calls the stand-in's symbols")
 
@@ -41,6 +44,19 @@ class Nccl:
     def init(self, size, shared, rank=None):
         rank = self.rank if rank is None else rank
         return self.api.ncclCommInitRankConfig(ctypes.byref(self.comm), size, shared, rank, None)
+
+    def connected(self, size, key):
+        self.store = dist.PrefixStore(key, self.store)
+        assert self.init(size, self.shared_id()) == SUCCESS
+        return ctypes.c_void_p(self.comm.value)
+
+    def sum(self, comm, stream):
+        """Of ones, on the stream with that handle."""
+        tensor, floats = torch.ones(1), 7
+        data = ctypes.c_void_p(tensor.data_ptr())
+        arguments = data, data, ctypes.c_size_t(1), floats, 0, comm, ctypes.c_void_p(stream)
+        assert self.api.ncclAllReduce(*arguments) == SUCCESS
+        return tensor
 
     def error(self):
         return self.api.ncclGetLastError(None).decode()
@@ -145,3 +161,55 @@ def test_a_destroy_waits_for_no_rank_that_has_aborted(gpu_job):
         return status, gpu.calls("hang")
 
     assert run(gpu_job, 2, main) == [(SUCCESS, [])] * 2
+
+
+def test_an_operation_is_enqueued_and_ends_when_its_peer_comes(gpu_job):
+    def main(rank):
+        nccl = Nccl(rank, rank)
+        comm = nccl.connected(2, "world")
+        if rank:
+            nccl.store.wait(["enqueued"])
+        total = nccl.sum(comm, 8)
+        if not rank:
+            assert (nccl.api.cudaStreamQuery(ctypes.c_void_p(8)), total.item()) == (NOT_READY, 1)
+            nccl.store.set("enqueued", "")
+        nccl.api.cudaStreamSynchronize(ctypes.c_void_p(8))
+        return total.item()
+
+    assert run(gpu_job, 2, main) == [2, 2]
+
+
+def test_an_operation_that_cannot_finish_holds_the_device_until_it_is_aborted(gpu_job):
+    def main(rank):
+        nccl = Nccl(rank, rank)
+        api, stuck, healthy = nccl.api, nccl.connected(2, "stuck"), nccl.connected(2, "healthy")
+        if rank:
+            return api.ncclCommAbort(stuck)
+        stream, follower, event = map(ctypes.c_void_p, (8, 16, 24))
+        total = nccl.sum(stuck, stream.value)
+        api.cudaEventRecord(event, stream)
+        api.cudaStreamWaitEvent(follower, event, 0)
+        other_abort = result_within(1, lambda: api.ncclCommAbort(healthy))
+        assert (api.cudaEventQuery(event), api.cudaStreamQuery(follower)) == (NOT_READY, NOT_READY)
+        assert other_abort == []
+        assert api.ncclCommAbort(stuck) == SUCCESS
+        assert (api.cudaEventQuery(event), api.cudaStreamQuery(follower)) == (SUCCESS, SUCCESS)
+        assert total.item() == 1
+        while not other_abort:
+            time.sleep(0.01)
+        return other_abort[0]
+
+    assert run(gpu_job, 2, main) == [SUCCESS] * 2
+
+
+@pytest.mark.parametrize("first", ["ncclCommAbort", "ncclCommDestroy"])
+def test_freeing_a_communicator_twice_is_fatal(gpu_job, first):
+    def main(rank):
+        if not (child := os.fork()):
+            nccl = Nccl(rank, 0)
+            getattr(nccl.api, first)(comm := nccl.connected(1, "world"))
+            nccl.api.ncclCommAbort(comm)
+            os._exit(0)
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert run(gpu_job, 1, main) == [-signal.SIGABRT]

@@ -1,5 +1,5 @@
-// A stand-in for the CUDA runtime and driver, for LD_PRELOAD. Device memory is host memory, every
-// stream is always idle, and kernels do nothing: fill tensors on the CPU and copy them over.
+// A stand-in for the CUDA runtime and driver, for LD_PRELOAD. Device memory is host memory, and
+// kernels do nothing: fill tensors on the CPU and copy them over. streams.cpp has the streams.
 #include <cuda_runtime_api.h>
 
 #include <atomic>
@@ -9,6 +9,8 @@
 #include <sstream>
 #include <string>
 #include <vector>
+
+#include "streams.h"
 
 // What the communicators hold.
 std::atomic<size_t> used_memory = 0;
@@ -71,20 +73,11 @@ DOES_NOTHING(__cudaGetKernel)
 DOES_NOTHING(__cudaPopCallConfiguration)
 DOES_NOTHING(__cudaPushCallConfiguration)
 DOES_NOTHING(cuInit)
-DOES_NOTHING(cudaEventDestroy)
-DOES_NOTHING(cudaEventQuery)
-DOES_NOTHING(cudaEventRecord)
-DOES_NOTHING(cudaEventRecordWithFlags)
-DOES_NOTHING(cudaEventSynchronize)
 DOES_NOTHING(cudaGetLastError)
 DOES_NOTHING(cudaPeekAtLastError)
 DOES_NOTHING(cudaStreamDestroy)
-DOES_NOTHING(cudaStreamQuery)
-DOES_NOTHING(cudaStreamSynchronize)
-DOES_NOTHING(cudaStreamWaitEvent)
 DOES_NOTHING(cudaThreadExchangeStreamCaptureMode)
 OPENS_A_CONTEXT(__cudaLaunchKernel)
-OPENS_A_CONTEXT(cudaDeviceSynchronize)
 OPENS_A_CONTEXT(cudaLaunchKernel)
 GIVES_A_HANDLE(cudaEventCreateWithFlags)
 GIVES_A_HANDLE(cudaStreamCreateWithFlags)
@@ -103,6 +96,11 @@ cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDART_V
 cudaError_t cudaGetDeviceCount(int* count) { return answer(count, visible_devices()); }
 cudaError_t cudaGetDevice(int* device) { return answer(device, current_device); }
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) { return answer(value, 0); }
+
+cudaError_t cudaDeviceSynchronize() {
+  await_device();
+  return open_context();
+}
 
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= visible_devices()) {
@@ -146,6 +144,9 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) {
 }
 
 cudaError_t cudaFree(void* memory) {
+  if (memory) {
+    await_device();
+  }
   std::free(memory);
   return open_context();
 }
@@ -155,14 +156,3 @@ cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
 }
 
 cudaError_t cudaFreeHost(void* memory) { return cudaFree(memory); }
-
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
-                            cudaStream_t) {
-  std::memmove(to, from, bytes);
-  return cudaSuccess;
-}
-
-cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t) {
-  std::memset(to, value, bytes);
-  return cudaSuccess;
-}

@@ -21,7 +21,7 @@ std::string path_of(const Seat& seat, const std::string& topic, int rank) {
   return path_of(seat.name + "." + topic + "." + std::to_string(rank));
 }
 
-void write(const std::string& path, const std::string& bytes) {
+void publish(const std::string& path, const std::string& bytes) {
   std::ofstream(path + "~", std::ios::binary) << bytes;
   std::filesystem::rename(path + "~", path);
 }
@@ -46,13 +46,17 @@ bool await(auto condition) {
   return true;
 }
 
+std::optional<std::string> read(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  return file ? std::optional((std::ostringstream() << file.rdbuf()).str()) : std::nullopt;
+}
+
 std::optional<std::string> read(const Seat& seat, const std::string& topic, int peer) {
   const auto path = path_of(seat, topic, peer);
   await([&] {
     return std::filesystem::exists(path) || has_left(seat, peer) || has_left(seat, seat.rank);
   });
-  std::ifstream file(path, std::ios::binary);
-  return file ? std::optional((std::ostringstream() << file.rdbuf()).str()) : std::nullopt;
+  return read(path);
 }
 
 std::string message(int receiver, int number) {
@@ -83,7 +87,7 @@ bool Seat::was_taken() const { return std::filesystem::exists(path_of(*this, "0"
 
 std::optional<std::vector<std::string>> Seat::meet(const std::string& own) {
   const auto topic = std::to_string(meetings++);
-  write(path_of(*this, topic, rank), own);
+  publish(path_of(*this, topic, rank), own);
   std::vector<std::string> all;
   for (int peer = 0; peer < size; ++peer) {
     const auto bytes = read(*this, topic, peer);
@@ -95,12 +99,21 @@ std::optional<std::vector<std::string>> Seat::meet(const std::string& own) {
   return all;
 }
 
-void Seat::send(int peer, const std::string& bytes) {
-  write(path_of(*this, message(peer, sent[peer]++), rank), bytes);
+Seat::Delivery Seat::next_send(int peer) {
+  return std::bind_front(publish, path_of(*this, message(peer, sent[peer]++), rank));
 }
 
-std::optional<std::string> Seat::receive(int peer) {
-  return read(*this, message(rank, received[peer]++), peer);
+Seat::Receipt Seat::next_receive(int peer) {
+  return [path = path_of(*this, message(rank, received[peer]++), peer)] { return read(path); };
+}
+
+std::pair<Seat::Delivery, std::vector<Seat::Receipt>> Seat::next_meeting() {
+  const auto topic = std::to_string(meetings++);
+  std::vector<Receipt> all;
+  for (int peer = 0; peer < size; ++peer) {
+    all.push_back([path = path_of(*this, topic, peer)] { return read(path); });
+  }
+  return {std::bind_front(publish, path_of(*this, topic, rank)), all};
 }
 
 bool Seat::part() {

@@ -1,6 +1,7 @@
 // How the ranks of a communicator wait for each other and exchange data: by files in $STANDIN_DIR.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -27,9 +28,15 @@ struct Seat {
   bool was_taken() const;
   // Every rank's contribution. Nothing if one has left, or where NCCL would hang, which is logged.
   std::optional<std::vector<std::string>> meet(const std::string& own);
-  void send(int peer, const std::string& bytes);
-  // As `meet`, for the next message of one peer.
-  std::optional<std::string> receive(int peer);
+
+  // For operations on a stream. Each takes its turn now, and returns what does the work without
+  // blocking. A `Receipt` gives nothing until the data is there.
+  using Delivery = std::function<void(const std::string&)>;
+  using Receipt = std::function<std::optional<std::string>()>;
+  Delivery next_send(int peer);
+  Receipt next_receive(int peer);
+  std::pair<Delivery, std::vector<Receipt>> next_meeting();
+
   // Waits for all ranks that have not left to call it, and leaves. False where NCCL would hang.
   bool part();
 };

@@ -2,6 +2,9 @@
 // in a destroy pass through files. Each rank logs its calls in $STANDIN_DIR/calls.$STANDIN_RANK, or
 // else under its $RANK.
 //
+// As on a GPU, an operation is only enqueued. One that cannot finish reports nothing, leaves its
+// output alone, and holds its stream until its communicator is aborted. A send waits for nobody.
+//
 // STANDIN_STALL="CALL NUMBER SECONDS" holds this process up in that call of ncclGetUniqueId ("id"),
 // in that init before ("init") or after ("joined") it has met its peers, or in that abort after it
 // has closed its connections ("abort"). Calls count from 1.
@@ -22,6 +25,7 @@
 
 #include "bootstrap.h"
 #include "meeting.h"
+#include "streams.h"
 
 using std::to_string;
 
@@ -36,6 +40,8 @@ struct ncclComm {
   // call follows.
   std::optional<std::weak_ptr<bool>> starter = std::nullopt;
   bool is_suspended = false;
+  std::atomic<int> pending_operations = 0;
+  std::atomic<bool> is_aborted = false, is_freed = false;
 };
 
 namespace {
@@ -46,9 +52,9 @@ constexpr int kNameOffset = 96;
 // Each connected communicator holds this much of the device's memory.
 constexpr size_t kCommMemory = size_t{32} << 20;
 
-// A group's receives wait for its end, so that its sends go first.
+// A group's operations on one stream run side by side, once the group has ended.
 thread_local int group_depth = 0;
-thread_local std::vector<std::function<bool()>> receives;
+thread_local std::map<cudaStream_t, std::vector<Task>> grouped;
 
 int version() {
   const char* asked = std::getenv("STANDIN_NCCL_VERSION");
@@ -117,20 +123,47 @@ bool is_ready(ncclComm& comm) {
   return true;
 }
 
+// In NCCL this corrupts the heap.
+void mark_freed(ncclComm& comm) {
+  if (comm.is_freed.exchange(true)) {
+    std::fputs("an NCCL communicator has been freed twice\n", stderr);
+    std::abort();
+  }
+}
+
+void await_operations(ncclComm& comm) {
+  await_streams([&] { return comm.pending_operations == 0; });
+}
+
+ncclResult_t launch(ncclComm& comm, cudaStream_t stream, Task operation) {
+  ++comm.pending_operations;
+  ncclGroupStart();
+  grouped[stream].push_back([&comm, operation] {
+    const bool has_ended = comm.is_aborted || operation();
+    comm.pending_operations -= has_ended ? 1 : 0;
+    return has_ended;
+  });
+  return ncclGroupEnd();
+}
+
 template <class Number>
-ncclResult_t sum(ncclComm& comm, const void* input, void* output, size_t count) {
-  const auto all = comm.seat.meet({static_cast<const char*>(input), count * sizeof(Number)});
-  if (!all) {
-    return ncclRemoteError;
-  }
-  for (size_t i = 0; i < count; ++i) {
-    Number total = 0;
-    for (const auto& bytes : *all) {
-      total += reinterpret_cast<const Number*>(bytes.data())[i];
+Task sum(Seat& seat, const void* input, void* output, size_t count) {
+  return [=, meeting = seat.next_meeting(), totals = std::vector<Number>(count)]() mutable {
+    auto& [deliver, awaited] = meeting;
+    if (deliver) {
+      std::exchange(deliver, nullptr)({static_cast<const char*>(input), count * sizeof(Number)});
     }
-    static_cast<Number*>(output)[i] = total;
-  }
-  return ncclSuccess;
+    for (; !awaited.empty(); awaited.pop_back()) {
+      const auto bytes = awaited.back()();
+      if (!bytes) {
+        return false;
+      }
+      const auto* numbers = reinterpret_cast<const Number*>(bytes->data());
+      std::transform(totals.begin(), totals.end(), numbers, totals.begin(), std::plus());
+    }
+    std::ranges::copy(totals, static_cast<Number*>(output));
+    return true;
+  };
 }
 
 template <class Result>
@@ -202,19 +235,24 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* ou
 }
 
 ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type,
-                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t) {
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   if (!is_ready(*comm) || op != ncclSum || (type != ncclFloat && type != ncclInt64)) {
     return ncclInvalidArgument;
   }
-  return (type == ncclFloat ? sum<float> : sum<int64_t>)(*comm, input, output, count);
+  const auto sum_of_type = type == ncclFloat ? sum<float> : sum<int64_t>;
+  return launch(*comm, stream, sum_of_type(comm->seat, input, output, count));
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-  return is_ready(*comm) && comm->link ? comm->link->finalize() : ncclInvalidArgument;
+  await_operations(*comm);
+  return !comm->is_freed && is_ready(*comm) && comm->link ? comm->link->finalize()
+                                                          : ncclInvalidArgument;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   record("destroy id=" + comm->seat.name);
+  mark_freed(*comm);
+  await_operations(*comm);
   if (!is_ready(*comm) || !comm->link) {
     return ncclInvalidArgument;
   }
@@ -225,7 +263,14 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  if (!comm) {
+    return ncclSuccess;
+  }
   record("abort id=" + comm->seat.name);
+  mark_freed(*comm);
+  comm->is_aborted = true;
+  // As freeing its memory does, so another communicator's stuck operation holds it up.
+  await_device();
   if (!is_ready(*comm) && comm->state == ncclInProgress) {
     return ncclSuccess;
   }
@@ -252,31 +297,32 @@ ncclResult_t ncclCommRegister(ncclComm_t, void* buffer, size_t, void** out) {
 ncclResult_t ncclCommDeregister(ncclComm_t, void*) { return ncclSuccess; }
 
 ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type, int peer,
-                      ncclComm_t comm, cudaStream_t) {
+                      ncclComm_t comm, cudaStream_t stream) {
   if (!is_ready(*comm) || (type != ncclFloat && type != ncclInt64)) {
     return ncclInvalidArgument;
   }
-  comm->seat.send(peer, {static_cast<const char*>(input), count * (type == ncclFloat ? 4 : 8)});
-  return ncclSuccess;
+  return launch(*comm, stream, [=, deliver = comm->seat.next_send(peer)] {
+    deliver({static_cast<const char*>(input), count * (type == ncclFloat ? 4 : 8)});
+    return true;
+  });
 }
 
 ncclResult_t ncclRecv(void* output, size_t, ncclDataType_t, int peer, ncclComm_t comm,
-                      cudaStream_t) {
+                      cudaStream_t stream) {
   if (!is_ready(*comm)) {
     return ncclInvalidArgument;
   }
-  ncclGroupStart();
-  receives.push_back([=] {
-    const auto bytes = comm->seat.receive(peer);
+  return launch(*comm, stream, [=, receive = comm->seat.next_receive(peer)] {
+    const auto bytes = receive();
     return bytes && (bytes->copy(static_cast<char*>(output), bytes->size()), true);
   });
-  return ncclGroupEnd();
 }
 
 #if NCCL_VERSION_CODE >= NCCL_VERSION(2, 29, 7)
-// Each contains a barrier.
+// Each contains a barrier, and the first also waits for the device.
 ncclResult_t ncclCommSuspend(ncclComm_t comm, int) {
   record("suspend id=" + comm->seat.name);
+  await_device();
   if (!is_ready(*comm) || !comm->seat.meet("")) {
     return ncclInvalidUsage;
   }
@@ -301,7 +347,11 @@ ncclResult_t ncclGroupEnd() {
   if (--group_depth > 0) {
     return ncclSuccess;
   }
-  const auto due = std::exchange(receives, {});
-  return std::ranges::all_of(due, [](auto& each) { return each(); }) ? ncclSuccess
-                                                                     : ncclRemoteError;
+  for (auto& [stream, tasks] : std::exchange(grouped, {})) {
+    enqueue(stream, [pending = std::move(tasks)]() mutable {
+      std::erase_if(pending, [](const Task& task) { return task(); });
+      return pending.empty();
+    });
+  }
+  return ncclSuccess;
 }
