@@ -45,7 +45,7 @@ def engine(request):
 @pytest.fixture(scope="session")
 def stand_in(tmp_path_factory):
     if not (torch.version.cuda or (gpu.REAL and torch.version.hip)):
-        pytest.skip("torch has no GPU support")
+        harness.unavailable("torch has no GPU support")
     # Compiles if need be. It raises, so no test passes on the fallback by accident.
     loader.load_nccl()
     if gpu.REAL:

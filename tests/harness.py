@@ -47,6 +47,13 @@ def fork_server(*modules, **env):
     return server
 
 
+def unavailable(reason):
+    """Skips a test that this machine cannot run. CI has to run them all."""
+    if os.environ.get("CI"):
+        pytest.fail(f"{reason}, and CI may not skip this test", pytrace=False)
+    pytest.skip(reason)
+
+
 def free_port(for_nccl=False):
     """It is left in TIME_WAIT, so that for a minute only a server that asks for it can get it."""
     with socket.create_server(("127.0.0.1", 0), reuse_port=for_nccl) as listener:

@@ -145,7 +145,7 @@ class Hosts:
 def hosts(tmp_path, monkeypatch):
     monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
     if not shutil.which("ip"):
-        pytest.skip("network namespaces need iproute2")
+        harness.unavailable("network namespaces need iproute2")
     hosts, made = Hosts(tmp_path), []
     try:
         for space in hosts.spaces:
@@ -154,7 +154,7 @@ def hosts(tmp_path, monkeypatch):
             except subprocess.CalledProcessError as error:
                 if "not permitted" not in error.stderr and "denied" not in error.stderr:
                     raise
-                pytest.skip(f"network namespaces are not permitted: {error.stderr.strip()}")
+                harness.unavailable(f"network namespaces are not permitted: {error.stderr.strip()}")
             made.append(space)
         hosts.connect()
         yield hosts

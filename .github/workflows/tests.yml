@@ -18,7 +18,7 @@ jobs:
           python-version: "3.11"
       - run: make modules rocm-build test-rust TORCH='${{ matrix.torch }}'
       # The tests across hosts make network namespaces.
-      - run: sudo env "PATH=$PATH" make test-python
+      - run: sudo env "PATH=$PATH" CI=true make test-python
 
   slurm:
     runs-on: ubuntu-24.04
