@@ -353,3 +353,21 @@ def test_a_group_of_one_rank_leaves_the_current_device_alone(gpu_job):
         assert (torch.cuda.current_device(), snapshot([])["inits"]) == (1, {gpu.device().index})
 
     gpu_job.run(2, main)
+
+
+def test_ranks_that_pals_deals_round_robin_each_get_a_gpu(gpu_job):
+    def main(rank):
+        for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
+            del os.environ[name]
+        place = {
+            "PMI_RANK": rank,
+            "PMI_SIZE": 4,
+            "PMI_LOCAL_RANK": rank // 2,
+            "NCCL_HOSTID": rank % 2,
+        }
+        os.environ.update({name: str(value) for name, value in place.items()})
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0,1"
+        with rg.init_dist([]) as groups:
+            return groups.report.device
+
+    assert gpu_job.run(4, main, sets_device=False) == ["cuda:0", "cuda:0", "cuda:1", "cuda:1"]

@@ -1,4 +1,6 @@
-"""What the launchers' variables say. The values are those of real launches."""
+"""What the launchers' variables say. The values for SLURM, torchrun, MPICH and Open MPI are those
+of real launches.
+"""
 
 import os
 import socket
@@ -16,6 +18,10 @@ WORKER_3 = {"RANK": 3, "WORLD_SIZE": 4, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 2, 
 WORKER_3 |= {"GROUP_WORLD_SIZE": 2}
 MPICH_3 = {"PMI_RANK": 3, "PMI_SIZE": 4, "MPI_LOCALRANKID": 1, "MPI_LOCALNRANKS": 2}
 OPEN_MPI_3 = {f"OMPI_COMM_WORLD_{k}": v for k, v in {"RANK": 3, "SIZE": 4, "LOCAL_RANK": 1}.items()}
+CRAY_3 = {"PMI_RANK": 3, "PMI_SIZE": 4, "PMI_LOCAL_RANK": 1, "PMI_LOCAL_SIZE": 2}
+PALS_3 = {"PALS_RANKID": 3, "PALS_LOCAL_RANKID": 1, "PALS_LOCAL_SIZE": 2}
+MVAPICH_3 = {name.replace("OMPI", "MV2"): value for name, value in OPEN_MPI_3.items()}
+FLUX_3 = {"FLUX_TASK_RANK": 3, "FLUX_JOB_SIZE": 4, "FLUX_TASK_LOCAL_ID": 1}
 NODES, PODS = (["n0", "n1"], "n1"), [f"train-{index}" for index in range(4)]
 
 
@@ -40,6 +46,13 @@ def launch(monkeypatch):
         (AGENT_1 | {"STEP_NODELIST": "n1", "STEP_NUM_NODES": 1}, WORKER_3, "", 1, [2, 3], None),
         (AGENT_1 | {"GTIDS": 0}, MPICH_3, "", 1, [], NODES),
         (AGENT_1, OPEN_MPI_3, "", 1, [], None),
+        ({}, CRAY_3, "", 1, [], None),
+        ({}, PALS_3 | {"PMI_RANK": 3, "PMI_SIZE": 4}, "", 1, [], None),
+        ({}, PALS_3 | {"RANK": 3, "WORLD_SIZE": 4}, "", 1, [], None),
+        ({}, PALS_3 | {"WORLD_SIZE": 4}, "", 1, [], None),
+        ({}, WORKER_3 | {"PALS_RANKID": 1, "PALS_LOCAL_RANKID": 0}, "", 1, [2, 3], None),
+        (AGENT_1, MVAPICH_3, "", 1, [], None),
+        (AGENT_1, FLUX_3, "", 1, [], None),
         (BATCH, OPEN_MPI_3, "", 1, [], None),
         ({}, {"JOB_COMPLETION_INDEX": 3, "WORLD_SIZE": 4}, "train-3", None, [], (PODS, "train-3")),
         ({}, {"JOB_COMPLETION_INDEX": 3, "WORLD_SIZE": 4}, "gpu-17", None, [], None),

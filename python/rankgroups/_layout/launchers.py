@@ -128,6 +128,15 @@ PMI = Launcher(
     local_size="MPI_LOCALNRANKS",
     hosts=_proxies_hosts,
 )
+CRAY_PMI = Launcher("PMI_RANK", ("PMI_SIZE",), "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE")
+PALS = Launcher("PALS_RANKID", ("PMI_SIZE",), "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE")
+MVAPICH = Launcher(
+    rank="MV2_COMM_WORLD_RANK",
+    sizes=("MV2_COMM_WORLD_SIZE",),
+    local_rank="MV2_COMM_WORLD_LOCAL_RANK",
+    local_size="MV2_COMM_WORLD_LOCAL_SIZE",
+)
+FLUX = Launcher("FLUX_TASK_RANK", ("FLUX_JOB_SIZE",), "FLUX_TASK_LOCAL_ID")
 SRUN = Launcher(
     rank="SLURM_PROCID",
     sizes=("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
@@ -139,7 +148,7 @@ SRUN = Launcher(
 KUBERNETES = Launcher(rank="JOB_COMPLETION_INDEX", sizes=("WORLD_SIZE",), hosts=_pods)
 
 #: Each may run inside those after it.
-_LAUNCHERS = (TORCHRUN, OPEN_MPI, PMI, SRUN, KUBERNETES)
+_LAUNCHERS = (TORCHRUN, OPEN_MPI, PMI, CRAY_PMI, PALS, MVAPICH, FLUX, SRUN, KUBERNETES)
 #: These name a job whoever has given the ranks.
 _JOB_IDS = ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID")
 
