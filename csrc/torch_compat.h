@@ -28,6 +28,12 @@
 // Whether a backend can be given new members in place.
 #define RANKGROUPS_CAN_RECONFIGURE (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14)
 
+// Whether a group calls hooks after each operation, and whether they get the child of a split.
+#if __has_include(<torch/csrc/distributed/c10d/Hooks.hpp>)
+#define RANKGROUPS_HAS_POST_HOOKS
+#endif
+#define RANKGROUPS_HOOKS_SEE_SPLITS (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16)
+
 // The methods of c10d::Work that not every supported version has, passed on to another work.
 #if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 16
 #define RANKGROUPS_FORWARD_NEWER_WORK_METHODS(work)

@@ -32,7 +32,7 @@ class ForwardedWork : public c10d::Work {
   RANKGROUPS_FORWARD_NEWER_WORK_METHODS(work_)
 
  protected:
-  const WorkPtr work_;
+  WorkPtr work_;
 };
 
 }  // namespace rankgroups

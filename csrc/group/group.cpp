@@ -110,11 +110,17 @@ WorkPtr Group::run_collective(bool on_gpu, c10::function_ref<WorkPtr()> start) {
   return measured(start);
 }
 
+WorkPtr Group::listed(c10::function_ref<WorkPtr()> start_on_gloo) {
+  const auto add = [this](WorkPtr work) { return transfers_.add(std::move(work)); };
+  const Substitute<WorkPtr> substitute(add);
+  return substitute.of(start_on_gloo());
+}
+
 WorkPtr Group::run_transfer(Tensors& tensors, int peer, int tag, c10::function_ref<WorkPtr()> start,
                             InPair in_pair) {
   const auto call = admit();
   if (!enter(is_on_gpu(tensors))) {
-    return transfers_.add(start());
+    return listed(start);
   }
   tally_->transfers.fetch_add(1, std::memory_order_relaxed);
   if (communicator_->is_whole() && communicator_->pair_count() == 0) {
@@ -147,9 +153,8 @@ WorkPtr Group::recv(Tensors& tensors, int peer, int tag) {
 
 WorkPtr Group::recvAnysource(Tensors& tensors, int tag) {
   const auto call = admit();
-  const bool on_nccl = enter(is_on_gpu(tensors));
-  auto work = ProcessGroup::recvAnysource(tensors, tag);
-  return on_nccl ? work : transfers_.add(std::move(work));
+  const auto start = [&] { return ProcessGroup::recvAnysource(tensors, tag); };
+  return enter(is_on_gpu(tensors)) ? start() : listed(start);
 }
 
 void Group::startCoalescing(c10::DeviceType device) {
@@ -207,6 +212,8 @@ GroupPtr Group::adopt_split(c10::function_ref<GroupPtr()> split) {
   const auto call = admit();
   ++tally_->splits;
   const auto communicator = std::make_shared<Communicator>();
+  const auto adopt = [&](GroupPtr made) { return as_ours(made, communicator); };
+  const Substitute<GroupPtr> substitute(adopt);
   GroupPtr made;
   communicator->measure([&] {
     if (communicator_ && bound_device_id_) {
@@ -214,9 +221,10 @@ GroupPtr Group::adopt_split(c10::function_ref<GroupPtr()> split) {
     }
     made = split();
   });
-  if (!made) {
-    return made;
-  }
+  return substitute.of(made);
+}
+
+GroupPtr Group::as_ours(const GroupPtr& made, const CommunicatorPtr& communicator) const {
   c10::intrusive_ptr<Group> child =
       c10::make_intrusive<OurGroup>(made->getStore(), made->getRank(), made->getSize());
   child->backendType_ = made->getBackendType();

@@ -88,6 +88,8 @@ class Group : public Watched<c10d::ProcessGroup> {
   using InPair = WorkPtr (c10d::Backend::*)(Tensors&, int, int);
   WorkPtr run_transfer(Tensors& tensors, int peer, int tag, c10::function_ref<WorkPtr()> start,
                        InPair in_pair);
+  WorkPtr listed(c10::function_ref<WorkPtr()> start_on_gloo);
+  GroupPtr as_ours(const GroupPtr& made, const CommunicatorPtr& communicator) const;
   // Counts an operation. Returns whether it goes to NCCL.
   bool enter(bool on_gpu);
   void require_own_turn();

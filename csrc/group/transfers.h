@@ -24,7 +24,7 @@ class Transfers {
 
   void finish() {
     for (const auto& transfer : pending()) {
-      transfer->finish();
+      transfer->complete();
     }
   }
 
@@ -41,14 +41,21 @@ class Transfers {
     using ForwardedWork::ForwardedWork;
 
     bool wait(Millis timeout) override {
-      std::lock_guard lock(waiting_);
-      // gloo reports a transfer's end only once.
-      return is_finished_ || await(timeout);
+      claim(Waiter::kProgram);
+      return waiter_ == Waiter::kProgram ? await(timeout) : Work::wait(timeout);
     }
 
-    void finish() {
-      std::lock_guard lock(waiting_);
-      is_finished_ = is_finished_ || (!was_awaited && await(kNoTimeout));
+    // Waits in the program's place. gloo reports a transfer's end only once, so it is kept here.
+    void complete() {
+      if (!claim(Waiter::kSuspend)) {
+        return;
+      }
+      try {
+        TORCH_CHECK(await(kNoTimeout), "the send or receive has been aborted");
+        finish();
+      } catch (const std::exception&) {
+        finishAndThrow(std::current_exception());
+      }
     }
 
     void cut(const std::string& reason) {
@@ -57,9 +64,19 @@ class Transfers {
       work_->abort();
     }
 
+    // Runs when the program lets go. The list's weak pointer puts the destructor off.
+    void release_resources() override { work_.reset(); }
+
     std::atomic<bool> was_awaited = false;
 
    private:
+    enum class Waiter { kNone, kProgram, kSuspend };
+
+    bool claim(Waiter waiter) {
+      auto none = Waiter::kNone;
+      return waiter_.compare_exchange_strong(none, waiter);
+    }
+
     bool await(Millis timeout) {
       const auto leave = c10::make_scope_exit([&] { was_awaited = true; });
       const bool has_ended = ForwardedWork::wait(timeout);
@@ -67,8 +84,7 @@ class Transfers {
       return has_ended;
     }
 
-    std::mutex waiting_;
-    bool is_finished_ = false;
+    std::atomic<Waiter> waiter_ = Waiter::kNone;
     std::string reason_;
     std::atomic<bool> is_cut_ = false;
   };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "group/group.h"
+#include "group/substitute.h"
 
 namespace rankgroups {
 
@@ -25,6 +26,20 @@ class Versioned : public Base {
     return this->adopt_split(
         [&] { return Base::splitGroup(ranks, timeout, options, name, description, devices); });
   }
+
+#ifdef RANKGROUPS_HAS_POST_HOOKS
+  void registerPostHook(int64_t id, c10d::PostHook hook) override {
+    Base::registerPostHook(id, [hook = std::move(hook)](c10d::PostHookArgs call) {
+      if (call.name == c10d::HookOpName::SEND || call.name == c10d::HookOpName::RECV) {
+        call.work = Substitute<WorkPtr>::of(std::move(call.work));
+      }
+#if RANKGROUPS_HOOKS_SEE_SPLITS
+      call.group = Substitute<GroupPtr>::of(std::move(call.group));
+#endif
+      hook(call);
+    });
+  }
+#endif
 
   // These go to the backend, and so have to be given to the next one too.
   void registerAbortHook(int64_t id, std::function<void()> hook) {

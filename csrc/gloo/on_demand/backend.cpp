@@ -60,9 +60,8 @@ WorkPtr OnDemandGloo::defer(c10d::OpType op, Tensors& tensors, int peer, int tag
   const auto post = [=] {
     sends ? buffer->send(peer, tag, 0, bytes) : buffer->recv(peer, tag, 0, bytes);
   };
-  work = first_exchange(links_, key, std::move(work), exchange_timeout());
   links_->defer(key, {buffer, post});
-  return work;
+  return first_exchange(links_, key, std::move(work), exchange_timeout());
 }
 
 WorkPtr OnDemandGloo::around(int64_t root, Millis timeout,

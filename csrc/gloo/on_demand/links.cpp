@@ -258,11 +258,6 @@ void Links::defer(Key key, Deferred operation) {
   watch(key);
 }
 
-void Links::adopt(WorkPtr work) {
-  std::lock_guard lock(mutex_);
-  adopted_.push_back(std::move(work));
-}
-
 bool Links::await(const std::vector<Key>& keys, Millis timeout) {
   const auto is_settled = [&](Key key) { return links_.at(key).is_settled(); };
   std::unique_lock lock(mutex_);

@@ -57,8 +57,6 @@ class Links {
   bool is_new(Key key);
   // Posts it once the link is open, or fails it. Its buffer must live until then.
   void defer(Key key, Deferred operation);
-  // Keeps a deferred operation that the program has dropped before its end.
-  void adopt(WorkPtr work);
 
   // Whether each of these has opened or failed within the time given.
   bool await(const std::vector<Key>& keys, Millis timeout);
@@ -159,7 +157,6 @@ class Links {
   std::list<Requirement> requirements_;
   // Why the watcher is to fail the group.
   std::string doom_;
-  std::vector<WorkPtr> adopted_;
   std::thread watcher_;
   bool watching_ = false, news_ = false;
 };
