@@ -4,7 +4,8 @@ import ctypes
 import os
 import pickle
 import socket
-from contextlib import suppress
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -18,6 +19,25 @@ def outcome(function, *arguments, **options):
         return function(*arguments, **options)
     except Exception as error:
         return type(error)
+
+
+def alive(references, seconds=0):
+    """For each weak reference, whether its object is still there once it has had so long to go."""
+    deadline = time.monotonic() + seconds
+    while any(each() is not None for each in references) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return [each() is not None for each in references]
+
+
+@contextmanager
+def hooked(group):
+    """The name and the work of each operation meanwhile, on a torch that has hooks."""
+    calls = []
+    if has_hooks := hasattr(group, "register_post_hook"):
+        group.register_post_hook(77, lambda call: calls.append((str(call.name), call.work)))
+    yield calls
+    if has_hooks:
+        group.unregister_post_hook(77)
 
 
 def attributes(owner, wanted):
@@ -105,6 +125,7 @@ def everything():
             for index, group in enumerate(c10d._world.pg_names)
             for name, value in registered(group).items()
         },
+        "count": dist.get_pg_count(),
         "levels": (dist.get_debug_level().name, log_level()),
         "CUDA": torch.cuda.is_initialized(),
     }

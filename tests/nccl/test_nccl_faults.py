@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -12,9 +13,10 @@ import programs
 import pytest
 import torch
 import torch.distributed as dist
-from checks import all_are, check_sum, footprint, raised
+from checks import all_are, check_sum, footprint, logged, raised
 
 import rankgroups as rg
+from rankgroups import _core
 from rankgroups._torch import features
 
 SQUARE = rg.Mesh(sp=2, tp=2)
@@ -234,12 +236,40 @@ def test_a_routed_timeout_does_not_bound_the_init(gpu_job, job, call):
     assert gpu_job.run(2, main, JOB_STORE_PORT=str(job.store.port)) == [3, 3]
 
 
+@pytest.mark.parametrize("routed", [False, True])
+def test_a_member_may_come_later_than_the_timeout(gpu_job, nccl_class, job, routed):
+    def main(rank):
+        lines, short = logged(), timedelta(seconds=2)
+        if routed:
+            rg.install()
+            _core.set_seconds("first_log", 1)
+        harness.gather_ranks()
+        for call in (
+            lambda: dist.init_process_group("nccl", timeout=short, device_id=gpu.device()),
+            lambda: dist.new_group([0, 1], short),
+            lambda: dist.split_group(None, [[0, 1]], short),
+        ):
+            time.sleep(4 * rank)
+            group = call()
+        # The first use may be slow on a busy machine.
+        features.backend_of(group).set_timeout(timedelta(seconds=60))
+        check_sum(group, (0, 1), gpu.device())
+        return lines
+
+    lines, _ = gpu_job.run(2, main, JOB_STORE_PORT=str(job.store.port), **nccl_class)
+    for subject in ("init_process_group", "in group (0, 1)", "split_group") if routed else ():
+        assert any(subject in line and "for rank 1" in line for line in lines), lines
+
+
 def test_a_routed_call_still_names_an_absent_member_and_a_stuck_init(gpu_job):
     def main(rank):
         rg.install()
         dist.init_process_group("nccl", device_id=gpu.device())
-        absent = None if rank else raised(dist.new_group, [0, 2], timedelta(seconds=2))
+        os.environ["RANKGROUPS_STARTUP_TIMEOUT"] = "2"
+        absent = None if rank else raised(dist.new_group, [0, 2], timedelta(seconds=1))
+        dist.distributed_c10d._world.group_count = 5
         dist.barrier()
+        torch.cuda.synchronize()
         os.environ.update(RANKGROUPS_STARTUP_TIMEOUT="4", STANDIN_STALL=f"init 2 {25 * rank}")
         return absent, raised(dist.new_group, [0, 1], timedelta(seconds=2)) if rank < 2 else None
 

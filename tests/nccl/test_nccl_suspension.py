@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import threading
 from unittest import mock
 
@@ -154,7 +155,9 @@ def test_what_could_reach_a_freed_communicator_is_refused(gpu_job, nccl_class):
                 use(groups["graph"].device_group)
             graph.reset()
         backend, pool = groups["pool"].device_group._get_backend(gpu.device()), torch.cuda.MemPool()
-        backend.register_mem_pool(pool)
+        # The keyword differs between torch's classes.
+        keyword = re.search(r", (\w+):", backend.register_mem_pool.__doc__)[1]
+        backend.register_mem_pool(symm=False, **{keyword: pool})
         assert "memory is registered with it" in str(raised(rg.abort))
         backend.deregister_mem_pool(pool)
         with rg.suspended():

@@ -243,3 +243,27 @@ def test_stores_that_threads_open_at_once_leave_torchs_warnings_on(job):
         return len(c10d._world.pg_names), log_level() - before
 
     assert job.run(2, main) == [(len(urls), 0)] * 2
+
+
+def test_a_description_may_be_larger_than_the_store_takes():
+    def program(rank):
+        dist.init_process_group("gloo")
+        makers = [dist.new_group, rg.new_group if rg.routing_report().installed else dist.new_group]
+        for make in makers:
+            # A late member has the others describe the call in the store.
+            time.sleep(2.5 * rank)
+            check_sum(group := make(group_desc="d" * 9_000_000), (0, 1))
+            assert len(group.group_desc) == 9_000_000
+        check_sum(dist.new_group(), (0, 1))
+
+    beside_stock(2, program)
+
+
+def test_with_gloos_lazy_init_a_member_may_come_later_than_the_timeout():
+    def program(rank):
+        dist.init_process_group("gloo")
+        time.sleep(3 * rank)
+        dist.new_group(timeout=timedelta(seconds=1))
+        check_sum(None, (0, 1))
+
+    beside_stock(2, program, TORCH_GLOO_LAZY_INIT="1")

@@ -2,6 +2,7 @@
 
 import random
 import time
+import weakref
 from datetime import timedelta
 
 import harness
@@ -70,13 +71,25 @@ def collective(operation, group, root, own):
     return [tensor.tolist() for tensor in (own, spread, *boxes)]
 
 
+def exchange(number, group, peer, own):
+    """Also says which tensors are alive while their works are held, and afterwards."""
+    sent, box = own.clone(), torch.zeros(3)
+    with observe.hooked(group) as calls:
+        works = [dist.irecv(box, peer, group, number), dist.isend(sent, peer, group, number)]
+    hooked = [(name, work is mine) for (name, work), mine in zip(calls, works, strict=False)]
+    ended = [work.wait() for work in works]
+    received, tensors = box.tolist(), [weakref.ref(each.untyped_storage()) for each in (sent, box)]
+    del sent, box, calls
+    held = observe.alive(tensors)
+    del works
+    return received, ended, hooked, held, observe.alive(tensors)
+
+
 def point_to_point(operation, number, group, first, second, own):
     rank, box, side = dist.get_rank(), torch.zeros(3), harness.side_store()
     peer = first + second - rank
     if operation == "exchange":
-        for work in [dist.irecv(box, peer, group, number), dist.isend(own, peer, group, number)]:
-            work.wait()
-        return box.tolist()
+        return exchange(number, group, peer, own)
     if operation == "any_source":
         return (
             dist.send(own, peer, group, number)
@@ -94,7 +107,9 @@ def point_to_point(operation, number, group, first, second, own):
         for _ in range(2)
     ]
     side.set(f"gave up {number}", "")
-    return outcomes, box.tolist()
+    received, tensor = box.tolist(), weakref.ref(box.untyped_storage())
+    box = None
+    return outcomes, received, observe.alive([tensor], 10)
 
 
 def upheaval(operation, number, group, ranks, own):
@@ -124,15 +139,23 @@ def run_program(steps, rank):
     for number, (operation, index, first, second) in enumerate(steps):
         own = torch.arange(3.0) + 10 * rank + 100 * number
         if operation == "new_group":
+            # One member is late.
+            time.sleep(0.2 * (rank == first[number % len(first)]))
             groups[index] = dist.new_group(first)
             outcomes.append((dist.get_rank(groups[index]), dist.get_world_size(groups[index])))
         elif operation == "destroy":
             dist.barrier()
-            dist.destroy_process_group(groups.pop(index))
+            dist.destroy_process_group(groups[index])
+            if isinstance(groups[index], dist.ProcessGroup):
+                outcomes.append(observe.alive([weakref.ref(groups.pop(index))], 10))
         elif operation in UPHEAVALS:
             outcomes.append(upheaval(operation, number, groups[index], first, own))
         elif operation in COLLECTIVES and isinstance(groups[index], dist.ProcessGroup):
-            outcomes.append(collective(operation, groups[index], first, own))
+            with observe.hooked(groups[index]) as calls:
+                outcomes.append(collective(operation, groups[index], first, own))
+            outcomes.append([name for name, _ in calls])
+            tensor, own, calls = weakref.ref(own.untyped_storage()), None, None
+            outcomes.append(observe.alive([tensor], 10))
         elif operation not in COLLECTIVES:
             # A timeout fails the whole group, so all that came before it must have ended.
             if operation == "timeout":

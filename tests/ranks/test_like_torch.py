@@ -133,7 +133,7 @@ def test_wrappers_of_torchs_functions_run_whenever_they_came(job, transparent):
             assert group.group_name == rg.group_name((0, 1))
             check_sum(group, (0, 1))
         rg.uninstall()
-        assert dist.new_group().group_name == "1"
+        assert dist.new_group().group_name == "2"
         dist.barrier()
         return ran
 

@@ -34,8 +34,9 @@ def test_the_mesh_that_hangs_torch_works_once_installed(job):
         assert (report.installed, len(report.calls), report.skipped) == (True, 5, 5)
 
         rg.uninstall()
+        name = str(dist.get_pg_count())
         theirs = imported_earlier([0, 1, 2, 3])
-        assert (theirs.group_name, rg.routing_report().installed) == ("1", False)
+        assert (theirs.group_name, rg.routing_report().installed) == (name, False)
         check_sum(own, [rank // 2 * 2, rank // 2 * 2 + 1])
         check_sum(theirs, range(4))
 
@@ -50,7 +51,7 @@ def test_other_backends_go_to_torch_and_the_report_says_why(job):
         dist.init_process_group("gloo")
         dist.Backend.register_backend("plugin", dist.ProcessGroupGloo, devices=["cpu"])
         names = [dist.new_group(backend=name).group_name for name in ("fake", "gloo", "plugin")]
-        assert names == ["1", rg.group_name((0, 1), 0), "2"]
+        assert names == ["1", rg.group_name((0, 1), 0), "3"]
         assert [call.routed for call in rg.routing_report().calls] == [False, True, False]
         assert "gloo and NCCL, not plugin" in str(rg.routing_report())
         assert not is_ours(rg.init_dist([(0, 1)], engine="torch")[0, 1].device_group)

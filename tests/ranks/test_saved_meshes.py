@@ -1,18 +1,20 @@
 """Meshes and DTensors open in any job of the same shape, whether or not either is routed."""
 
 import copy
+import functools
 import pickle
 
+import gpu
 import harness
 import pytest
 import torch
 import torch.distributed as dist
 from checks import SPLITS_ON_CPU
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import rankgroups as rg
-from rankgroups._torch import meshes
+from rankgroups._torch import stock_names
 
 WHOLE = torch.arange(8.0)
 
@@ -45,7 +47,7 @@ def test_shards_can_be_gathered_by_a_job_of_ours(saver, loader, loads_first, tmp
         shards = distribute_tensor(WHOLE, grid(), [Replicate(), Shard(0)])
         if saver == "own names":
             # As the first release with routing saved them.
-            meshes.forget_names()
+            stock_names.forget()
         torch.save(shards, tmp_path / str(rank))
         assert (b"rg_" in (tmp_path / str(rank)).read_bytes()) == (saver == "own names")
         dist.barrier()
@@ -98,3 +100,57 @@ def test_shards_that_a_routed_job_saved_can_be_gathered_on_stock_torch(tmp_path)
         dist.barrier()
 
     in_turn(save, resume)
+
+
+def meshes_and_later_groups(function, device_type):
+    """They come from ``function``, or from torch's own calls after it."""
+    grid = function(device_type, (2, 2), mesh_dim_names=("dp", "tp"))
+    cube = function(device_type, (2, 1, 2), mesh_dim_names=("a", "b", "c"))
+    line, tall = function(device_type, (4,)), function(device_type, (4, 1))
+    pair = [dist.get_rank() % 2, dist.get_rank() % 2 + 2]
+    later = [cube["a", "b"]._flatten(), DeviceMesh.from_group(dist.new_group(), device_type)]
+    if device_type == "cpu":
+        local = dist.new_group(pair, use_local_synchronization=True)
+        later.append(DeviceMesh.from_group(local, "cpu"))
+    return [grid, cube, line, tall, *later, function(device_type, (2, 2))]
+
+
+def shards_over(mesh):
+    return DTensor.from_local(torch.ones(2), mesh, [Partial()] * mesh.ndim, run_check=False)
+
+
+def save_shards(folder, rank, device_type):
+    meshes = meshes_and_later_groups(rg.init_device_mesh, device_type)
+    for mesh in meshes:
+        assert copy.deepcopy(mesh).get_all_groups() == mesh.get_all_groups()
+    torch.save(list(map(shards_over, meshes)), folder / str(rank))
+    dist.barrier()
+
+
+def open_on_stock(folder, rank, device_type):
+    live = meshes_and_later_groups(init_device_mesh, device_type)
+    for mesh, shards in zip(live, torch.load(folder / str(rank)), strict=True):
+        assert shards.device_mesh._dim_group_names == mesh._dim_group_names
+        assert shards.full_tensor().cpu().tolist() == [mesh.size()] * 2
+    dist.barrier()
+
+
+@pytest.mark.parametrize("world", ["stock", "routed", "the mesh's"])
+def test_shards_over_our_meshes_open_on_stock_torch(world, tmp_path):
+    def save(rank):
+        if world != "the mesh's":
+            start(world)
+        save_shards(tmp_path, rank, "cpu")
+
+    in_turn(save, lambda rank: (start("stock"), open_on_stock(tmp_path, rank, "cpu")))
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_shards_over_our_gpu_meshes_open_on_stock_torch(gpu_job, nccl_class, is_bound, tmp_path):
+    def main(rank, step):
+        if is_bound:
+            dist.init_process_group("nccl", device_id=gpu.device())
+        step(tmp_path, rank, "cuda")
+
+    for step in (save_shards, open_on_stock):
+        gpu_job.run(4, functools.partial(main, step=step), sets_device=is_bound, **nccl_class)

@@ -282,7 +282,7 @@ def work(rank, port):
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=3)
     assert (torch.get_num_threads(), dist.get_debug_level().name) == (1, "INFO")
     if rank != 1:
-        assert dist.new_group([0, 2]).group_name.startswith("rg_")
+        assert dist.new_group([0, 2], use_local_synchronization=True).group_name.startswith("rg_")
     dist.new_group(backend="gloo")
     dist.barrier()
 

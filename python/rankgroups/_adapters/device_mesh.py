@@ -14,7 +14,7 @@ from rankgroups._layout.layout import Layout, Mesh, core_of
 from rankgroups._runtime import arguments, pipeline
 from rankgroups._runtime.engines import choice
 from rankgroups._runtime.request import Override
-from rankgroups._torch import devices, features, meshes
+from rankgroups._torch import devices, features, meshes, stock_names
 from rankgroups.errors import LayoutError
 
 
@@ -70,9 +70,12 @@ def init_device_mesh(
     if math.prod(shape) < request.world.size:
         mesh = Mesh(range(math.prod(shape)), **axes)
     request.layout = core_of(Layout(mesh))
+    counted = stock_names.count() if adopted else 0
     by_label = {group.planned.label: group for group in pipeline.run(request).groups}
     ranks = torch.arange(math.prod(shape), dtype=torch.int, device="cpu").view(shape)
     handles = [by_label[label].first() for label in labels if label in by_label]
+    options = {"mesh_dim_names": mesh_dim_names, "backend_override": tuple(overrides.values())}
+    stock_names.add_mesh(handles, counted, device_type, ranks, **options)
     return meshes.device_mesh(device_type, ranks, mesh_dim_names, handles)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from rankgroups import _core
 from rankgroups._layout import selection
-from rankgroups._runtime.request import Override, Request
+from rankgroups._runtime.request import Override, Request, Routed
 from rankgroups._runtime.world import WORLD_NAME
 from rankgroups._torch import features
 
@@ -41,6 +41,8 @@ class Communicator(NamedTuple):
     lazy: bool = False
     #: Whether it may have one with its duplicates.
     shares: bool = False
+    #: That of its call, for the members of a lazy group to compare at its first use.
+    routed: Routed | None = None
 
     @property
     def label(self) -> str | None:
@@ -132,6 +134,7 @@ def _device_group(
         copy.copy(options)
         if options is not None and features.is_nccl_options(options)
         else options,
+        routed=request.routed,
     )
     if not (request.lazy or request.share):
         return spec

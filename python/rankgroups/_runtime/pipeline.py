@@ -20,7 +20,6 @@ from rankgroups._runtime.communicator import Communicator
 from rankgroups._runtime.engines import choice, nccl
 from rankgroups._runtime.engines.base import Built, Engine
 from rankgroups._runtime.engines.native import NativeEngine
-from rankgroups._runtime.order import Place
 from rankgroups._runtime.request import Request
 from rankgroups._runtime.result import Made, Result
 from rankgroups._runtime.world import WORLD_NAME, World
@@ -204,9 +203,7 @@ def _native_engine(request: Request, specs: Sequence[Communicator]) -> NativeEng
         # Under torch the first member waits in NCCL's init for as long as it takes.
         first_use = max(first_use, features.default_timeout("gloo"))
     resume = request.key if request.is_resume else ""
-    roll_call = functools.partial(
-        _call_the_roll, weakref.ref(world), first_use, request.place, resume
-    )
+    roll_call = functools.partial(_call_the_roll, weakref.ref(world), first_use, resume)
     return NativeEngine(request, specs, roll_call)
 
 
@@ -247,28 +244,32 @@ def _build_one_rank(
 def _call_the_roll(
     made_in: weakref.ref[World],
     least_timeout: timedelta,
-    place: Place | None,
     resume: str,
     spec: Communicator,
     members: tuple[int, ...],
+    number: int,
     watch: Callable[[], None],
 ) -> Store:
     """Before a lazy communicator's init. Its members may come as late as to any collective.
 
     ``resume`` is the key of the call that built it, if that is a resume within the world's epoch.
+    ``number`` is how many roll calls these members have had for the communicator.
     """
     if (world := made_in()) is None:
         raise Error("this group's world has been destroyed, so it cannot be used")
     subject = "the world" if spec.name == WORLD_NAME else f"group {spec.title}"
-    series = f"first-use-{spec.name}-{_core.group_name(members, 0)}{resume}"
+    series = f"first-use-{spec.name}-{_core.group_name(members, 0)}{resume}-{number}"
     request = arguments.for_roll_call(
         world, f"the first use of {subject}", members, spec.backend, series
     )
     request.startup_timeout = max(spec.timeout, least_timeout)
-    request.place, request.description, request.watch = place, spec.description, watch
+    request.routed, request.watch = spec.routed, watch
     # A call that commits deletes its keys, which would otherwise pile up with each resume.
     request.all_or_nothing = world.suspensions.has_resumed or bool(resume)
     if list(members) != sorted(members):
         request.terms = [("the order of ranks", str(members))]
-    further = run(request).verdict.further_store
+    try:
+        further = run(request).verdict.further_store
+    finally:
+        world.forget_series(series)
     return world.connection.store if further is None else further

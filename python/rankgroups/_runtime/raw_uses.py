@@ -32,12 +32,13 @@ def _comms() -> dict[Any, NcclComm]:
 
 
 def _on_backend(method: str, backend: Any, *arguments: Any) -> None:
+    pools = {each.id for each in arguments if isinstance(each, torch.cuda.MemPool)}
     for comm in {c for group, c in _comms().items() if backend in features.backends_of(group)}:
         comm.native.connect()
         if method == "register_mem_pool":
-            comm.pools.update(pool.id for pool in arguments[:1])
+            comm.pools |= pools
         elif method == "deregister_mem_pool":
-            comm.pools.difference_update(pool.id for pool in arguments[:1])
+            comm.pools -= pools
         else:
             comm.has_given_pointer = True
 

@@ -19,9 +19,7 @@ _places = itertools.count()
 class Call:
     """What it takes to make a call again."""
 
-    def __init__(self, request: Request, specs: list[Communicator], torchs_name: str = "") -> None:
-        #: That of a group that torch has split off. It destroys groups in the order of their names.
-        self.torchs_name = torchs_name
+    def __init__(self, request: Request, specs: list[Communicator]) -> None:
         self.fields, self.specs = request.without_world(), specs
         self.key, self.members = request.key, request.members
         #: In the order of this process's calls.

@@ -10,7 +10,9 @@ from rankgroups._runtime.engines.base import Built, Engine
 from rankgroups._runtime.records import Call, Record
 from rankgroups._runtime.request import Request
 from rankgroups._runtime.world import WORLD_NAME, World
-from rankgroups._torch import features, meshes, patches, registry
+from rankgroups._torch import features, meshes, patches, registry, stock_names
+
+_SPENT_CALLS = 16
 
 # A store of the program's own class is no use once its Python object has gone.
 _stores_between_jobs: weakref.WeakKeyDictionary[ProcessGroup, Store | None]
@@ -27,6 +29,7 @@ def groups(request: Request, engine: Engine, epoch: int, built: dict[str, Built]
             add(world, each, call, is_native)
         built[name] = each
     if request.members is None and not request.makes_world:
+        _forget_spent_calls(world)
         world.calls_for_all.setdefault(request.key, call)
     engine.release()
     meshes.watch_pickling()
@@ -34,6 +37,7 @@ def groups(request: Request, engine: Engine, epoch: int, built: dict[str, Built]
     if WORLD_NAME in built:
         group, world.epoch = built[WORLD_NAME].group, epoch
         world.attach(group)
+        stock_names.forget()
         if records.is_lazy(group) and features.splits_a_lazy_world():
             patches.never_split(records.is_lazy)
         if engine.exchange and engine.exchange.reads_later() and world.connection.rank_0_serves:
@@ -47,18 +51,29 @@ def add(world: World, built: Built, call: Call, is_native: bool = True) -> None:
     group, spec = built.group, built.spec
     records.add(world, group, Record(spec, built.assignment, call))
     if is_native:
-        _register(world, group, spec)
+        _register(world, group, spec, call.fields["is_routed"])
     if built.assignment:
         raw_uses.watch()
         if spec.lazy:
             patches.before_splitting(raw_uses.connect_before_split)
 
 
-def _register(world: World, group: ProcessGroup, spec: Communicator) -> None:
+def _forget_spent_calls(world: World) -> None:
+    """A recovery repeats a call for all ranks if any rank still has a group from it. This rank
+    keeps only the latest of the calls whose groups it has destroyed.
+    """
+    if len(world.calls_for_all) > _SPENT_CALLS:
+        live = {record.call for record in map(records.of, registry.all_groups()) if record}
+        spent = [key for key, own in world.calls_for_all.items() if own.specs and own not in live]
+        for key in spent[:-_SPENT_CALLS]:
+            del world.calls_for_all[key]
+
+
+def _register(world: World, group: ProcessGroup, spec: Communicator, is_routed: bool) -> None:
     if spec.name == WORLD_NAME:
         registry.register_world(group, spec.backend, world.init_method)
     elif world.is_between_jobs:
         registry.register_between_jobs(group, spec.backend)
         _stores_between_jobs[group] = world.connection.given
     else:
-        registry.register(group, spec.backend, spec.ranks)
+        registry.register(group, spec.backend, spec.ranks, is_routed)

@@ -11,7 +11,6 @@ from rankgroups import _core
 from rankgroups._layout import environment
 from rankgroups._layout.launchers import HostList
 from rankgroups._layout.selection import Selection
-from rankgroups._runtime.order import Place
 from rankgroups._runtime.suspension.state import Survivor
 from rankgroups._runtime.world import WORLD_NAME, World
 from rankgroups._torch import features
@@ -20,6 +19,12 @@ NO_GROUPS = _core.Layout([], [])
 
 #: For NCCL: one options object for every group, or one per label or tuple.
 PgOptions = object | Mapping[str | tuple[int, ...], object]
+
+
+class Routed(NamedTuple):
+    description: str
+    #: ``None`` for a split or a members-only call, and empty in a new process that joins survivors.
+    counts: tuple[int, ...] | None
 
 
 class Override(NamedTuple):
@@ -87,8 +92,9 @@ class Request:
 
     #: Whether the call is torch's, so that torch's rules fill in what it leaves out.
     is_routed: bool = False
-    #: For a routed group, where its call comes among those over the same ranks.
-    place: Place | None = None
+    #: For a routed group: its description, and what ``World.counts`` gave before an ordinary
+    #: ``new_group``. The members compare both.
+    routed: Routed | None = None
     #: For a routed call: followed by a group rank, what a member writes if it is not routed.
     unrouted_key: str | None = None
     #: If NCCL's init has a deadline apart from the check-in's, the time that it may take.
@@ -120,11 +126,6 @@ class Request:
         if not self.overrides:
             return (self.backend,)
         return self.backend, *(o.backend for o in self.overrides.values() if o.backend)
-
-    @property
-    def routed(self) -> tuple[str, int, bool] | None:
-        """What shows whether the members mean the same group."""
-        return self.place and (self.description, *self.place.told())
 
     @property
     def connect_timeout(self) -> timedelta:

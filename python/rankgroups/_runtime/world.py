@@ -16,7 +16,6 @@ from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core
 from rankgroups._layout import environment, selection
-from rankgroups._runtime.order import RankSet
 from rankgroups._runtime.store.calls import peek
 from rankgroups._runtime.store.connection import Connection
 from rankgroups._runtime.suspension.state import Suspensions
@@ -68,11 +67,10 @@ class World:
         self.occurrences = _core.Occurrences()
         #: How many calls of each series have used up their names.
         self.calls: dict[str | None, int] = {}
-        #: How many routed calls torch would have counted, as a member or not.
-        self.routed_calls = 0
-        #: By their members, ascending.
-        self.rank_sets: dict[tuple[int, ...], RankSet] = {}
-        #: Likewise, how many groups torch has split off.
+        #: How many routed calls this rank has made, as a member or not: to an ordinary
+        #: ``new_group``, and for NCCL groups that torch would have split from the world.
+        self.ordinary_calls = self.world_splits = 0
+        #: By their members, ascending, how many groups torch has split off.
         self.splits: dict[tuple[int, ...], int] = {}
         #: Those that calls have given, whether this rank was a member or not.
         self.labels: set[str] = set()
@@ -85,9 +83,9 @@ class World:
 
         self.pid, self.suspensions = os.getpid(), Suspensions()
         #: In a new process: its state while survivors wait for it; and afterwards the survivors'
-        #: counts of groups, with the ranks that joined with it.
+        #: ``counts``, with the ranks that joined with it.
         self.joining: Joining | None = None
-        self.count_to_reach: tuple[int, int, frozenset[int]] | None = None
+        self.counts_to_reach: tuple[list[int], frozenset[int]] | None = None
 
         #: The members of the calls under way that use up their names only if they commit.
         self.undecided: set[Hashable] = set()
@@ -117,11 +115,6 @@ class World:
         if features.has_been_reconfigured(self.group()):
             return "the default group has been reconfigured"
         return None
-
-    def uncounted_calls(self) -> int:
-        """How far torch's count is behind what it would be without routing."""
-        first = registry.first_default() if self._is_substitute else None
-        return (_worlds.get(first, self) if first else self).routed_calls
 
     def require_unchanged(self) -> None:
         if change := self.change():
@@ -156,37 +149,35 @@ class World:
         return _core.Plan(layout, self.rank, True, self.occurrences)
 
     def counters_of(self, ranks: tuple[int, ...]) -> list[int]:
-        """All that the names and the order of later groups over these ascending ranks go by."""
-        order = self.rank_sets.get(ranks, RankSet())
-        return [
-            self._next_group(ranks).groups()[0].occurrence,
-            self.splits.get(ranks, 0),
-            order.counts,
-        ]
+        """All that the names of later groups over these ascending ranks go by."""
+        return [self._next_group(ranks).groups()[0].occurrence, self.splits.get(ranks, 0)]
 
     def set_counters(self, ranks: tuple[int, ...], counters: list[int]) -> None:
         self.used_rank_sets.add(ranks)
-        order = self.rank_sets.setdefault(ranks, RankSet())
-        occurrence, self.splits[ranks], order.counts = counters
+        occurrence, self.splits[ranks] = counters
         self.skip_to(ranks, occurrence)
 
-    def skip_to(self, ranks: tuple[int, ...], occurrence: int) -> bool:
-        """Uses up the names before that one, and returns whether there were any."""
-        has_skipped = False
+    def skip_to(self, ranks: tuple[int, ...], occurrence: int) -> None:
+        """Uses up the names before that one."""
         while (plan := self._next_group(ranks)).groups()[0].occurrence < occurrence:
             self.occurrences.commit(plan)
-            has_skipped = True
-        return has_skipped
 
-    def groups_counted(self) -> int:
-        """As torch would have, without routing."""
-        return int(dist.get_pg_count()) + self.uncounted_calls()
+    def counts(self) -> tuple[int, int, int]:
+        """The ways to count this rank's calls so far, as the check-in's ``COUNTS`` lists them."""
+        return dist.get_pg_count(), self.ordinary_calls, self.world_splits
 
-    def forget_series(self, prefix: str) -> None:
-        """Of calls that will not be made again."""
-        for series in [own for own in self._locks if str(own).startswith(prefix)]:
-            self.calls.pop(str(series), None)
-            del self._locks[series]
+    def catch_up(self) -> None:
+        """Once a new process's start-up is over, counts the calls that only the survivors made."""
+        if self.counts_to_reach is not None:
+            counts = map(max, self.counts(), self.counts_to_reach[0])
+            torchs, self.ordinary_calls, self.world_splits = counts
+            registry.set_group_count(torchs)
+            self.counts_to_reach = None
+
+    def forget_series(self, series: str) -> None:
+        """Drops what is kept for a series in which no further call will be made."""
+        self.calls.pop(series, None)
+        self._locks.pop(series, None)
 
     def begin_epoch(self, epoch: int) -> None:
         """For a world that has been made again. Its calls have new keys, and count afresh."""

@@ -152,19 +152,8 @@ def default_init_method() -> str | None:
     return cast(str | None, getattr(c10d, "_default_pg_init_method", None))
 
 
-def _rendezvous_handler(scheme: str) -> object:
-    return getattr(_rendezvous, "_rendezvous_handlers", {}).get(scheme)
-
-
 def has_rendezvous_handler(scheme: str) -> bool:
-    return _rendezvous_handler(scheme) is not None
-
-
-def has_replaced_rendezvous(url: str) -> bool:
-    handlers = _rendezvous_handler(url.partition(":")[0].lower()), getattr(c10d, "rendezvous", None)
-    return any(
-        getattr(each, "__module__", None) != "torch.distributed.rendezvous" for each in handlers
-    )
+    return scheme in getattr(_rendezvous, "_rendezvous_handlers", {})
 
 
 def new_group_keeps_order() -> bool:
@@ -172,7 +161,7 @@ def new_group_keeps_order() -> bool:
 
 
 def debug_detail() -> bool:
-    return dist.get_debug_level() == dist.DebugLevel.DETAIL
+    return bool(c10d.get_debug_level() == dist.DebugLevel.DETAIL)
 
 
 def debug_wrapped(backend: Backend, name: str, store: Store, timeout: timedelta) -> Backend:
@@ -215,7 +204,7 @@ def replaced_library(backend: str) -> str | None:
     """One of torch's names under which the program has registered a backend of its own."""
     for library in libraries(backend):
         creator = _creator(library)
-        if creator is not None and getattr(creator, "__module__", None) != c10d.__name__:
+        if creator is not None and getattr(creator, "__globals__", None) is not vars(c10d):
             return library
     return None
 

@@ -10,30 +10,15 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from rankgroups._torch import patches, registry
+from rankgroups._torch import patches, registry, stock_names
 
 # Unpickled meshes for which not every group has been made yet.
 _waiting: list[weakref.ref[DeviceMesh]] = []
-# A routed job pickles its meshes with the names that stock torch would have given their groups.
-_stock_names: dict[str, str] = {}
-_own_names: dict[str, str] = {}
 
 
 @functools.cache
 def watch_pickling() -> None:
-    patches.around_pickling_a_mesh(
-        lambda name: _stock_names.get(name, name), lambda name: _own_names.get(name, name), relink
-    )
-
-
-def remember_name(own: str, stock: str) -> None:
-    _stock_names[own], _own_names[stock] = stock, own
-    watch_pickling()
-
-
-def forget_names() -> None:
-    _stock_names.clear()
-    _own_names.clear()
+    patches.around_pickling_a_mesh(stock_names.of, stock_names.own_name, relink)
 
 
 def device_mesh(
@@ -87,7 +72,7 @@ def _group_for(mesh: Any, dim: int, name: str) -> ProcessGroup | None:
 
     def merit(group: ProcessGroup) -> tuple[bool, ...]:
         serves = torch.device(mesh.device_type) in group._device_types
-        is_named = group.group_name == name, _stock_names.get(group.group_name) == name
+        is_named = group.group_name == name, stock_names.of(group.group_name) == name
         return *is_named, serves, group.group_desc == description
 
     # Of equals it takes the first made, which is the same on all members.

@@ -34,7 +34,9 @@ def _forward(*args: Any, _rankgroups: Callable[..., Any], **kwargs: Any) -> Any:
     return _rankgroups(args, kwargs)
 
 
-def _copy(function: types.FunctionType, scope: dict[str, Any] | None = None) -> types.FunctionType:
+def copy_of(
+    function: types.FunctionType, scope: dict[str, Any] | None = None
+) -> types.FunctionType:
     twin = types.FunctionType(
         function.__code__, scope or function.__globals__, function.__name__, function.__defaults__
     )
@@ -50,7 +52,7 @@ def _binder(function: types.FunctionType) -> Callable[..., dict[str, Any]]:
     """Takes what ``function`` takes, and returns it by name, defaults included. ``inspect`` would
     need longer for this than torch does for a non-member's whole call.
     """
-    code, binder = function.__code__, _copy(function, globals())
+    code, binder = function.__code__, copy_of(function, globals())
     stars = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
     count = code.co_argcount + code.co_kwonlyargcount + stars.bit_count()
     binder.__code__ = _arguments.__code__.replace(
@@ -95,7 +97,7 @@ class Patch:
         """The function as torch wrote it, if this torch has it."""
         if self._original is None and hasattr(_c10d(), self.name):
             found: Any = next(filter(self._is_torchs, _within(getattr(_c10d(), self.name))), None)
-            self._target, self._original = found, found and _copy(found)
+            self._target, self._original = found, found and copy_of(found)
         return self._original
 
     def _is_torchs(self, function: object) -> bool:
@@ -160,6 +162,7 @@ init_process_group = Patch("init_process_group")
 #: Below ``new_group``, ``new_subgroups`` and the functional collectives' own groups.
 new_group = Patch("_new_group_with_tag")
 split_group = Patch("split_group")
+group_name = Patch("_process_group_name")
 _hash_ranks = Patch("_hash_ranks_to_str")
 _split_source = Patch("_get_split_source")
 
@@ -192,21 +195,38 @@ def name_for(ranks: Sequence[int], hashed: bool, count: int, held: int) -> tuple
     world = types.SimpleNamespace(group_count=count, pg_names=range(held))
     scope = {**vars(_c10d()), "_world": world}
     if (hash_ranks := _hash_ranks.original()) is not None:
-        scope[_hash_ranks.name] = _copy(hash_ranks, scope)
-    return str(_copy(_c10d()._process_group_name, scope)(ranks, hashed)), world.group_count
+        scope[_hash_ranks.name] = copy_of(hash_ranks, scope)
+    name = copy_of(group_name.original() or _c10d()._process_group_name, scope)(ranks, hashed)
+    return str(name), world.group_count
+
+
+def split_naming(arguments: dict[str, Any], name: Callable[[Sequence[int], bool], str]) -> Any:
+    """torch's own ``split_group``, with ``name`` in place of the function that names the group."""
+    original = split_group.original()
+    assert original is not None
+    if split_group.prepare is not None:
+        split_group.prepare(arguments)
+    scope = {
+        **vars(_c10d()),
+        group_name.name: lambda ranks, use_hashed_name: name(ranks, use_hashed_name),
+    }
+    return copy_of(original, scope)(**arguments)
 
 
 @functools.cache
-def counts_hashed_names() -> bool:
-    """Whether torch's count of groups includes those that it names by their ranks."""
-    return bool(name_for([0], True, 0, 0)[1])
+def _split_has(text: str) -> bool:
+    original = split_group.original()
+    return original is not None and text in inspect.getsource(original)
 
 
-@functools.cache
 def hashes_splits() -> bool:
     """Whether torch names a split group by its ranks, rather than by its count."""
-    original = split_group.original()
-    return original is not None and "use_hashed_name=True" in inspect.getsource(original)
+    return _split_has("use_hashed_name=True")
+
+
+def sorts_splits() -> bool:
+    """Whether torch puts the ranks of a split group in their parent's order."""
+    return _split_has("sorted(split_group)")
 
 
 @functools.cache
@@ -217,7 +237,7 @@ def salt_with(groups: Callable[[], list[Any]]) -> None:
     def hash_ranks(arguments: dict[str, Any], _: object) -> Any:
         assert original is not None
         scope = {**vars(_c10d()), "_world": types.SimpleNamespace(pg_names=groups())}
-        return _copy(original, scope)(**arguments)
+        return copy_of(original, scope)(**arguments)
 
     if salt_is_table_size():
         _hash_ranks.apply(hash_ranks)
@@ -278,21 +298,29 @@ def before_splitting(prepare: Callable[[Any], None]) -> None:
         split_group.remove()
 
 
+_NAMES, _OWN_NAMES = "_dim_group_names", "_rankgroups_names"
+
+
 def around_pickling_a_mesh(save: Renamer, load: Renamer, loaded: Callable[[Any], None]) -> None:
     """``save`` and ``load`` each translate the names of a mesh's groups."""
     mesh_class = importlib.import_module("torch.distributed.device_mesh").DeviceMesh
     state_of = getattr(mesh_class, "__getstate__", vars)
     restore = getattr(mesh_class, "__setstate__", lambda mesh, state: mesh.__dict__.update(state))
 
-    def renamed(state: dict[str, Any], rename: Renamer) -> dict[str, Any]:
-        names = state.get("_dim_group_names")
-        return state | {"_dim_group_names": list(map(rename, names))} if names else state
-
     def __getstate__(mesh: Any) -> dict[str, Any]:
-        return renamed(state_of(mesh), save)
+        state: dict[str, Any] = state_of(mesh)
+        if not (names := state.get(_NAMES)):
+            return state
+        saved = list(map(save, names))
+        # Several groups may be saved under one name, and a copy of the mesh must get its own.
+        exact = {} if list(map(load, saved)) == list(names) else {_OWN_NAMES: list(names)}
+        return state | {_NAMES: saved} | exact
 
     def __setstate__(mesh: Any, state: dict[str, Any]) -> None:
-        restore(mesh, renamed(state, load))
+        state = dict(state)
+        if names := state.get(_NAMES):
+            state[_NAMES] = state.pop(_OWN_NAMES, None) or list(map(load, names))
+        restore(mesh, state)
         loaded(mesh)
 
     mesh_class.__getstate__, mesh_class.__setstate__ = __getstate__, __setstate__

@@ -31,4 +31,4 @@ def require_native_names() -> None:
     for table in (*_TABLES, "group_count"):
         require(require(c10d, "_world"), table)
     require(c10d, "_update_default_pg")
-    require(bindings, "_register_process_group")
+    require(c10d, "_register_process_group")

@@ -14,9 +14,8 @@ from rankgroups._core import getenv
 from rankgroups._torch import features, patches
 from rankgroups._torch.private import bindings, c10d
 
-# Groups that rankgroups has entered in torch's tables, other than the world.
-_ours: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
-_worlds: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
+# Groups that rankgroups has entered in torch's tables, each with whether stock torch would have it.
+_ours: weakref.WeakKeyDictionary[ProcessGroup, bool] = weakref.WeakKeyDictionary()
 # Suspended groups whose backends had `use_pg_for_symm_mem_rendezvous` set.
 _meet_by_collectives: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 
@@ -36,15 +35,17 @@ def is_registered(group: ProcessGroup) -> bool:
     return True
 
 
-def register(group: ProcessGroup, backend: str, ranks: Sequence[int]) -> None:
+def register(group: ProcessGroup, backend: str, ranks: Sequence[int], is_routed: bool) -> None:
     """Enters a group in torch's tables as ``new_group`` would."""
     _enter(group, backend, ranks)
-    _keep_out_of_salt(group)
+    _ours[group] = True
+    if not is_routed:
+        _keep_out_of_salt(group)
 
 
 def _keep_out_of_salt(group: ProcessGroup) -> None:
-    _ours.add(group)
-    patches.salt_with(_torchs_groups)
+    _ours[group] = False
+    patches.salt_with(torchs_groups)
 
 
 class _OwnRanks(dict[int, int]):
@@ -76,7 +77,7 @@ def is_between_jobs(group: ProcessGroup) -> bool:
 def register_world(group: ProcessGroup, backend: str, init_method: str | None) -> None:
     """Makes a group the default one, with every side effect of ``init_process_group``."""
     _enter(group, backend, range(group.size()))
-    _worlds.add(group)
+    _ours[group] = True
     c10d._update_default_pg(group)
     c10d._world.group_count = 1
     c10d._backend, c10d._default_pg_init_method = dist.Backend(backend), init_method
@@ -132,7 +133,7 @@ def _list(group: ProcessGroup, backend: str, indices: dict[int, int], tags: list
     for tag in tags:
         if not (is_again and group in by_tag.get(tag, ())):
             by_tag.setdefault(tag, []).append(group)
-    bindings._register_process_group(name, group)
+    c10d._register_process_group(name, group)
 
     if hasattr(c10d, "NanCheckHook") and getenv("TORCH_DIST_NAN_CHECK") == "1":
         c10d.NanCheckHook.attach(group)
@@ -171,32 +172,23 @@ def first_default() -> ProcessGroup | None:
     return next(itertools.filterfalse(is_between_jobs, made_so), None)
 
 
-def count_groups(more: int) -> None:
-    """As if torch had made them."""
-    c10d._world.group_count += more
-
-
-def rename(group: ProcessGroup, name: str) -> None:
-    """Before it is registered."""
-    group._set_group_name(cast(Any, name))
-
-
-def group_count() -> int:
-    return len(c10d._world.pg_names)
+def set_group_count(count: int) -> None:
+    c10d._world.group_count = count
 
 
 def our_groups() -> list[ProcessGroup]:
     """Those that still exist, destroyed or not."""
-    return [*_worlds, *_ours]
+    return list(_ours)
 
 
-def _torchs_groups() -> list[ProcessGroup]:
-    return [group for group in all_groups() if group not in _ours]
+def torchs_groups() -> list[ProcessGroup]:
+    """The live groups that come from torch's own calls, routed or not."""
+    return [group for group in all_groups() if _ours.get(group, True)]
 
 
 def name_counters(members_only: bool) -> str:
     """The counters that torch's next group names depend on."""
     text = f"{dist.get_pg_count()} made"
     if members_only and patches.salt_is_table_size():
-        text += f", {len(_torchs_groups())} held"
+        text += f", {len(torchs_groups())} held"
     return text

@@ -21,7 +21,16 @@ pub struct Entry {
 impl Entry {
     /// `"tp" (0, 1)`, for messages.
     pub fn title(label: Option<&str>, ranks: &[Rank]) -> String {
-        labelled(label, ranks::short_tuple(ranks))
+        labelled(label.map(clip).as_deref(), ranks::short_tuple(ranks))
+    }
+}
+
+/// Shortens a user's text for a message, which may also have to fit into the store.
+pub(crate) fn clip(text: &str) -> String {
+    const SHOWN_CHARS: usize = 160;
+    match text.char_indices().nth(SHOWN_CHARS) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
     }
 }
 

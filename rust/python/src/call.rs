@@ -29,7 +29,7 @@ struct Request<'py> {
     members: Option<Vec<Rank>>,
     layout: Bound<'py, Layout>,
     terms: Pairs,
-    routed: Option<(String, i64, bool)>,
+    routed: Option<(String, Option<Vec<u64>>)>,
     makes_world: bool,
     resumes: Option<Survivor>,
     balance: Option<u64>,
@@ -102,13 +102,7 @@ impl Call {
             origin: Origin {
                 job: world.job,
                 launch_ids: request.launch_ids,
-                routed: request
-                    .routed
-                    .map(|(description, counts, repeats)| RoutedCall {
-                        description,
-                        counts,
-                        repeats,
-                    }),
+                routed: (request.routed).map(|(text, counts)| RoutedCall::new(&text, counts)),
             },
             layout: Some(layout),
             makes_world: request.makes_world,
@@ -130,6 +124,7 @@ impl Call {
             neighbours: ranks::runs(&ranks::sorted(&request.neighbours)),
             host_list: (request.host_list).map(|(all, own)| HostList { all, own }),
             status_command: world.status_command,
+            refuses_servers: request.ranks_per_store == 0,
             ..checkin::Request::default()
         };
         let session = world.session.get();

@@ -1,5 +1,6 @@
-"""This rank's group from a ``split_group``, as an ordinary group that is built afresh."""
+"""This rank's group from a ``split_group``: split off by torch, or built afresh."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +24,7 @@ from rankgroups._runtime.communicator import Communicator
 from rankgroups._runtime.engines import nccl
 from rankgroups._runtime.engines.base import Built
 from rankgroups._runtime.request import Request
-from rankgroups._torch import features, patches, registry
+from rankgroups._torch import features, patches, stock_names
 
 if TYPE_CHECKING:
     from rankgroups._runtime.suspension.joining import Joining
@@ -54,28 +55,32 @@ class Child:
             and not (reasons.in_backend(backend, own) or reasons.shares_resources(backend, own))
         )
 
-    def build_afresh(self) -> Any:
+    def build_afresh(self, indices: list[int]) -> Any:
+        """``indices`` are its ranks within the parent."""
         world, given = self.world, self.given
-        is_counted = not patches.hashes_splits() or patches.counts_hashed_names()
-        is_starting = world.joining is not None or world.count_to_reach is not None
-        if is_starting and not self.is_better_built_afresh():
-            # The process that this one replaces had torch split it off.
-            registry.count_groups(is_counted)
-        else:
-            world.routed_calls += is_counted
+        name = stock_names.take(indices, patches.hashes_splits())
         if not self.ranks:
             return dist.GroupMember.NON_GROUP_MEMBER
-        if world.joining and (served := self._meet_survivors(world.joining)):
-            return served
-        request = self._request(self.ranks)
-        return groups.build(request, given["timeout"], given["group_desc"] or None, "", None)
+        made = self._meet_survivors(world.joining) if world.joining else None
+        if made is None:
+            request = self._request(self.ranks)
+            made = groups.build(request, given["timeout"], given["group_desc"] or None, "", None)
+        stock_names.remember(made.group_name, name)
+        return made
 
-    def remember(self, made: dist.ProcessGroup) -> None:
-        """Records torch's split as the group that would have been built afresh in its place."""
-        world, ranks = self.world, tuple(dist.get_process_group_ranks(made))
-        request, spec = self._call_for(ranks)
-        self._count()
-        record = records.Record(spec, None, records.Call(request, [spec], made.group_name))
+    def have_torch_split(self) -> Any:
+        """The group gets a name from its ranks, since the members' counts of groups may differ. It
+        is recorded as the group that would have been built afresh in its place.
+        """
+        world, (request, spec) = self.world, self._call_for(self.ranks)
+
+        def name(indices: Sequence[int], hashed: bool) -> str:
+            stock_names.remember(spec.name, stock_names.take(indices, hashed))
+            self._count()
+            return spec.name
+
+        made = patches.split_naming(self.given, name)
+        record = records.Record(spec, None, records.Call(request, [spec]))
         is_ours = records.is_ours(made)
         if native := rankgroups._host.communicator_of(made) if is_ours else None:
             device = nccl.device_for(request, spec)
@@ -83,6 +88,7 @@ class Child:
         records.add(world, made, record)
         if is_ours and usage_log.is_kept(world):
             usage_log.add(request, made)
+        return made
 
     def _parents_options(self) -> object:
         backend = features.backend_of(self.parent, self.parent.bound_device_id)
@@ -124,13 +130,12 @@ class Child:
     def _meet_survivors(self, joining: "Joining") -> dist.ProcessGroup | None:
         """In a new process: the group that torch split off for the survivors, if it did."""
         request, spec = self._call_for(self.ranks)
-        if (name := joining.name_of_split(request.key)) is None:
+        if not joining.is_awaited(request.key):
             return None
         built: dict[str, Built] = {}
         with joining.taking_part(request):
             pipeline.run_named(request, [spec], lambda _, made: built.update(made))
-        registry.rename(built[spec.name].group, name or spec.name)
-        register.add(self.world, built[spec.name], records.Call(request, [spec], name))
+        register.add(self.world, built[spec.name], records.Call(request, [spec]))
         self._count()
         joining.made(request.key, [group := built[spec.name].group])
         return group

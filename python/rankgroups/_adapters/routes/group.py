@@ -8,15 +8,12 @@ from typing import Any, cast
 
 import torch.distributed as dist
 
-from rankgroups._adapters.routes import reasons
-from rankgroups._adapters.routes.names import Counts, catch_up
+from rankgroups._adapters.routes import counting, reasons, timeouts
 from rankgroups._api import subgroup
-from rankgroups._layout import environment
 from rankgroups._runtime import pipeline
 from rankgroups._runtime import world as worlds
-from rankgroups._runtime.order import RankSet
-from rankgroups._runtime.request import Request
-from rankgroups._torch import features, patches, registry
+from rankgroups._runtime.request import Request, Routed
+from rankgroups._torch import features, patches, registry, stock_names
 from rankgroups.errors import LayoutError
 
 _KNOWN = {
@@ -60,29 +57,28 @@ def new_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons.R
             reason = reasons.UNUSUAL
         # torch alone says what a group of no ranks is.
         request = request or None
-    is_local = given["use_local_synchronization"]
-    if world.count_to_reach:
-        catch_up(world, request.members or () if isinstance(request, Request) else ())
-    if isinstance(request, tuple) and given["group_desc"]:
+    is_local, is_outsider = bool(given["use_local_synchronization"]), isinstance(request, tuple)
+    counting.catch_up(world, request.members or () if isinstance(request, Request) else ())
+    if is_outsider and given["group_desc"]:
         world.labels.add(given["group_desc"])
-    if isinstance(request, tuple) and is_local:
+    if is_outsider and is_local:
         record()
         return stock()
-    is_counted = not is_local or patches.counts_hashed_names()
-    if isinstance(request, tuple):
-        world.routed_calls += is_counted
-        record()
-        return registry.non_member(request)
-
-    counts = Counts.before_call(world)
+    splits = reason != reasons.UNUSUAL and counting.splits_world(
+        world, backend, given["backend_options"]
+    )
+    counts = counting.new_group(world, not is_local, splits)
     if request is None:
-        counts.remember(group := stock(), is_local)
+        group = stock()
         record(None if ranks is None else tuple(ranks), backend, None, reason or reasons.UNUSUAL)
         return group
-    world.routed_calls += is_counted
-    timeout, description, number = given["timeout"], given["group_desc"], counts.made
-    group = build(request, timeout, description, f"{number}//cpu//0/", None if is_local else number)
-    counts.remember(group, is_local)
+    if isinstance(request, tuple):
+        stock_names.take(request, False)
+        record()
+        return registry.non_member(request)
+    name = stock_names.take(request.members or (), is_local)
+    group = build(request, given["timeout"], given["group_desc"], f"{name}//cpu//0/", counts)
+    stock_names.remember(group.group_name, name)
     record(request.members, backend, group.group_name)
     return group
 
@@ -92,28 +88,15 @@ def build(
     timeout: timedelta | None,
     description: str | None,
     unrouted_key: str,
-    number: int | None,
+    counts: tuple[int, ...] | None,
 ) -> dist.ProcessGroup:
-    """With torch's timeout, and its indifference to descriptions. ``number`` is what torch would
-    name the group by, unless it would go by its ranks.
-    """
+    """With torch's timeout, and its indifference to descriptions."""
     if description is not None:
         request.description, request.is_described = description, description not in _NO_LABEL
-    rank_set = request.world.rank_sets.setdefault(tuple(sorted(request.members or ())), RankSet())
-    kind = request.description, features.libraries(request.backend), request.members
-    request.place, request.all_or_nothing = rank_set.add(number, kind), False
-    request.startup_timeout = startup_timeout(request.world, timeout, request.backend)
+    request.routed, request.all_or_nothing = Routed(request.description, counts), False
+    request.startup_timeout = timeouts.for_members(request.world, timeout, request.backend)
     request.mark_routed(unrouted_key)
     return pipeline.run(request).groups[0].first()
-
-
-def startup_timeout(world: worlds.World, timeout: timedelta | None, backend: str) -> timedelta:
-    """A subgroup of torch's has the backend's default timeout, however short the world's."""
-    if timeout is not None:
-        return environment.startup_timeout() or timeout
-    if world.has_own_startup_timeout:
-        return world.startup_timeout
-    return max(world.startup_timeout, features.default_timeout(backend))
 
 
 def _reason(world: worlds.World, given: dict[str, Any], backend: str) -> str | None:
@@ -133,4 +116,5 @@ def _reason(world: worlds.World, given: dict[str, Any], backend: str) -> str | N
         or reasons.in_world(world)
         or reasons.in_backend(backend, options)
         or reasons.shares_resources(backend, options)
+        or reasons.in_torch(backend)
     )

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from rankgroups._runtime.engines import choice
 from rankgroups._runtime.world import World
-from rankgroups._torch import features
+from rankgroups._torch import features, replaced
 from rankgroups._torch.patches import Patch
 
 #: Takes a call's ranks, backend, name and reason; or nothing, for a non-member's call.
@@ -49,6 +49,21 @@ def in_backend(backend: str, options: object) -> str | None:
         if getattr(options, "split_from", None) is not None:
             return "its options name a communicator to split"
     return None
+
+
+def in_torch(backend: str, *further: replaced.Names) -> str | None:
+    """The one reason that a rank finds by itself: ranks are taken to run the same patches."""
+    libraries = map(replaced.BY_LIBRARY.get, features.libraries(backend))
+    for names in (replaced.GROUP, *further, *libraries):
+        if names and (name := names.replaced()):
+            return is_replaced(name)
+    return None
+
+
+def is_replaced(name: str) -> str:
+    reason = f"the program has replaced {name}"
+    choice.warn_once(f"{reason}, so rankgroups leaves the calls that reach it to torch")
+    return reason
 
 
 def in_world(world: World) -> str | None:

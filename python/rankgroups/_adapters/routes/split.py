@@ -2,17 +2,14 @@
 stays torch's, and a roll call before it names whoever would have made it hang.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
 from rankgroups import _core
-from rankgroups._adapters.routes import group as groups
-from rankgroups._adapters.routes import reasons
+from rankgroups._adapters.routes import counting, reasons, timeouts
 from rankgroups._adapters.routes.child import Child
-from rankgroups._adapters.routes.names import Counts, catch_up
 from rankgroups._layout import values
 from rankgroups._runtime import (
     arguments,
@@ -21,7 +18,7 @@ from rankgroups._runtime import (
 )
 from rankgroups._runtime import world as worlds
 from rankgroups._runtime.engines import choice
-from rankgroups._torch import features, patches, registry
+from rankgroups._torch import features, patches, registry, replaced
 
 _KNOWN = {"parent_pg", "split_ranks", "timeout", "pg_options", "group_desc", "backend"}
 
@@ -37,34 +34,31 @@ def split_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons
         reasons.in_arguments(patches.split_group, given, _KNOWN)
         or reasons.in_world(world)
         or choice.unsupported(backend)
-        or "its parent has been reconfigured" * features.has_been_reconfigured(parent)
+        or ("its parent has been reconfigured" if features.has_been_reconfigured(parent) else None)
+        or reasons.in_torch(backend, replaced.SPLIT)
     )
-    catch_up(world, own or ())
-    counts, on_nccl = Counts.before_call(world), features.uses_nccl(backend)
+    counting.catch_up(world, own or ())
+    if parent is dist.group.WORLD:
+        world.world_splits += counting.splits_world(world, backend, None)
     if isinstance(given["group_desc"], str):
         world.labels.add(given["group_desc"])
     if own is None or reason:
         record(own, backend, None, reason or reasons.UNUSUAL)
+        return stock()
+    child = Child(world, parent, own, str(given.get("backend") or backend), given)
+    on_nccl = features.uses_nccl(backend)
+    if _is_suspended(parent):
         made = stock()
+    elif world.suspensions.has_replaced or (on_nccl and child.is_better_built_afresh()):
+        # A new process's start-up cannot tell which splits the survivors are making now.
+        made = child.build_afresh([everyone.index(rank) for rank in own])
     else:
-        child = Child(world, parent, own, str(given.get("backend") or backend), given)
-        if _is_suspended(parent):
-            made = stock()
-        elif world.suspensions.has_replaced or (on_nccl and child.is_better_built_afresh()):
-            # A new process's start-up cannot tell which splits the survivors are making now.
-            made = child.build_afresh()
-        else:
-            # NCCL's split blocks for the whole parent, and gloo's for the child alone.
-            _call_the_roll(world, parent, tuple(everyone) if on_nccl else own, backend, given)
-            made = stock()
-            if parents := records.of(parent):
-                parents.routed_splits += 1
-            if isinstance(made, dist.ProcessGroup):
-                child.remember(made)
-        record(own, backend, getattr(made, "group_name", "no group of this rank's"))
-    if own:
-        places = dict(zip(everyone, itertools.count(), strict=False))
-        counts.remember(made, patches.hashes_splits(), [places[rank] for rank in own])
+        # NCCL's split blocks for the whole parent, and gloo's for the child alone.
+        _call_the_roll(world, tuple(everyone) if on_nccl else own, backend, given)
+        made = child.have_torch_split() if own else stock()
+        if parents := records.of(parent):
+            parents.routed_splits += 1
+    record(own, backend, getattr(made, "group_name", "no group of this rank's"))
     return made
 
 
@@ -77,14 +71,14 @@ def _own_part(parts: Any, everyone: list[int]) -> tuple[int, ...] | None:
         if any(not part or len(set(part)) < len(part) or min(part) < 0 for part in indices):
             return None
         own = everyone.index(dist.get_rank())
-        return tuple(everyone[index] for index in next((p for p in indices if own in p), ()))
+        part = next((part for part in indices if own in part), ())
+        return tuple(everyone[i] for i in (sorted(part) if patches.sorts_splits() else part))
     except (ValueError, IndexError):
         return None
 
 
 def _call_the_roll(
     world: worlds.World,
-    parent: dist.ProcessGroup,
     members: tuple[int, ...],
     backend: str,
     given: dict[str, Any],
@@ -92,10 +86,10 @@ def _call_the_roll(
     if len(members) < 2:
         return
     subject = f"split_group of group {_core.group_title(None, members)}"
-    series = f"split-{parent.group_name}-{_core.group_name(members, 0)}"
+    series = f"split-{_core.group_name(members, 0)}"
     request = arguments.for_roll_call(world, subject, members, backend, series)
     request.unrouted_key = None if world.is_routed else ""
-    request.startup_timeout = groups.startup_timeout(world, given["timeout"], backend)
+    request.startup_timeout = timeouts.for_members(world, given["timeout"], backend)
     pipeline.run(request)
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankgroups._adapters.routes import reasons
+from rankgroups._adapters.routes import reasons, timeouts
 from rankgroups._runtime import arguments, pipeline
 from rankgroups._runtime.request import Request
 from rankgroups._runtime.store import calls, endpoint
 from rankgroups._runtime.world import WORLD_NAME
-from rankgroups._torch import devices, features, meshes, patches, registry
+from rankgroups._torch import devices, features, patches, registry, replaced, stock_names
 
 _KNOWN = {
     "backend",
@@ -40,12 +40,15 @@ def init_process_group(
     try:
         if registry.first_default() is not None:
             raise _LeftToTorch("an earlier default group has been set aside, and still lives")
-        meshes.forget_names()
+        stock_names.forget()
         request = _request(given)
     except _LeftToTorch as left:
         reason = str(left)
     else:
+        count = dist.get_pg_count()
         engine = pipeline.run(request).engine
+        registry.set_group_count(count)
+        stock_names.remember(WORLD_NAME, stock_names.take((), False))
         request.world.is_routed = True
         if engine and engine.name == "torch":
             request.world.native_unavailable = "the C++ module is not available"
@@ -67,7 +70,8 @@ def _request(given: dict[str, Any]) -> Request:
             raise _LeftToTorch(reasons.UNUSUAL)
         backend = dist.Backend(given["backend"] or default or "undefined")
         reason = reasons.in_arguments(patches.init_process_group, given, _KNOWN)
-        if reason := reason or reasons.in_backend(backend, options):
+        reason = reason or reasons.in_backend(backend, options)
+        if reason := reason or reasons.in_torch(backend, replaced.WORLD):
             raise _LeftToTorch(reason)
         if features.uses_nccl(backend):
             devices.require(torch.device("cuda"))
@@ -92,6 +96,11 @@ def _request(given: dict[str, Any]) -> Request:
         request.pg_options = options
     request.world.init_method = None if store is not None else init_method or "env://"
     request.world.device = device
+    # The store that torch serves on rank 0 waits `timeout` for its clients, whatever the backend.
+    if not request.world.connection.rank_0_serves:
+        request.startup_timeout = timeouts.for_members(
+            request.world, request.startup_timeout, backend
+        )
     request.mark_routed(f"{WORLD_NAME}//cpu//0/")
     return request
 
@@ -119,11 +128,15 @@ def _position(store: Any, init_method: Any, rank: Any, size: Any) -> arguments.P
     if not isinstance(url, str):
         raise _LeftToTorch(reasons.UNUSUAL)
     source = endpoint.parse(url, folder_may_come=True)
-    if isinstance(source, endpoint.HandlerEndpoint) or features.has_replaced_rendezvous(url):
+    if isinstance(source, endpoint.HandlerEndpoint):
         raise _LeftToTorch(
             "the program has its own rendezvous, which may choose the ranks and the store"
         )
+    if name := replaced.in_rendezvous(url):
+        raise _LeftToTorch(reasons.is_replaced(name))
     rank, size = endpoint.position(url, rank, size)
     if isinstance(source, endpoint.TcpEndpoint):
         source = source._replace(like_torch=True)
+    if replaced.STORE_MAKERS.replaced():
+        return rank, size, endpoint.HandlerEndpoint(url, source)
     return rank, size, source

@@ -66,7 +66,7 @@ def choose(request: Request) -> tuple[str, list[str]]:
             raise
         if reason := next(filter(None, map(unsupported, backends)), None):
             return "torch", [reason]
-        _warn_once(f"{error}\nUsing the slower torch engine until then.")
+        warn_once(f"{error}\nUsing the slower torch engine until then.")
         return "torch", [str(error), *ignored]
 
 
@@ -92,7 +92,7 @@ def _require_splits(request: Request) -> None:
         )
 
 
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
         warnings.warn(message, RuntimeWarning, stacklevel=2)

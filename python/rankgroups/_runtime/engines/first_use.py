@@ -3,6 +3,7 @@
 import itertools
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import cast
 
@@ -14,8 +15,8 @@ from rankgroups._torch import features
 from rankgroups.errors import Error, StartupTimeout
 
 #: Calls the roll of these members of a lazy communicator, and returns the store that they met in.
-#: The function raises if the wait is to end.
-RollCall = Callable[[Communicator, tuple[int, ...], Callable[[], None]], Store]
+#: It also takes the count of their earlier roll calls, and a function that raises to end the wait.
+RollCall = Callable[[Communicator, tuple[int, ...], int, Callable[[], None]], Store]
 
 _CURE = (
     "The group is lazy. If its members do not all start to use it together, leave it out of "
@@ -31,6 +32,7 @@ class FirstUse:
         self._groups: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
         self._failure: str | None = None
         self._is_aborted = False
+        self._roll_calls: Counter[frozenset[int]] = Counter()
 
     @property
     def has_failed(self) -> bool:
@@ -59,8 +61,12 @@ class FirstUse:
         members = [spec.ranks[int(index)] for index in pair.split(":")] if pair else spec.ranks
         # The program may have changed the timeout since.
         timeout = (group and features.timeout_of(group)) or spec.timeout
+        number = self._roll_calls[frozenset(members)]
+        self._roll_calls[frozenset(members)] += 1
         try:
-            return self._call_the_roll(spec._replace(timeout=timeout), tuple(members), self._watch)
+            return self._call_the_roll(
+                spec._replace(timeout=timeout), tuple(members), number, self._watch
+            )
         except BaseException as error:
             if spec.lazy and isinstance(error, StartupTimeout):
                 error.args = (f"{error}\n  {_CURE}",)

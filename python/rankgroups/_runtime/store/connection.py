@@ -34,19 +34,19 @@ class Connection:
         """With a ``prefix``, every key lies under that. If it ``follows_torch``, gloo listens where
         torch would have it. ``timeout`` is for a store that is opened here.
         """
-        if isinstance(source, TcpEndpoint) and source.like_torch:
+        self._place = place = _place_of(source)
+        if isinstance(place, TcpEndpoint) and place.like_torch:
             prefix = "default_pg"
         self._world_size, self._timeout, self._prefix = world_size, timeout, prefix
         self._endpoint = None if isinstance(source, Store) else source
         #: The store beneath any prefixes, if the program or its rendezvous handler has made it.
         self.given: Store | None = None
         self._missing_method: str | None = None
-        self._place = place = _place_of(source)
         self.where = str(place or f"the given {type(_root(source)).__name__}")
         self.session = _core.Session(
             world_size,
             self.where,
-            None if isinstance(source, (Store, HandlerEndpoint)) else source,
+            None if isinstance(source, Store) or isinstance(place, HandlerEndpoint) else place,
             prefix,
             timeout,
             place.host if isinstance(place, TcpEndpoint) else None,
@@ -65,7 +65,13 @@ class Connection:
     @property
     def rank_0_serves(self) -> bool:
         """Whether the store is one that rank 0 opened for this job."""
-        return isinstance(self._endpoint, TcpEndpoint) and not self._endpoint.agent
+        place = self._endpoint and self._place
+        return isinstance(place, TcpEndpoint) and not place.agent
+
+    def forget(self) -> None:
+        """Has the next call open the store afresh. Only for one that ``rank_0_serves``."""
+        self.given = None
+        self.session.forget_jobs_store()
 
     @property
     def can_be_matched(self) -> bool:
@@ -142,6 +148,8 @@ def _root(source: Endpoint | Store) -> Endpoint | Store:
 
 def _place_of(source: Endpoint | Store) -> Endpoint | None:
     root = _root(source)
+    if isinstance(root, HandlerEndpoint):
+        return root.place or root
     if not isinstance(root, Store):
         return root
     if isinstance(root, dist.TCPStore):

@@ -36,9 +36,11 @@ class FileEndpoint(NamedTuple):
 
 
 class HandlerEndpoint(NamedTuple):
-    """A scheme that the program has registered with ``torch.distributed.rendezvous``."""
+    """A store that ``torch.distributed.rendezvous`` opens, running the program's own code."""
 
     url: str
+    #: Where it is, if the scheme is one of torch's.
+    place: TcpEndpoint | FileEndpoint | None = None
 
     def __str__(self) -> str:
         return self.url

@@ -21,19 +21,17 @@ from rankgroups.errors import Error, PeerFailed
 class Itinerary(NamedTuple):
     """What the survivors expect of this rank."""
 
-    #: By key, its calls that they will make too: the subject, and any name that torch gave.
-    calls: dict[str, tuple[str, str]]
+    #: By key, its calls that they will make too: the subject of each.
+    calls: dict[str, str]
     #: The keys of those for all ranks.
     for_all: set[str]
     #: The names of the groups in those calls that they have destroyed.
     destroyed: set[str]
     #: For each of its rank sets: the ranks, and what ``World.counters_of`` gives on the survivors.
     rank_sets: list[tuple[list[int], list[int]]]
-    #: How many calls for all ranks they have made, how many groups torch would have counted, and
-    #: how many it has.
+    #: How many calls for all ranks they have made, and what ``World.counts`` gives.
     calls_for_all: int
-    groups_counted: int
-    torchs_count: int
+    counts: list[int]
 
 
 def store_of(world: World) -> Store:
@@ -55,7 +53,7 @@ def _entries(world: World, new: list[int], calls: list[Call]) -> dict[str, list[
             if spec.name not in kept:
                 tell(tuple(spec.ranks), ["destroyed", spec.name])
     for call in calls[1:]:
-        entry = ["call", call.key, call.fields["subject"], call.torchs_name, call.members is None]
+        entry = ["call", call.key, call.fields["subject"], call.members is None]
         if call.members is not None:
             tell(call.members, entry)
         else:
@@ -64,7 +62,7 @@ def _entries(world: World, new: list[int], calls: list[Call]) -> dict[str, list[
     for ranks in world.used_rank_sets:
         if not set(ranks).isdisjoint(new):
             tell(ranks, ["set", ranks, world.counters_of(ranks)])
-    counts = world.calls["world"], world.groups_counted(), dist.get_pg_count()
+    counts = world.calls["world"], world.counts()
     tell(tuple(range(world.size)), ["counts", *counts], ["all"])
     return entries
 
@@ -96,8 +94,8 @@ def exchange(world: World, new: list[int], calls: list[Call] | None, clock: Cloc
         raise PeerFailed(f"rank {world.rank} lost the store at {world.connection.where}") from error
     told = [entry[1:] for entry in found if entry[0] == "call"]
     return Itinerary(
-        {key: (subject, name) for key, subject, name, _ in told},
-        {key for key, *_, is_for_all in told if is_for_all},
+        {key: subject for key, subject, _ in told},
+        {key for key, _, is_for_all in told if is_for_all},
         {entry[1] for entry in found if entry[0] == "destroyed"},
         [(entry[1], entry[2]) for entry in found if entry[0] == "set"],
         *next(entry[1:] for entry in found if entry[0] == "counts"),

@@ -24,14 +24,12 @@ class Joining(Alarm):
         super().__init__(world)
         self._world, self._new, self._expected = world, set(new), expected
         self._awaited = dict(expected.calls)
-        self._has_skipped = False
         self._barred: list[ProcessGroup] = []
         # Unlike atexit, this also runs in a process that multiprocessing has forked.
         self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=10)
 
-    def name_of_split(self, key: str) -> str | None:
-        """If the survivors await it."""
-        return self._awaited[key][1] if key in self._awaited else None
+    def is_awaited(self, key: str) -> bool:
+        return key in self._awaited
 
     def skip_destroyed(self, request: Request) -> None:
         """Gives one group the name that it has on the survivors, who may have destroyed earlier
@@ -39,13 +37,10 @@ class Joining(Alarm):
         """
         ranks = tuple(sorted(request.members or ()))
         prefix = _core.group_name(ranks, 0).removesuffix("0")
-        numbers = {key.removeprefix(prefix): subject for key, (subject, _) in self._awaited.items()}
+        numbers = {key.removeprefix(prefix): subject for key, subject in self._awaited.items()}
         awaited = {int(key): subject for key, subject in numbers.items() if key.isdecimal()}
         if awaited and awaited[first := min(awaited)] == request.subject:
-            self._has_skipped |= self._world.skip_to(ranks, first)
-        if self._has_skipped and awaited:
-            # Its count of calls can no longer be theirs.
-            request.place = None
+            self._world.skip_to(ranks, first)
 
     @contextlib.contextmanager
     def taking_part(self, request: Request) -> Iterator[None]:
@@ -82,14 +77,14 @@ class Joining(Alarm):
         for ranks, counters in expected.rank_sets:
             world.set_counters(tuple(ranks), counters)
         world.calls["world"] = expected.calls_for_all
-        world.count_to_reach = expected.groups_counted, expected.torchs_count, frozenset(self._new)
+        world.counts_to_reach = expected.counts, frozenset(self._new)
         self._at_exit.cancel()
         self._ask(self.answer)
         self.stop()
         world.joining = None
 
     def _complaint(self, deed: str) -> str:
-        subject, _ = next(iter(self._awaited.values()), ("its groups", ""))
+        subject = next(iter(self._awaited.values()), "its groups")
         return (
             f"the new process of rank {self._world.rank} {deed} while the other ranks still wait "
             f"for it to make {subject}. A replacement "

@@ -109,8 +109,6 @@ class Rebuild:
                 rankgroups._host.take_over(group, built.group, with_stores)
                 del self._built[own.spec.name]
                 own.assignment, own.state = built.assignment, "live"
-                if built.assignment and not built.assignment.borrows:
-                    world.forget_series(f"first-use-{own.spec.name}-")
                 records.add(world, group, own)
                 registry.attach_to_backends(group, str(dist.get_backend(group)))
                 rankgroups._host.bar(group, None)

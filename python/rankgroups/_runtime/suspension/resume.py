@@ -23,6 +23,7 @@ def resume(world: World, chosen: list[ProcessGroup], clock: Clock) -> list[int]:
     """Returns the ranks that new processes have taken."""
     if world.joining is not None:
         world.joining.refuse("called resume")
+    world.catch_up()
     groups = choice.ours_among(world, chosen)
     for members, own in choice.parts([g for g in groups if record(g).state == "paused"]):
         with agreement.explained(world, "resume", own, clock):
@@ -46,7 +47,7 @@ def _resume_world(world: World, groups: list[ProcessGroup], clock: Clock) -> lis
     rest = [group for group in groups if record(group).call is not first]
     if state.was_aborted and world.rank != 0 and world.connection.rank_0_serves:
         # Its host may have vanished without closing the connection.
-        world.session.forget_jobs_store()
+        world.connection.forget()
     with Rebuild(world, clock) as rebuild:
         request = rebuild.request_again(first)
         request.resumes = state.as_survivor(bool(rest))

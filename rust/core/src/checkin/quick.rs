@@ -10,7 +10,8 @@ use super::counters::TicketChange;
 use super::keys::{Keys, Slot};
 use super::member::Member;
 use super::roster::Roster;
-use super::wire::{Decision, Go, Head, Note, Record};
+use super::terms::out_of_step;
+use super::wire::{Decision, Go, Head, Note};
 use super::{Failure, FailureKind, Identity, Origin};
 
 /// Those that signed a quick check-in and had not left it. One that then never comes to the full
@@ -100,16 +101,15 @@ async fn quick_go(
 /// `None` unless the roster holds each member once, and nothing to warn of.
 fn quick_payload(member: &Member<'_>, head: &Head, roster: Roster) -> Option<Go> {
     let request = member.request;
-    let agrees = |record: &Record| {
-        let theirs = record.origin.as_ref().unwrap_or(&head.origin);
-        record.failure.is_none() && theirs.agrees_with(&request.origin)
-    };
+    let origins = roster.origins(head);
     let is_plain = roster.is_complete(&request.members)
         && roster.dissenters(head.digest).is_empty()
         && roster.mixed_families().is_none()
         && !roster.strands_loopback()
         && roster.is_balanced()
-        && roster.records.iter().all(agrees);
+        && roster.records.iter().all(|record| record.failure.is_none())
+        && origins.iter().all(|own| own.agrees_with(&request.origin))
+        && out_of_step(&origins).is_empty();
     let leader = roster
         .record(request.members.lowest())
         .filter(|_| is_plain)?;

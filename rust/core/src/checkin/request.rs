@@ -79,6 +79,8 @@ pub struct Request {
     /// The world's further stores, and the indices of those that have ever failed to answer.
     pub servers: Arc<[Server]>,
     pub lost_servers: Vec<usize>,
+    /// In the leader of a new world: whether it is to have no further stores, whoever offers one.
+    pub refuses_servers: bool,
 
     /// The peers' addresses that this member needs.
     pub wanted: Vec<(AddressSet, Rank)>,

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::wire::{self, Addresses, ConnectError, Note, Position, Record, RosterEntry};
-use super::{Failure, Identity, Route, Slowest};
+use super::wire::{self, Addresses, ConnectError, Head, Note, Position, Record, RosterEntry};
+use super::{Failure, Identity, Origin, Route, Slowest};
 use crate::{Members, Rank, ranks};
 
 #[derive(Debug, Clone, Default)]
@@ -58,6 +58,12 @@ impl Roster {
         self.records
             .iter()
             .map(|record| (record.rank, &record.identity))
+    }
+
+    /// One for each record.
+    pub fn origins<'a>(&'a self, head: &'a Head) -> Vec<&'a Origin> {
+        let given = self.records.iter().map(|record| record.origin.as_ref());
+        given.map(|own| own.unwrap_or(&head.origin)).collect()
     }
 
     pub fn absent(&self, members: &Members) -> Vec<Rank> {

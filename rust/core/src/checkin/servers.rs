@@ -83,8 +83,8 @@ pub(super) async fn reachable_servers(attempt: &Attempt<'_>, roster: &Roster) ->
         (!spans_hosts || !server.port.is_loopback()).then_some(server)
     });
     let mut servers = Vec::from_iter(offers);
-    if servers.is_empty() {
-        return servers;
+    if servers.is_empty() || attempt.request.refuses_servers {
+        return Vec::new();
     }
     let ports = servers.iter().map(|server| server.port.clone()).collect();
     let answers = attempt.ask(Action::Probe { ports }).await.probed();

@@ -6,12 +6,12 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::Layout;
+use crate::layout::clip;
 use crate::name::leading_bits;
 
 /// How much of its terms a dissenter publishes.
 const EXCERPT_BYTES: usize = 64 << 10;
 const SHOWN_LINES: usize = 4;
-const SHOWN_CHARS: usize = 160;
 
 /// Lines of text, so that a difference can be shown as well as detected.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -62,32 +62,60 @@ pub struct Origin {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RoutedCall {
     /// Its `group_desc`. torch lets members differ in it, so a difference alone is only logged.
-    pub description: String,
-    /// Stands for the numbers that torch would have given the calls over these ranks so far.
-    pub counts: i64,
-    /// Whether another group has these ranks, this description and this backend.
-    pub repeats: bool,
+    pub(super) description: String,
+    /// Only for an ordinary `new_group`: how many calls came before it, by each of [`COUNTS`] that
+    /// applies. A new process that joins survivors cannot know, and gives an empty list.
+    counts: Option<Vec<u64>>,
 }
 
+/// The ways to count the calls before an ordinary `new_group`. torch pairs calls by the first, or
+/// by the last where it splits the world. The second leaves out the calls that only some ranks make.
+pub(super) const COUNTS: [&str; 3] = [
+    "torch's count of groups",
+    "ordinary new_group calls",
+    "NCCL groups of the bound world",
+];
+
 impl RoutedCall {
-    /// Whether torch would not have paired the two, and nothing shows that they are one group.
-    pub(super) fn may_cross(&self, other: &Self) -> bool {
-        let is_ambiguous = self.repeats || other.repeats || self.description != other.description;
-        self.counts != other.counts && is_ambiguous
+    pub fn new(description: &str, counts: Option<Vec<u64>>) -> Self {
+        let description = clip(description);
+        Self {
+            description,
+            counts,
+        }
     }
 }
 
 impl Origin {
-    /// Whether there is nothing to refuse or to log between the two.
+    /// Whether there is nothing to refuse or to log between the two, apart from their counts.
     pub(super) fn agrees_with(&self, other: &Self) -> bool {
-        let calls_agree = match (&self.routed, &other.routed) {
-            (Some(ours), Some(theirs)) => {
-                ours.description == theirs.description && !ours.may_cross(theirs)
-            }
-            (ours, theirs) => ours == theirs,
-        };
-        self.job == other.job && self.launch_ids == other.launch_ids && calls_agree
+        let [ours, theirs] = [self, other].map(|o| o.routed.as_ref().map(|call| &call.description));
+        self.job == other.job && self.launch_ids == other.launch_ids && ours == theirs
     }
+
+    pub(super) fn counts(&self) -> Option<&[u64]> {
+        self.routed.as_ref()?.counts.as_deref()
+    }
+}
+
+/// The indices of members that may mean different groups, or none. If one member makes an ordinary
+/// `new_group`, all must, and one of the counts must be the same on all.
+pub(super) fn out_of_step(origins: &[&Origin]) -> Vec<usize> {
+    let known = (0..origins.len()).filter(|&index| origins[index].counts() != Some(&[]));
+    let Some(first) = known.clone().find(|&i| origins[i].counts().is_some()) else {
+        return Vec::new();
+    };
+    let mut shown = vec![first];
+    for (way, count) in origins[first].counts().into_iter().flatten().enumerate() {
+        let differs = |&i: &usize| origins[i].counts().and_then(|own| own.get(way)) != Some(count);
+        match known.clone().find(differs) {
+            Some(index) => shown.push(index),
+            None => return Vec::new(),
+        }
+    }
+    shown.sort_unstable();
+    shown.dedup();
+    shown
 }
 
 /// What `ours` says and `theirs` does not.
@@ -106,12 +134,5 @@ pub(super) fn only_in(ours: &[String], theirs: &[String]) -> String {
         (false, _) => shown.join("; "),
         (true, false) => "nothing in its place".into(),
         (true, true) => format!("a layout that differs after its first {} lines", ours.len()),
-    }
-}
-
-fn clip(line: &str) -> String {
-    match line.char_indices().nth(SHOWN_CHARS) {
-        Some((end, _)) => format!("{}...", &line[..end]),
-        None => line.to_owned(),
     }
 }

@@ -12,7 +12,7 @@ use crate::Rank;
 use crate::exchange::AddressSet;
 
 /// Changes with the protocol, so that different releases refuse each other.
-const MAGIC: &[u8; 4] = b"RGv8";
+const MAGIC: &[u8; 4] = b"RGv9";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Head {

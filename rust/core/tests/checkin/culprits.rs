@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use rankgroups_core::Rank;
 use rankgroups_core::checkin::simulation::{Fault, Simulation, Trace};
-use rankgroups_core::checkin::{FailureKind, Keys, Machine, Origin, Reply, Request, Step, Time};
+use rankgroups_core::checkin::{
+    FailureKind, Keys, Machine, Origin, Reply, Request, RoutedCall, Step, Time,
+};
 use rankgroups_core::exchange::AddressSet;
 
 use crate::{DEADLINE, drain, failure, member, steady, terms};
@@ -275,6 +277,37 @@ fn another_job_is_refused_and_another_launch_is_logged() {
     ] {
         for trace in with(job, odd) {
             assert_eq!((trace.outcome, trace.logs), (Some(Ok(())), Vec::new()));
+        }
+    }
+}
+
+#[test]
+fn members_of_an_ordinary_call_must_all_agree_on_one_count() {
+    let (ordinary, other, joining) = (|counts: &[u64]| Some(counts.to_vec()), None, Some(vec![]));
+    let usual = ordinary(&[5, 3]);
+    for (first, second, agree) in [
+        (ordinary(&[5, 4]), usual.clone(), true),
+        (ordinary(&[6, 3]), ordinary(&[7, 3]), true),
+        (joining.clone(), usual.clone(), true),
+        (ordinary(&[6, 4]), usual.clone(), false),
+        (ordinary(&[5, 4]), ordinary(&[6, 3]), false),
+        (joining, ordinary(&[6, 4]), false),
+        (other.clone(), usual.clone(), false),
+        (usual.clone(), other, false),
+    ] {
+        let traces = run(steady(), |rank| {
+            let counts = [&first, &second]
+                .get(rank as usize)
+                .map_or(&usual, |own| own);
+            let mut request = connecting(rank, true, DEADLINE);
+            request.origin.routed = Some(RoutedCall::new("tp", counts.clone()));
+            (request, Duration::ZERO, None)
+        });
+        for trace in traces {
+            match agree {
+                true => assert_eq!(trace.outcome, Some(Ok(()))),
+                false => assert_eq!(failure(&trace).kind, FailureKind::Mismatch),
+            }
         }
     }
 }

@@ -7,12 +7,13 @@ use crate::checkin::hosts::Hosts;
 use crate::checkin::keys::{Keys, Slot};
 use crate::checkin::roster::Roster;
 use crate::checkin::wire::{Decision, Head, Status};
-use crate::checkin::{Epoch, Failure};
+use crate::checkin::{Epoch, Failure, StoreHost};
 use crate::{Rank, ranks};
 
 /// How far a chain of waiting ranks is followed, and how many peers are asked after one by one.
 const REACH: u32 = 32;
-const ROUTING_CURE: &str = "Set RANKGROUPS_INSTALL=1 for every rank, or for none.";
+const ROUTING_CURE: &str =
+    "Set RANKGROUPS_INSTALL=1 for every rank, or for none, and patch torch alike on all.";
 
 impl Diagnosis<'_> {
     /// The deadline passed before *go*, with so many tickets drawn.
@@ -89,6 +90,15 @@ impl Diagnosis<'_> {
                 }
             }
         }
+        // A store that torch has made lets rank 0 go on only once all ranks have connected to it.
+        let may_await_clients = found.is_none()
+            && self.request.makes_world
+            && self.request.unrouted_key.is_some()
+            && self.request.store_host == StoreHost::Rank0
+            && !self.is_unrouted(leader).await;
+        if may_await_clients && culprits.len() > 1 {
+            culprits.remove(0);
+        }
         let culprits = ranks::sorted(&culprits);
         // Each member is on its own here, and the directory of a large job is large.
         let hosts = match self.attempt.roster_is_cheap() || self.attempt.watches_leader() {
@@ -125,6 +135,11 @@ impl Diagnosis<'_> {
             lines.extend(hosts_of_absent(&culprits, &hosts));
         } else {
             lines.extend(self.whereabouts(&culprits, &hosts).await);
+            if may_await_clients {
+                let hint = "Rank 0's store answers. If the program or torch has made that store, \
+                            rank 0 is waiting for all ranks to connect to it.";
+                lines.push(hint.into());
+            }
         }
         timeout(&culprits, &hosts, lines)
     }

@@ -7,6 +7,7 @@ use super::locate;
 use crate::Rank;
 use crate::checkin::Origin;
 use crate::checkin::roster::Roster;
+use crate::checkin::terms::{COUNTS, out_of_step};
 use crate::checkin::wire::Head;
 
 /// A member's origin, and how to say where it is.
@@ -19,8 +20,8 @@ impl Diagnosis<'_> {
         let who =
             |index: usize| locate(roster.records[index].rank, &roster.records[index].identity);
         let mut first_with = HashMap::new();
-        for (index, record) in roster.records.iter().enumerate() {
-            let origin = record.origin.as_ref().unwrap_or(&head.origin);
+        let origins = roster.origins(head);
+        for (index, &origin) in origins.iter().enumerate() {
             let pair: [Known; 2] = [(&head.origin, &leader), (origin, &|| who(index))];
             if origin.job != head.origin.job {
                 return Some(self.two_jobs(pair.map(|(origin, who)| match &origin.job {
@@ -36,11 +37,10 @@ impl Diagnosis<'_> {
                     return Some(self.two_jobs([first, (index, id)].map(has)));
                 }
             }
-            if let Some(lines) = self.crossed(pair) {
-                return Some(lines);
-            }
         }
-        None
+        let at_odds = out_of_step(&origins).into_iter();
+        let lines = Vec::from_iter(at_odds.map(|index| counts_of(who(index), origins[index])));
+        (!lines.is_empty()).then(|| self.different_groups(lines))
     }
 
     fn two_jobs(&self, [first, second]: [String; 2]) -> Vec<String> {
@@ -54,24 +54,14 @@ impl Diagnosis<'_> {
         ]
     }
 
-    fn crossed(&self, [(ours, we), (theirs, they)]: [Known; 2]) -> Option<Vec<String>> {
-        let (ours, theirs) = (ours.routed.as_ref()?, theirs.routed.as_ref()?);
-        let evidence = match ours.description == theirs.description {
-            true => "several groups have these ranks, this backend and this group_desc".into(),
-            false => format!(
-                "they describe this one as {:?} and as {:?}",
-                ours.description, theirs.description
-            ),
-        };
-        ours.may_cross(theirs).then(|| {
-            vec![
-                format!("{} and {} may mean different groups in {}.", we(), they(), self.request.subject),
-                format!("They have made different calls to new_group before it, and {evidence}."),
-                "Make every call on every rank in one order. Or have the members alone call, in one \
-                 order, with use_local_synchronization=True or a distinct group_desc for each group."
-                    .into(),
-            ]
-        })
+    fn different_groups(&self, counts: Vec<String>) -> Vec<String> {
+        let subject = &self.request.subject;
+        let cause =
+            format!("ranks that have made different calls may mean different groups in {subject}.");
+        let cure = "Make every call to new_group on every rank, in one order. For a group that only \
+                    its members ask for, pass use_local_synchronization=True on all of them, or \
+                    call rankgroups.new_group.";
+        [vec![cause], counts, vec![cure.into()]].concat()
     }
 
     /// A warning, if `rank` describes the group unlike the leader.
@@ -86,4 +76,13 @@ impl Diagnosis<'_> {
             )
         })
     }
+}
+
+fn counts_of(who: String, origin: &Origin) -> String {
+    let Some(counts) = origin.counts() else {
+        return format!("{who} makes a members-only call or a split, and no ordinary new_group.");
+    };
+    let named = COUNTS.iter().zip(counts);
+    let named = Vec::from_iter(named.map(|(name, count)| format!("{name}: {count}")));
+    format!("{who}, before this new_group: {}.", named.join("; "))
 }

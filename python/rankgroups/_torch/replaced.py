@@ -1,0 +1,107 @@
+"""Which parts of torch's distributed package the program has replaced.
+
+The lists hold what torch's own calls reach and routed ones do not. Names that this torch lacks are
+ignored. ``tests/ranks/test_patched_torch.py`` derives the lists anew from torch's code.
+"""
+
+import contextlib
+import importlib
+import operator
+from types import BuiltinFunctionType, FunctionType
+from typing import NewType
+
+from rankgroups._torch.private import bindings, c10d
+
+# torch.distributed has a function under this module's name.
+_rendezvous = importlib.import_module("torch.distributed.rendezvous")
+
+
+def is_torchs(value: object, name: str) -> bool:
+    """Whether it is what torch defines under that name. A wrapper may copy a function's name and
+    module, but not its globals.
+    """
+    value = getattr(value, "__func__", value)
+    if isinstance(value, FunctionType):
+        module = value.__globals__.get("__name__")
+    elif isinstance(value, (type, BuiltinFunctionType, NewType)):
+        module = value.__module__
+    else:
+        return False
+    is_named = value.__name__ == name or value is getattr(bindings, name, None)
+    return is_named and str(module).startswith("torch.")
+
+
+def _find(owner: object, path: str) -> object:
+    with contextlib.suppress(AttributeError):
+        return operator.attrgetter(path)(owner)
+    return None
+
+
+class Names:
+    """Functions, classes and methods of one module."""
+
+    def __init__(self, module: object, paths: str) -> None:
+        self._module = module
+        self._paths = [path for path in paths.split() if _find(module, path) is not None]
+        self._read = operator.attrgetter("__name__", *self._paths)
+        self._unchanged: object = None
+
+    def replaced(self) -> str | None:
+        """The full name of the first that is not torch's. Every routed call asks."""
+        with contextlib.suppress(AttributeError):
+            if self._read(self._module) == self._unchanged:
+                return None
+        for path in self._paths:
+            if not is_torchs(_find(self._module, path), path.rpartition(".")[2]):
+                return f"{_find(self._module, '__name__')}.{path}"
+        self._unchanged = self._read(self._module)
+        return None
+
+
+#: A routed world calls these, through torch's rendezvous, if any of them has been replaced.
+STORE_MAKERS = Names(
+    _rendezvous,
+    """_create_c10d_store _agent_store_serves _torchelastic_use_agent_store
+    _get_use_libuv_from_query_dict TCPStore TCPStore.__init__ FileStore FileStore.__init__""",
+)
+#: These may choose the ranks too.
+_RENDEZVOUS = Names(_rendezvous, "_rendezvous_helper _query_to_dict")
+_TO_RENDEZVOUS = Names(c10d, "rendezvous Store.set_timeout")
+WORLD = Names(c10d, "set_pytorch_distributed_envs_from_justknobs")
+GROUP = Names(
+    c10d,
+    """_check_valid_timeout _process_group_name _hash_ranks_to_str _new_process_group_helper
+    _get_default_group _get_split_source _get_backend_name_for_device _register_pg_in_world
+    _get_default_backend_type_for_backend_config _rank_not_in_group get_rank is_initialized
+    is_gloo_available not_none GroupName Backend Backend._ensure_backend_registered
+    BackendConfig BackendConfig.__init__ BackendConfig.get_device_backend_map
+    _DistributedBackendOptions _DistributedBackendOptions.__init__ PrefixStore PrefixStore.__init__
+    ProcessGroup ProcessGroup.__init__ ProcessGroup.rank ProcessGroup.size
+    ProcessGroup._get_backend ProcessGroup._set_default_backend ProcessGroup._register_backend
+    ProcessGroup._set_group_name ProcessGroup._set_group_desc""",
+)
+SPLIT = Names(c10d, "ProcessGroup.split_group ProcessGroupNCCL.comm_split_count")
+BY_LIBRARY = {
+    "gloo": Names(
+        c10d,
+        """_create_gloo_process_group ProcessGroupGloo ProcessGroupGloo.__init__
+        ProcessGroupGloo._set_sequence_number_for_group""",
+    ),
+    "nccl": Names(
+        c10d,
+        """_create_nccl_process_group _create_nccl2_process_group _nccl2_options _nccl2_device
+        _process_group_color is_nccl_available ProcessGroupNCCL ProcessGroupNCCL.__init__
+        ProcessGroupNCCL.eager_connect_single_device ProcessGroupNCCL.perform_nocolor_split
+        ProcessGroupNCCL._set_sequence_number_for_group ProcessGroupNCCL2 ProcessGroupNCCL2.__init__
+        ProcessGroupNCCL2.eager_connect_single_device ProcessGroupNCCL2.perform_nocolor_split
+        ProcessGroupNCCL2.split""",
+    ),
+}
+
+
+def in_rendezvous(url: str) -> str | None:
+    """What has been replaced on the way to the store maker, for one of torch's own schemes."""
+    scheme = url.partition(":")[0].lower()
+    if not is_torchs(_rendezvous._rendezvous_handlers.get(scheme), f"_{scheme}_rendezvous_handler"):
+        return f"the rendezvous handler for {scheme}://"
+    return _TO_RENDEZVOUS.replaced() or _RENDEZVOUS.replaced()
