@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import importlib
+import io
 import multiprocessing
 import multiprocessing.connection
 import multiprocessing.forkserver
@@ -12,6 +14,7 @@ import sys
 import threading
 import time
 import traceback
+import types
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -96,6 +99,22 @@ def await_the_stores_end():
             time.sleep(0.05)
 
 
+class _Pickler(cloudpickle.Pickler):
+    """A function that reads any `config` gets `torch.distributed.config` as a dependency. In some
+    versions that module is of a class that cannot be pickled.
+    """
+
+    def reducer_override(self, value):
+        if isinstance(value, types.ModuleType) and value.__name__.startswith("torch."):
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
+def _pickled(function):
+    _Pickler(file := io.BytesIO()).dump(function)
+    return file.getvalue()
+
+
 def _main(pipe, payload, rank, env):
     os.environ.update(env)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -111,9 +130,7 @@ class Rank:
     def __init__(self, function, rank, env, server=None):
         self.rank = rank
         self._pipe, theirs = _context.Pipe(duplex=False)
-        self.process = _context.Process(
-            target=_main, args=(theirs, cloudpickle.dumps(function), rank, env)
-        )
+        self.process = _context.Process(target=_main, args=(theirs, _pickled(function), rank, env))
         with _polling:
             connect = (server or fork_server("preload")).connect_to_new_process
             with mock.patch("multiprocessing.forkserver.connect_to_new_process", connect):

@@ -74,16 +74,13 @@ def test_what_only_a_split_can_give_is_left_to_torch(gpu_job, cause):
     port = harness.free_port(for_nccl=True)
 
     def program():
-        # With `dist` and `config` in one function, cloudpickle would take torch.distributed.config.
-        from torch.distributed import ProcessGroupNCCL, init_process_group, new_group
-
-        options = ProcessGroupNCCL.Options()
+        options = dist.ProcessGroupNCCL.Options()
         if cause == "options":
             options.config.split_share = 1
         else:
             os.environ[cause] = f"127.0.0.1:{port}" if cause == "NCCL_COMM_ID" else "1"
-        init_process_group("nccl", device_id=gpu.device(), pg_options=options)
-        group = new_group([0, 1, 2, 3])
+        dist.init_process_group("nccl", device_id=gpu.device(), pg_options=options)
+        group = dist.new_group([0, 1, 2, 3])
         assert gpu.calls("split")
         return [group]
 

@@ -85,6 +85,8 @@ GIVES_A_HANDLE(cudaStreamCreateWithPriority)
 IS_NOT_CAPTURING(cudaStreamGetCaptureInfo)
 IS_NOT_CAPTURING(cudaStreamIsCapturing)
 
+STAND_IN(cudaEventElapsedTime, float* milliseconds) { return answer(milliseconds, 0.0f); }
+
 STAND_IN(cuCtxGetCurrent, uintptr_t* handle) { return answer(handle, uintptr_t{64}); }
 
 STAND_IN(cuDevicePrimaryCtxGetState, int device, unsigned* flags, int* active) {
