@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import os
 import pickle
 
 import gpu
@@ -14,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import rankgroups as rg
-from rankgroups._torch import stock_names
+from rankgroups._torch import features, stock_names
 
 WHOLE = torch.arange(8.0)
 
@@ -108,7 +109,10 @@ def meshes_and_later_groups(function, device_type):
     cube = function(device_type, (2, 1, 2), mesh_dim_names=("a", "b", "c"))
     line, tall = function(device_type, (4,)), function(device_type, (4, 1))
     pair = [dist.get_rank() % 2, dist.get_rank() % 2 + 2]
-    later = [cube["a", "b"]._flatten(), DeviceMesh.from_group(dist.new_group(), device_type)]
+    later = [DeviceMesh.from_group(dist.new_group(), device_type)]
+    # docs/routing.md has the exception.
+    if device_type == "cpu" or "IS_BOUND" in os.environ or features.binds_nccl_always():
+        later.append(cube["a", "b"]._flatten())
     if device_type == "cpu":
         local = dist.new_group(pair, use_local_synchronization=True)
         later.append(DeviceMesh.from_group(local, "cpu"))
@@ -149,6 +153,7 @@ def test_shards_over_our_meshes_open_on_stock_torch(world, tmp_path):
 def test_shards_over_our_gpu_meshes_open_on_stock_torch(gpu_job, nccl_class, is_bound, tmp_path):
     def main(rank, step):
         if is_bound:
+            os.environ["IS_BOUND"] = "1"
             dist.init_process_group("nccl", device_id=gpu.device())
         step(tmp_path, rank, "cuda")
 
