@@ -19,13 +19,16 @@ os.environ["RES_OPTIONS"] = "attempts:0"
 import gpu
 import replay
 
+from rankgroups._torch import features
+
 
 def measure(job: gpu.GpuJob, framework: str, folder: Path, rounds: int) -> dict[str, Any]:
     trace = replay.load(framework)
     job.run(replay.RANKS, replay.job(trace, {"RANKGROUPS_REPORT_DIR": str(folder)}))
     lazy, both = replay.advised(folder)
-    setups = {
-        "stock": None,
+    edits = {f"stock, {edit}": edit for edit in replay.stock_edits(features.uses_nccl2())}
+    setups: dict[str, dict[str, str] | None] = {
+        **dict.fromkeys(["stock", *edits]),
         "routed": {},
         "shared": {"RANKGROUPS_SHARE": "1"},
         "advised lazy": lazy,
@@ -35,10 +38,10 @@ def measure(job: gpu.GpuJob, framework: str, folder: Path, rounds: int) -> dict[
     names = list(setups)
     for number in range(rounds):
         for name in (names[(number + i) % len(names)] for i in range(len(names))):
-            by_rank = job.run(replay.RANKS, replay.job(trace, setups[name]))
-            counts, seconds, _ = zip(*by_rank, strict=True)
-            found[name]["inits_and_splits"] = counts
-            found[name]["seconds"].append(round(max(seconds), 3))
+            by_rank = job.run(replay.RANKS, replay.job(trace, setups[name], edits.get(name)))
+            found[name]["inits_and_splits"] = [own.waits for own in by_rank]
+            found[name]["communicators"] = [own.holds for own in by_rank]
+            found[name]["seconds"].append(round(max(own.seconds for own in by_rank), 3))
     return {"version": trace["version"], "setups": found}
 
 

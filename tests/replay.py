@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from datetime import timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,15 +18,47 @@ import torch.distributed as dist
 FRAMEWORKS = ("megatron-core", "torchtitan", "deepspeed")
 RANKS = 8
 
+#: The edits with which stock torch is at its best. The last is for its older NCCL class.
+LAZY_WORLD, LAZY_GROUPS, UNBOUND = (
+    "lazy_init on the world",
+    "lazy_init on every group",
+    "no device_id",
+)
+
+
+class Outcome(NamedTuple):
+    """Of one rank."""
+
+    #: The inits and splits that it has waited for, and the communicators that it holds.
+    waits: int
+    holds: int
+    #: To its last operation.
+    seconds: float
+    results: list[float]
+
 
 def load(framework):
     return json.loads((Path(__file__).parent / "traces" / f"{framework}.json").read_text())
 
 
-def make_groups(trace):
-    for call in trace["calls"]:
-        timeout = {"timeout": timedelta(seconds=call["timeout"])} if "timeout" in call else {}
-        (dist.split_group if "split_ranks" in call else dist.new_group)(**call | timeout)
+def _lazy_options():
+    options = dist.ProcessGroupNCCL.Options()
+    options.lazy_init = True
+    return options
+
+
+def make_groups(trace, edit=None):
+    for recorded in trace["calls"]:
+        call = dict(recorded)
+        if "timeout" in call:
+            call["timeout"] = timedelta(seconds=call["timeout"])
+        if "split_ranks" in call and not edit:
+            dist.split_group(**call)
+            continue
+        # `DeviceMesh` makes these calls in place of a split, if the world has not connected.
+        for ranks in call.pop("split_ranks", None) or [call.pop("ranks", None)]:
+            is_lazy = edit == LAZY_GROUPS and call.get("backend") in (None, "nccl")
+            dist.new_group(ranks, **call, pg_options=_lazy_options() if is_lazy else None)
 
 
 def _groups_by_key():
@@ -70,9 +103,13 @@ def used_groups(trace, rank):
     return sum(key.rpartition("/")[0] not in on_gloo for key in keys)
 
 
-def job(trace, variables):
-    """A rank of a world that is bound to its GPU, and is routed unless ``variables`` is ``None``.
-    It returns its inits and splits, the seconds to its last operation, and the results.
+def stock_edits(is_nccl2):
+    return (LAZY_WORLD, LAZY_GROUPS) if is_nccl2 else (UNBOUND,)
+
+
+def job(trace, variables, edit=None):
+    """A rank of a world that is bound to its GPU, unless an ``edit`` says otherwise. It is routed
+    unless ``variables`` is ``None``, and returns its ``Outcome``.
     """
 
     def main(rank):
@@ -87,12 +124,15 @@ def job(trace, variables):
         os.environ["JOB_STORE_PORT"] = os.environ["MASTER_PORT"]
         harness.gather_ranks()
         start = time.monotonic()
-        dist.init_process_group("nccl", device_id=gpu.device())
-        make_groups(trace)
+        options = _lazy_options() if edit in (LAZY_WORLD, LAZY_GROUPS) else None
+        device = None if edit == UNBOUND else gpu.device()
+        dist.init_process_group("nccl", device_id=device, pg_options=options)
+        make_groups(trace, edit)
         results = run_operations(trace, gpu.device())
         seconds = time.monotonic() - start
         dist.destroy_process_group()
-        return len(gpu.calls("init")) + len(gpu.calls("split")), seconds, results
+        waits = len(gpu.calls("init")) + len(gpu.calls("split"))
+        return Outcome(waits, len(gpu.calls("ready")), seconds, results)
 
     return main
 

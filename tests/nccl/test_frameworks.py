@@ -3,6 +3,7 @@
 import gpu
 import pytest
 import replay
+import torch.distributed as dist
 
 #: The most inits and splits on a rank: routed, and shared.
 COUNTS = {"megatron-core": (21, 8), "torchtitan": (8, 5), "deepspeed": (6, 4)}
@@ -15,8 +16,8 @@ def test_sharing_and_advice_leave_few_communicators(gpu_job, nccl_class, tmp_pat
 
     def counts(variables):
         by_rank = gpu_job.run(replay.RANKS, replay.job(trace, variables), **nccl_class)
-        results.append([own for _, _, own in by_rank])
-        return [count for count, _, _ in by_rank]
+        results.append([own.results for own in by_rank])
+        return [own.waits for own in by_rank]
 
     setups = None, {"RANKGROUPS_REPORT_DIR": str(folder)}, {"RANKGROUPS_SHARE": "1"}
     stock, routed, shared = (max(counts(variables)) for variables in setups)
@@ -24,3 +25,17 @@ def test_sharing_and_advice_leave_few_communicators(gpu_job, nccl_class, tmp_pat
     lazy, _ = replay.advised(folder)
     assert counts(lazy) == [replay.used_groups(trace, rank) for rank in range(replay.RANKS)]
     assert all(own == results[0] for own in results)
+
+
+@pytest.mark.skipif(gpu.REAL, reason="eight ranks' communicators do not fit one GPU")
+def test_stock_torch_holds_as_many_communicators_and_reaches_ours_with_an_edit(gpu_job, nccl_class):
+    trace, is_nccl2 = replay.load("megatron-core"), gpu.is_nccl2(nccl_class)
+
+    def counts(edit):
+        return gpu_job.run(replay.RANKS, replay.job(trace, None, edit), **nccl_class)[0][:2]
+
+    assert counts(None) == (84 if is_nccl2 else 93, 21)
+    expected = {replay.LAZY_WORLD: 21, replay.LAZY_GROUPS: 6, replay.UNBOUND: 6}
+    if not is_nccl2 or hasattr(dist.ProcessGroupNCCL.Options, "lazy_init"):
+        for edit in replay.stock_edits(is_nccl2):
+            assert counts(edit) == (expected[edit],) * 2

@@ -81,6 +81,22 @@ def test_the_tensor_of_a_send_whose_handle_was_dropped_is_freed(job, way, sender
     assert run(job, way, 6, main)[sender] == [False]
 
 
+def test_sends_that_are_dropped_and_never_received_share_one_thread(job):
+    def main(rank):
+        group, tensors = dist.new_group(), []
+        before = len(observe.thread_names())
+        for _ in range(100 if rank == 0 else 0):
+            dist.isend(tracked(tensors), 3, group)
+        # The other is the one that watches the connection.
+        assert len(observe.thread_names()) <= before + 2
+        dist.barrier()
+        dist.destroy_process_group(group)
+        del group
+        assert not any(observe.alive(tensors, 20))
+
+    run(job, "on_demand", 6, main)
+
+
 @WAYS
 def test_a_second_threads_wait_for_a_receive_keeps_its_timeout(job, way):
     def main(rank):

@@ -6,6 +6,7 @@ import importlib
 import os
 import socket
 import sys
+import threading
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 import gpu
 import harness
 import pytest
+import torch
 import torch.distributed as dist
 from checks import SPLITS_ON_CPU, all_are, check_sum
 from torch.distributed import distributed_c10d as c10d
@@ -62,7 +64,7 @@ def watching(owner, name):
         calls.append(name)
         return original(*args, **kwargs)
 
-    class Proxy(type):
+    class Substitute(type):
         __call__ = staticmethod(wrapper)
 
         def __getattr__(cls, attribute):
@@ -72,7 +74,7 @@ def watching(owner, name):
             return isinstance(instance, original)
 
     if isinstance(original, type):
-        replacement = Proxy(name, (), {})
+        replacement = Substitute(name, (), {})
     elif isinstance(stored, (staticmethod, classmethod)):
         replacement = staticmethod(wrapper)
     else:
@@ -173,10 +175,49 @@ def test_a_replacement_is_named_once_and_only_where_it_matters(job):
         assert "replaced torch.distributed.distributed_c10d._new_process_group_helper" in warning
 
 
+class Proxy:
+    """As tracing libraries make them."""
+
+    __class__ = property(lambda self: type(self.inner))
+    __hash__ = None
+
+    def __init__(self, inner, calls):
+        self.inner, self.calls = inner, calls
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def __eq__(self, other):
+        return self.inner == other
+
+    def __call__(self, *args, **kwargs):
+        self.calls.append(None)
+        return self.inner(*args, **kwargs)
+
+
+@pytest.mark.parametrize("disguise", ["torch's decorator", "proxy"])
+def test_a_replacement_that_looks_like_torchs_function_runs(job, disguise):
+    def main(rank):
+        rg.install()
+        dist.init_process_group("gloo")
+        dist.new_group()
+        with watching(c10d, "_new_process_group_helper") as calls:
+            helper = c10d._new_process_group_helper
+            c10d._new_process_group_helper = (
+                Proxy(helper.__wrapped__, calls) if disguise == "proxy" else torch.no_grad()(helper)
+            )
+            with pytest.warns(RuntimeWarning, match="has replaced"):
+                dist.new_group()
+        return len(calls)
+
+    assert job.run(1, main) == [1]
+
+
 def listen_on_loopback_only():
     torchs = rendezvous()._create_c10d_store
 
     def make(host, port, rank, size, timeout, *rest):
+        assert threading.current_thread() is threading.main_thread()
         if rank:
             return torchs(host, port, rank, size, timeout, *rest)
         listener = socket.create_server(("127.0.0.1", port)).detach()

@@ -36,30 +36,14 @@ std::optional<Millis> await_links(Links& links, const std::vector<Links::Key>& k
   return timeout == kNoTimeout ? kNoTimeout : std::max(left(), Millis{1});
 }
 
-void outlast(const WorkPtr& exchange) {
-  try {
-    // A wait that the program has aborted returns early.
-    while (!exchange->wait(kForever)) {
-    }
-  } catch (const std::exception&) {
-  }
-}
-
 class FirstExchange : public ForwardedWork {
  public:
   FirstExchange(std::shared_ptr<Links> links, Links::Key key, WorkPtr work, Millis timeout)
       : ForwardedWork(std::move(work)), links_(std::move(links)), key_(key), timeout_(timeout) {}
 
-  // An eager group sends at once to a peer that is waiting, even if the handle is then dropped. So
-  // the buffer stays until the exchange ends or the group fails, which only a wait can tell.
   ~FirstExchange() override {
-    try {
-      if (!has_succeeded_) {
-        std::thread(outlast, work_).detach();
-      }
-    } catch (const std::system_error&) {
-      // Without a thread, the buffer has to stay for good.
-      work_.release();
+    if (!has_succeeded_) {
+      links_->dropped().keep(std::move(work_));
     }
   }
 

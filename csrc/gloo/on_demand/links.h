@@ -7,6 +7,7 @@
 
 #include "gloo/listener.h"
 #include "gloo/on_demand/acceptor.h"
+#include "gloo/on_demand/dropped.h"
 #include "gloo/on_demand/fetcher.h"
 
 namespace rankgroups {
@@ -57,6 +58,7 @@ class Links {
   bool is_new(Key key);
   // Posts it once the link is open, or fails it. Its buffer must live until then.
   void defer(Key key, Deferred operation);
+  Dropped& dropped() { return *dropped_; }
 
   // Whether each of these has opened or failed within the time given.
   bool await(const std::vector<Key>& keys, Millis timeout);
@@ -143,6 +145,7 @@ class Links {
   const std::shared_ptr<AddressBook> book_;
   const std::shared_ptr<const GlooSpec> spec_;
   const std::shared_ptr<Fetcher> fetcher_;
+  const std::shared_ptr<Dropped> dropped_ = std::make_shared<Dropped>();
   std::vector<ContextPtr> contexts_;
   // This rank's own pair in each. It never connects, but fails with its context.
   std::vector<tcp::Pair*> own_pairs_;

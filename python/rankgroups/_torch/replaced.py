@@ -8,27 +8,30 @@ import contextlib
 import importlib
 import operator
 from types import BuiltinFunctionType, FunctionType
-from typing import NewType
+from typing import Any, NewType
 
 from rankgroups._torch.private import bindings, c10d
 
 # torch.distributed has a function under this module's name.
 _rendezvous = importlib.import_module("torch.distributed.rendezvous")
+_BoundByPybind = type(vars(bindings.Store)["set"])
 
 
-def is_torchs(value: object, name: str) -> bool:
+def is_torchs(value: Any, name: str) -> bool:
     """Whether it is what torch defines under that name. A wrapper may copy a function's name and
-    module, but not its globals.
+    module, and a proxy its class, but neither can copy its type, globals and code.
     """
-    value = getattr(value, "__func__", value)
-    if isinstance(value, FunctionType):
-        module = value.__globals__.get("__name__")
-    elif isinstance(value, (type, BuiltinFunctionType, NewType)):
-        module = value.__module__
-    else:
+    if type(value) is _BoundByPybind:
+        value = value.__func__
+    if type(value) is FunctionType:
+        if not value.__globals__.get("__name__", "").startswith("torch."):
+            return False
+        # The program may have put one of torch's decorators on a function of its own.
+        return value.__code__.co_name == name or is_torchs(vars(value).get("__wrapped__"), name)
+    if not issubclass(type(value), (type, BuiltinFunctionType, NewType)):
         return False
     is_named = value.__name__ == name or value is getattr(bindings, name, None)
-    return is_named and str(module).startswith("torch.")
+    return is_named and str(value.__module__).startswith("torch.")
 
 
 def _find(owner: object, path: str) -> object:
@@ -38,22 +41,25 @@ def _find(owner: object, path: str) -> object:
 
 
 class Names:
-    """Functions, classes and methods of one module."""
+    """Functions, classes and methods of one module. A class method's path ends in ``__func__``."""
 
     def __init__(self, module: object, paths: str) -> None:
         self._module = module
-        self._paths = [path for path in paths.split() if _find(module, path) is not None]
+        self._paths = [
+            path for path in paths.split() if _find(module, path.removesuffix(".__func__"))
+        ]
         self._read = operator.attrgetter("__name__", *self._paths)
-        self._unchanged: object = None
+        self._unchanged: tuple[object, ...] = (None,)
 
     def replaced(self) -> str | None:
         """The full name of the first that is not torch's. Every routed call asks."""
         with contextlib.suppress(AttributeError):
-            if self._read(self._module) == self._unchanged:
+            if all(map(operator.is_, self._read(self._module), self._unchanged)):
                 return None
         for path in self._paths:
-            if not is_torchs(_find(self._module, path), path.rpartition(".")[2]):
-                return f"{_find(self._module, '__name__')}.{path}"
+            name = path.removesuffix(".__func__")
+            if not is_torchs(_find(self._module, path), name.rpartition(".")[2]):
+                return f"{_find(self._module, '__name__')}.{name}"
         self._unchanged = self._read(self._module)
         return None
 
@@ -73,14 +79,16 @@ GROUP = Names(
     """_check_valid_timeout _process_group_name _hash_ranks_to_str _new_process_group_helper
     _get_default_group _get_split_source _get_backend_name_for_device _register_pg_in_world
     _get_default_backend_type_for_backend_config _rank_not_in_group get_rank is_initialized
-    is_gloo_available not_none GroupName Backend Backend._ensure_backend_registered
+    is_gloo_available not_none GroupName Backend Backend._ensure_backend_registered.__func__
     BackendConfig BackendConfig.__init__ BackendConfig.get_device_backend_map
     _DistributedBackendOptions _DistributedBackendOptions.__init__ PrefixStore PrefixStore.__init__
     ProcessGroup ProcessGroup.__init__ ProcessGroup.rank ProcessGroup.size
     ProcessGroup._get_backend ProcessGroup._set_default_backend ProcessGroup._register_backend
     ProcessGroup._set_group_name ProcessGroup._set_group_desc""",
 )
-SPLIT = Names(c10d, "ProcessGroup.split_group ProcessGroupNCCL.comm_split_count")
+SPLIT = Names(
+    c10d, "_parse_backend_string ProcessGroup.split_group ProcessGroupNCCL.comm_split_count"
+)
 BY_LIBRARY = {
     "gloo": Names(
         c10d,

@@ -1,4 +1,4 @@
-"""How long a routed call waits for its members: never for less time than torch's would."""
+"""How long a routed call waits for its members."""
 
 from datetime import timedelta
 

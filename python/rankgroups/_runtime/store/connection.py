@@ -115,7 +115,7 @@ class Connection:
     def make_ready(self, rank: int, clock: _core.Clock) -> None:
         """Does what a store of the program's own takes before the driver can use it."""
         if self.given is None and isinstance(self._endpoint, HandlerEndpoint):
-            self._take(self._from_handler(self._endpoint.url, rank, clock))
+            self._take(self._from_handler(self._endpoint, rank, clock))
         if method := self.missing_method():
             # That is the name under which torch's C++ looks for it.
             also = " under the name deleteKey too" * (method == "delete_key")
@@ -128,11 +128,17 @@ class Connection:
         self.given = calls.root_store(store)
         self.session.set_store(calls.under(self._prefix, store), calls.kind_of(self.given))
 
-    def _from_handler(self, url: str, rank: int, clock: _core.Clock) -> Store:
+    def _from_handler(self, endpoint: HandlerEndpoint, rank: int, clock: _core.Clock) -> Store:
+        url = endpoint.url
         place = () if "rank=" in url else (rank, self._world_size)
         found = dist.rendezvous(url, *place, timeout=timedelta(seconds=clock.timeout))
         try:
-            store = cast(Store, background.by_deadline(lambda: next(found)[0], clock))
+            if endpoint.place is None:
+                store = cast(Store, background.by_deadline(lambda: next(found)[0], clock))
+            else:
+                # As under torch, a store maker runs on the caller's thread, with its own timeout.
+                store = next(found)[0]
+                clock.restart()
         except background.NoAnswer:
             raise PeerFailed(
                 f"rank {rank} got no store from the rendezvous handler for {url} within "
