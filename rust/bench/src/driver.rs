@@ -9,7 +9,7 @@ use rankgroups_core::Rank;
 use rankgroups_core::checkin::{
     Action, Loss, Machine, Outcome, Port, Reply, Server, Time, store_for,
 };
-use rankgroups_core::costs::{Call, Op, Script};
+use rankgroups_simulation::costs::{Call, Op, Script};
 use tokio::net::TcpStream;
 use tokio::task::{JoinHandle, JoinSet, spawn_local};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};

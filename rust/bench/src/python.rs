@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rankgroups_core::costs::{self, Costs, Nccl, Setup};
 use rankgroups_core::exchange::Mode;
 use rankgroups_core::{Layout, Rank};
+use rankgroups_simulation::costs::{self, Costs, Nccl, Setup};
 
 use crate::{Ending, Site};
 
@@ -166,7 +166,7 @@ mod _bench {
     use super::{Job, Script, SimulatedRanks, members_only_hang};
 
     #[pymodule_export]
-    const MAX_SIMULATED: u32 = rankgroups_core::costs::MAX_SIMULATED;
+    const MAX_SIMULATED: u32 = rankgroups_simulation::costs::MAX_SIMULATED;
     #[pymodule_export]
-    const RANKS_PER_ID: u32 = rankgroups_core::costs::RANKS_PER_ID;
+    const RANKS_PER_ID: u32 = rankgroups_simulation::costs::RANKS_PER_ID;
 }

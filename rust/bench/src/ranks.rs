@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rankgroups_core::Rank;
 use rankgroups_core::checkin::Outcome;
-use rankgroups_core::costs::Script;
+use rankgroups_simulation::costs::Script;
 use tokio::net::TcpListener;
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::{JoinSet, LocalSet, spawn_local};

@@ -56,6 +56,6 @@ impl Occurrences {
 }
 
 /// A number that stands for a text, the same in every process.
-pub(crate) fn digest(text: &str) -> u64 {
+pub fn digest(text: &str) -> u64 {
     leading_bits(Sha256::new_with_prefix(text)) as u64
 }

@@ -40,7 +40,6 @@ mod request;
 mod resumption;
 mod roster;
 mod servers;
-pub mod simulation;
 mod status;
 mod store;
 mod terms;

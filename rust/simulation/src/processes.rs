@@ -3,20 +3,18 @@
 //! A process's number is its liveness port's port. Where addresses are kept, it is also the first eight
 //! bytes of each address that it publishes.
 
-mod store;
-
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashSet};
 use std::ops::Range;
 use std::time::Duration;
 
-use super::{
+use rankgroups_core::checkin::{
     Action, Epoch, Loss, Machine, Outcome, Port, Prepared, Refusal, Relay, Reply, Request,
     Resumption, Route, Time,
 };
-use crate::exchange::AddressSet;
+use rankgroups_core::exchange::AddressSet;
 
-pub use store::{Store, Traffic};
+use crate::store::{Store, Traffic};
 
 /// The driver notices no shorter pause.
 const SHORTEST_SUSPENSION: Duration = Duration::from_secs(1);

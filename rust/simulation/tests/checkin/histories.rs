@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rankgroups_core::Rank;
-use rankgroups_core::checkin::simulation::{Fault, Simulation, Trace};
 use rankgroups_core::checkin::{Epoch, FailureKind, Keys, Outcome, Request, Resumes};
 use rankgroups_core::exchange::AddressSet;
+use rankgroups_simulation::{Fault, Simulation, Trace};
 
 use crate::{DEADLINE, drain, further_store, member, terms};
 

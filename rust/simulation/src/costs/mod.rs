@@ -8,11 +8,11 @@ mod script;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::Rank;
-use crate::checkin::simulation::{Simulation, Traffic};
-use crate::checkin::{Port, Relay, store_for};
-use crate::exchange::{AddressSet, Exchange, PREFETCH_LIMIT, neighbours};
+use crate::{Simulation, Traffic};
 use job::Communicator;
+use rankgroups_core::Rank;
+use rankgroups_core::checkin::{Port, Relay, store_for};
+use rankgroups_core::exchange::{AddressSet, Exchange, PREFETCH_LIMIT, neighbours};
 use script::{KEY_BYTES, address_bytes};
 
 pub use hang::members_only_hang;

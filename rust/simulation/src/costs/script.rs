@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use super::ids::{Nccl, Op};
 use super::job::{Communicator, Job};
-use crate::checkin::{
+use rankgroups_core::checkin::{
     self, Epoch, Keys, Prepared, RANKS_PER_STORE, Request, Route, StoreHost, Terms,
 };
-use crate::exchange::{AddressSet, Exchange, Mode, PREFETCH_LIMIT};
-use crate::name::digest;
-use crate::{Layout, Members, Rank, Timing};
+use rankgroups_core::digest;
+use rankgroups_core::exchange::{AddressSet, Exchange, Mode, PREFETCH_LIMIT};
+use rankgroups_core::{Layout, Members, Rank, Timing};
 
 /// What gloo publishes: a host name and a socket address, and a number per peer if it is eager.
 const GLOO_ADDRESS_BYTES: u64 = 168;

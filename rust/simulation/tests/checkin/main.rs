@@ -10,9 +10,9 @@ mod scale;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rankgroups_core::checkin::simulation::{Simulation, Trace};
 use rankgroups_core::checkin::{Failure, Keys, Port, Request, Server, Terms};
 use rankgroups_core::{Layout, Members, Rank};
+use rankgroups_simulation::{Simulation, Trace};
 
 const DEADLINE: Duration = Duration::from_secs(8);
 

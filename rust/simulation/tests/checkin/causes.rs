@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use rankgroups_core::checkin::simulation::{Fault, Trace};
 use rankgroups_core::checkin::{FailureKind, Request};
+use rankgroups_simulation::{Fault, Trace};
 
 use crate::culprits::{connecting, run};
 use crate::{failure, steady};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::{Layout, Members, Occurrences, Plan, Rank};
+use rankgroups_core::{Layout, Members, Occurrences, Plan, Rank};
 
 /// One of torch's groups.
 #[derive(Debug)]

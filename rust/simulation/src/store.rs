@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::checkin::{Action, Reply};
+use rankgroups_core::checkin::{Action, Reply};
 
 /// As a `TCPStore` would count it.
 #[derive(Debug, Clone, Copy, Default)]

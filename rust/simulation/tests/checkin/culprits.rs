@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use rankgroups_core::Rank;
-use rankgroups_core::checkin::simulation::{Fault, Simulation, Trace};
 use rankgroups_core::checkin::{
     FailureKind, Keys, Machine, Origin, Reply, Request, RoutedCall, Step, Time,
 };
 use rankgroups_core::exchange::AddressSet;
+use rankgroups_simulation::{Fault, Simulation, Trace};
 
 use crate::{DEADLINE, drain, failure, member, steady, terms};
 

@@ -1,6 +1,6 @@
 //! Where torch's members-only `new_group` would hang.
 
-use crate::{Layout, Rank};
+use rankgroups_core::{Layout, Rank};
 
 /// Replays torch's members-only `new_group` over the tuples in ascending order. Its names are
 /// salted with how many groups the process has made, so a tuple whose members have made different

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use rankgroups_core::Rank;
-use rankgroups_core::checkin::simulation::{Fault, Outage, Trace};
 use rankgroups_core::checkin::{FailureKind, Prepared, Request, Route, StoreHost};
+use rankgroups_simulation::{Fault, Outage, Trace};
 
 use crate::culprits::connecting;
 use crate::{DEADLINE, drain, failure, further_store, steady};

@@ -1,9 +1,9 @@
 //! How the members of an NCCL communicator pass its ids through a store.
 
 use super::job::Communicator;
-use crate::Rank;
-use crate::checkin::simulation::Traffic;
-use crate::checkin::{Epoch, Keys};
+use crate::Traffic;
+use rankgroups_core::Rank;
+use rankgroups_core::checkin::{Epoch, Keys};
 
 /// torch's default for `TORCH_NCCL_RANKS_PER_ROOT`.
 pub const RANKS_PER_ID: u32 = 128;
