@@ -42,7 +42,7 @@ try:
     torch.distributed.all_reduce(everyone)
     outcome = f"{group.all_reduce(torch.tensor([10**rank])).item()} {everyone.item()}"
     if "SERVERS" in os.environ:
-        from rankgroups._runtime.world import current
+        from rankgroups._calls.world import current
         outcome += f" {[address for _, address, _ in current().session.servers()]}"
 except rg.Error as error:
     outcome = f"{type(error).__name__}: {error}"

@@ -17,7 +17,7 @@ class BookView : public c10d::Store {
       : book_(std::move(book)), spec_(std::move(spec)), reader_(std::move(reader)) {}
 
   void set(const std::string& key, const Bytes& value) override {
-    book_->write(*spec_, key, claim(spec_->on_demand ? with_ticket(value) : value));
+    book_->write(*spec_, key, claim(spec_->on_demand ? with_nonce(value) : value));
   }
   Bytes get(const std::string& key) override {
     return reader_ ? reader_(key) : book_->read(*spec_, key);

@@ -29,7 +29,7 @@ size_t address_offset(const Bytes& published) {
   return *offset;
 }
 
-size_t ticket_offset(const Bytes& published) {
+size_t nonce_offset(const Bytes& published) {
   return address_offset(published) + sizeof(sockaddr_storage);
 }
 
@@ -45,7 +45,7 @@ std::vector<ssize_t> sequence_numbers_in(const Bytes& published) {
   if (!find_address(published)) {
     return {};
   }
-  const size_t start = ticket_offset(published) + sizeof(ssize_t);
+  const size_t start = nonce_offset(published) + sizeof(ssize_t);
   std::vector<ssize_t> numbers((published.size() - start) / sizeof(ssize_t));
   std::copy_n(published.data() + start, numbers.size() * sizeof(ssize_t),
               reinterpret_cast<uint8_t*>(numbers.data()));
@@ -71,16 +71,16 @@ Bytes claim(Bytes own) {
 }
 
 // It takes the place of the address's sequence number, which gloo does not read.
-Bytes with_ticket(Bytes own) {
-  const ssize_t ticket = static_cast<ssize_t>(std::random_device()() >> 1) << 32;
-  std::memcpy(own.data() + ticket_offset(own), &ticket, sizeof ticket);
+Bytes with_nonce(Bytes own) {
+  const ssize_t nonce = static_cast<ssize_t>(std::random_device()() >> 1) << 32;
+  std::memcpy(own.data() + nonce_offset(own), &nonce, sizeof nonce);
   return own;
 }
 
-ssize_t ticket_in(const Bytes& published) {
-  ssize_t ticket;
-  std::memcpy(&ticket, published.data() + ticket_offset(published), sizeof ticket);
-  return ticket;
+ssize_t nonce_in(const Bytes& published) {
+  ssize_t nonce;
+  std::memcpy(&nonce, published.data() + nonce_offset(published), sizeof nonce);
+  return nonce;
 }
 
 Bytes never_dialled(Bytes own) {

@@ -18,9 +18,9 @@ std::vector<ssize_t> sequence_numbers_in(const Bytes& published);
 Bytes claim(Bytes own);
 
 // A listener's port may have passed to another group by the time that a late peer dials it. So it
-// publishes a random ticket, which a dialler adds to its rank.
-Bytes with_ticket(Bytes own);
-ssize_t ticket_in(const Bytes& published);
+// publishes a random nonce, which a dialler adds to its rank.
+Bytes with_nonce(Bytes own);
+ssize_t nonce_in(const Bytes& published);
 
 // `own`, with the highest IP address that there is. Of two peers gloo lets the higher one dial, so
 // it will only ever wait for a peer that has this value.

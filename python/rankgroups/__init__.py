@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from rankgroups._calls.report import GroupReport, Report, Slowest
 from rankgroups._core import PlannedGroup
 from rankgroups._layout.layout import Layout, Mesh
 from rankgroups._layout.planning import Plan, group_name, plan
-from rankgroups._runtime.report import GroupReport, Report, Slowest
 from rankgroups.errors import (
     Error,
     LayoutError,

@@ -4,9 +4,9 @@ from typing import TypeAlias, final
 
 from torch.distributed import Store
 
-from rankgroups._runtime.engines.base import Engine
-from rankgroups._runtime.request import Request
-from rankgroups._runtime.store.endpoint import FileEndpoint, TcpEndpoint
+from rankgroups._calls.engines.base import Engine
+from rankgroups._calls.request import Request
+from rankgroups._calls.store.endpoint import FileEndpoint, TcpEndpoint
 
 UNBALANCED: str
 MAX_WORLD_SIZE: int

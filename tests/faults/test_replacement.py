@@ -143,7 +143,7 @@ def test_whoever_is_still_missing_is_named(job):
 def test_a_death_during_a_recovery_takes_another(job, dies):
     def survive(rank):
         if rank == 3 and dies == "a survivor":
-            from rankgroups._runtime.suspension.rebuild import Rebuild
+            from rankgroups._groups.suspension.rebuild import Rebuild
 
             build = Rebuild.build
             Rebuild.build = lambda self, request, specs: (
@@ -239,7 +239,7 @@ def test_a_new_rank_is_reported_after_a_recovery_that_failed_late(job):
         rg.new_group([0, 1])
 
     def main(rank):
-        from rankgroups._runtime.suspension import itinerary
+        from rankgroups._groups.suspension import itinerary
 
         start()
         harness.gather_ranks(3)

@@ -185,7 +185,7 @@ def test_drop_ins_build_by_members_only(job):
 def test_without_the_right_headers_torchs_class_allocates(job, fault, reason):
     def main(rank):
         from rankgroups._build import recipe
-        from rankgroups._runtime.engines import nccl
+        from rankgroups._calls.engines import nccl
 
         if fault == "missing":
             recipe._cuda_includes = lambda *_: ()

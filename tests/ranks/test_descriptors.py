@@ -15,7 +15,7 @@ import torch.distributed as dist
 from checks import all_are, check_sum, raised
 
 import rankgroups as rg
-from rankgroups._runtime.world import current
+from rankgroups._calls.world import current
 
 
 def fork_a_worker():

@@ -10,7 +10,7 @@ from checks import all_are, baseline, check_groups, check_sum, footprint, logged
 
 import rankgroups as rg
 from rankgroups import _core
-from rankgroups._runtime import world
+from rankgroups._calls import world
 
 SMALL = {"RANKGROUPS_RANKS_PER_STORE": "2"}
 

@@ -18,7 +18,7 @@ from checks import check_sum, footprint, raised
 
 import rankgroups as rg
 from rankgroups import _core
-from rankgroups._runtime.world import current
+from rankgroups._calls.world import current
 
 SIZE = 6
 #: The higher rank of a pair dials, so each takes each part once.
@@ -433,8 +433,9 @@ def test_a_transport_that_cannot_connect_late_is_asked_for_an_eager_device(job):
         return str(raised(rg.init_dist, [], connect="on_demand")), _engine_mode()
 
     def _engine_mode():
-        from rankgroups._runtime import arguments, communicator
-        from rankgroups._runtime.engines.native import NativeEngine
+        from rankgroups._calls import arguments
+        from rankgroups._calls import spec as communicator
+        from rankgroups._calls.engines.native import NativeEngine
 
         request = arguments.for_all_ranks("", device="cpu", world_size=70)
         request.connect = "on_demand"

@@ -235,7 +235,7 @@ def listening_addresses(port):
 @pytest.mark.parametrize("patched", [(0, 1, 2), (0,), (1,)])
 def test_the_programs_store_maker_runs_and_the_job_stays_routed(job, patched):
     def main(rank):
-        from rankgroups._runtime.world import current
+        from rankgroups._calls.world import current
 
         rg.install()
         if rank in patched:

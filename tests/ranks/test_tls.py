@@ -10,7 +10,7 @@ import torch.distributed as dist
 from checks import check_sum, raised
 
 import rankgroups as rg
-from rankgroups._runtime import world
+from rankgroups._calls import world
 from rankgroups._torch import features
 
 pytestmark = pytest.mark.skipif(not features.store_has_tls(), reason="this torch has no TLS store")

@@ -120,7 +120,7 @@ def test_it_runs_on_nccl_with_several_ranks_to_a_gpu(output, tmp_path, stand_in)
 @pytest.mark.skipif(gpu.REAL, reason="it needs the stand-in's eight GPUs")
 def test_each_rank_takes_a_gpu_of_another_number_and_a_wrong_one_fails(gpu_job, output):
     def run():
-        from rankgroups._runtime.engines import nccl
+        from rankgroups._calls.engines import nccl
 
         only("init_dist", "routed DeviceMesh, no device set")
         arguments = ["selftest", "--ranks=4", f"--output={output}", *BRIEF]

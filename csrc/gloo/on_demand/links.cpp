@@ -122,14 +122,14 @@ void Links::look_up(Key key, Link& link) {
   try {
     if (const auto published = link.address ? std::nullopt : book_->find(*spec_, gloo_key(key))) {
       link.address = listener_in(*published);
-      link.ticket = ticket_in(*published);
+      link.nonce = nonce_in(*published);
     }
     if (link.address && link.state == State::kUnaddressed) {
       const auto on_arrival = [this, key](SocketPtr socket, const tcp::Error& error) {
         arrive(key, std::move(socket), error);
       };
       device_of(*contexts_[key.first])
-          .connectAsInitiator(tcp::Address(*link.address, link.ticket | spec_->index), spec_->index,
+          .connectAsInitiator(tcp::Address(*link.address, link.nonce | spec_->index), spec_->index,
                               size(), kForever, on_arrival);
       link.state = State::kConnecting;
     }
@@ -150,9 +150,9 @@ Acceptor::Callbacks Links::answers(size_t interface) {
     std::lock_guard lock(mutex_);
     return phase_ == Phase::kStarting || !failure(interface);
   };
-  const auto ticket = ticket_in(book_->find(*spec_, gloo_key({interface, spec_->index})).value());
+  const auto nonce = nonce_in(book_->find(*spec_, gloo_key({interface, spec_->index})).value());
   const auto on_call = [=, this](ssize_t number, SocketPtr socket) {
-    if (const auto rank = number ^ ticket; rank > spec_->index && rank < size()) {
+    if (const auto rank = number ^ nonce; rank > spec_->index && rank < size()) {
       arrive({interface, static_cast<int>(rank)}, std::move(socket), tcp::Error::kSuccess);
     }
   };

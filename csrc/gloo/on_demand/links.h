@@ -104,7 +104,7 @@ class Links {
     // Why the peer's address could not be read or dialled.
     std::string error;
     std::optional<sockaddr_storage> address;
-    ssize_t ticket = 0;
+    ssize_t nonce = 0;
     std::optional<Probe> probe;
     std::deque<Deferred> backlog;
   };

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch.distributed import device_mesh as torch_mesh
 from torch.distributed.device_mesh import DeviceMesh
 
+from rankgroups._calls import arguments, pipeline
+from rankgroups._calls.engines import choice
+from rankgroups._calls.request import Override
 from rankgroups._layout import values
 from rankgroups._layout.layout import Layout, Mesh, core_of
-from rankgroups._runtime import arguments, pipeline
-from rankgroups._runtime.engines import choice
-from rankgroups._runtime.request import Override
 from rankgroups._torch import devices, features, meshes, stock_names
 from rankgroups.errors import LayoutError
 

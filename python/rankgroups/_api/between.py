@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 import rankgroups
+from rankgroups._calls import arguments, pipeline, unchecked
+from rankgroups._calls.engines import choice
 from rankgroups._layout import values
-from rankgroups._runtime import arguments, pipeline, unchecked
-from rankgroups._runtime.engines import choice
 from rankgroups._torch import devices, features, registry
 from rankgroups.errors import LayoutError
 

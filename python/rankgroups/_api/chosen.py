@@ -8,10 +8,10 @@ from torch.distributed import ProcessGroup
 
 from rankgroups._api.comm_group import CommGroup, built_handles
 from rankgroups._api.usage import label_of
+from rankgroups._calls import world as worlds
+from rankgroups._groups import records
+from rankgroups._groups.saved_usage import listing
 from rankgroups._layout import selection, values
-from rankgroups._runtime import records
-from rankgroups._runtime import world as worlds
-from rankgroups._runtime.saved_usage import listing
 from rankgroups._torch import registry
 from rankgroups.errors import LayoutError
 

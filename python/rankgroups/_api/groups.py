@@ -10,12 +10,12 @@ from torch.distributed import ProcessGroup
 
 from rankgroups import _core
 from rankgroups._api.comm_group import CommGroup, attach, detach, title
+from rankgroups._calls import world as worlds
+from rankgroups._calls.report import Report
+from rankgroups._calls.result import Result
+from rankgroups._groups import records
 from rankgroups._layout import values
 from rankgroups._layout.layout import Ranks
-from rankgroups._runtime import records
-from rankgroups._runtime import world as worlds
-from rankgroups._runtime.report import Report
-from rankgroups._runtime.result import Result
 from rankgroups._torch import registry
 from rankgroups.errors import LayoutError
 

@@ -7,11 +7,11 @@ import torch.distributed as dist
 
 from rankgroups._api.groups import Groups, from_result
 from rankgroups._build import loader
+from rankgroups._calls import arguments, pipeline
+from rankgroups._calls.engines import choice
+from rankgroups._calls.request import PgOptions
 from rankgroups._layout import environment, selection, values
 from rankgroups._layout.layout import LayoutLike, as_layout, core_of, sized
-from rankgroups._runtime import arguments, pipeline
-from rankgroups._runtime.engines import choice
-from rankgroups._runtime.request import PgOptions
 from rankgroups._torch import devices
 
 

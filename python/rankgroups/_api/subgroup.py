@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 
 from rankgroups import _core
+from rankgroups._calls import arguments, pipeline
+from rankgroups._calls import world as worlds
+from rankgroups._calls.engines import choice
+from rankgroups._calls.request import Request
 from rankgroups._layout import values
 from rankgroups._layout.layout import Ranks
-from rankgroups._runtime import arguments, pipeline
-from rankgroups._runtime import world as worlds
-from rankgroups._runtime.engines import choice
-from rankgroups._runtime.request import Request
 from rankgroups._torch import devices, features, registry
 from rankgroups.errors import LayoutError
 

@@ -11,12 +11,12 @@ from torch.distributed import ProcessGroup
 
 import rankgroups
 from rankgroups._api import chosen
+from rankgroups._calls.world import World
 from rankgroups._core import Clock
+from rankgroups._groups import records
+from rankgroups._groups.suspension import release
+from rankgroups._groups.suspension import resume as resuming
 from rankgroups._layout import environment, values
-from rankgroups._runtime import records
-from rankgroups._runtime.suspension import release
-from rankgroups._runtime.suspension import resume as resuming
-from rankgroups._runtime.world import World
 from rankgroups.errors import LayoutError
 
 

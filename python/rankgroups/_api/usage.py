@@ -6,9 +6,9 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 import rankgroups
+from rankgroups._calls.sharing import NcclComm
+from rankgroups._groups import records
 from rankgroups._layout import selection
-from rankgroups._runtime import records
-from rankgroups._runtime.sharing import NcclComm
 from rankgroups._torch import features, registry
 
 

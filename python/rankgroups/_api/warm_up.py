@@ -4,7 +4,7 @@ import torch
 
 import rankgroups
 from rankgroups._api import chosen
-from rankgroups._runtime import records
+from rankgroups._groups import records
 from rankgroups._torch import devices
 
 

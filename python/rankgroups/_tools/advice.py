@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Set
 from dataclasses import dataclass
 
+from rankgroups._groups.saved_usage import SavedGroup, SavedNccl, SavedUsage
 from rankgroups._layout import selection
-from rankgroups._runtime.saved_usage import SavedGroup, SavedNccl, SavedUsage
 
 TRANSFERS = "they send or receive"
 ORDER = "their members did not use them and their duplicates in one order"

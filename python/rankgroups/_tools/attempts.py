@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from rankgroups._tools import visits as saved
-from rankgroups._tools.visits import Visit
+from rankgroups._tools import arrivals as saved
+from rankgroups._tools.arrivals import Arrival
 from rankgroups.errors import LayoutError
 
 _MOST_MISSING = 1 << 20
@@ -13,7 +13,7 @@ _MOST_MISSING = 1 << 20
 @dataclass
 class Attempt:
     #: In the order of arrival.
-    visits: list[Visit]
+    arrivals: list[Arrival]
     #: The ranks at fault. An unknown host has an empty name.
     missing_hosts: dict[str, list[int]] = field(default_factory=dict)
     #: Whether its processes were started by the ranks of another world, as for a checkpoint.
@@ -21,22 +21,26 @@ class Attempt:
 
     @property
     def began(self) -> float:
-        return self.visits[0].arrived
+        return self.arrivals[0].arrived
 
     @property
     def seconds(self) -> float:
-        return max(visit.arrived + (visit.seconds or 0) for visit in self.visits) - self.began
+        return (
+            max(arrival.arrived + (arrival.seconds or 0) for arrival in self.arrivals) - self.began
+        )
 
     @property
-    def verdict(self) -> Visit:
-        """A visit that failed, or else one that did not finish, or else the first."""
-        return max(self.visits, key=lambda visit: (visit.error is not None, visit.outcome != "ok"))
+    def verdict(self) -> Arrival:
+        """An arrival that failed, or else one that did not finish, or else the first."""
+        return max(
+            self.arrivals, key=lambda arrival: (arrival.error is not None, arrival.outcome != "ok")
+        )
 
     @property
     def error(self) -> str | None:
         """The verdict's, and then the word of a rank that it blames, if that failed otherwise."""
         text, blamed = self.verdict.error, set(self.missing_ranks)
-        others = (v for v in self.visits if v.rank in blamed and v.error not in (None, text))
+        others = (v for v in self.arrivals if v.rank in blamed and v.error not in (None, text))
         if text and (own := next(others, None)):
             return f"{text}\nrank {own.rank} on {own.host} did make the call, and got: {own.error}"
         return text
@@ -48,16 +52,20 @@ class Attempt:
 
 def load(folder: str) -> tuple[list[Attempt], list[str]]:
     """The attempts, oldest first, and where the lines are that could not be read."""
-    visits, damaged = saved.load(folder)
-    helpers = _helpers(visits)
-    attempts = _attempts([visit for visit in visits if (visit.host, visit.pid) not in helpers])
-    for attempt in _attempts([visit for visit in visits if (visit.host, visit.pid) in helpers]):
+    arrivals, damaged = saved.load(folder)
+    helpers = _helpers(arrivals)
+    attempts = _attempts(
+        [arrival for arrival in arrivals if (arrival.host, arrival.pid) not in helpers]
+    )
+    for attempt in _attempts(
+        [arrival for arrival in arrivals if (arrival.host, arrival.pid) in helpers]
+    ):
         attempt.is_of_helpers = True
         attempts.append(attempt)
     attempts.sort(key=lambda attempt: attempt.began)
     failed = [each for each in attempts if each.verdict.outcome != "ok"]
-    if sum(each.verdict.size - len(each.visits) for each in failed) > _MOST_MISSING:
-        worst = max((each.verdict for each in failed), key=lambda visit: visit.size)
+    if sum(each.verdict.size - len(each.arrivals) for each in failed) > _MOST_MISSING:
+        worst = max((each.verdict for each in failed), key=lambda arrival: arrival.size)
         raise LayoutError(
             f"{folder!r} lacks the lines of over {_MOST_MISSING:,} ranks. Process {worst.pid} on "
             f"{worst.host!r} tells of a call of {worst.size:,}; if that is wrong, remove its file"
@@ -77,39 +85,44 @@ def last_start(attempts: list[Attempt]) -> list[Attempt]:
     return own[max(worlds, default=0) :]
 
 
-def _helpers(visits: list[Visit]) -> set[tuple[str, int]]:
+def _helpers(arrivals: list[Arrival]) -> set[tuple[str, int]]:
     """The processes whose ancestor had a world before they made their first call. One that starts
     its own peers, as Lightning's rank 0 does, has none until they have all come.
     """
     helpers, seen = set(), set()
     since: dict[tuple[str, int], float] = {}
-    for visit in visits:
-        process, had = (visit.host, visit.pid), [(visit.host, pid) for pid in visit.ancestors]
-        if process not in seen and any(since.get(p, visit.arrived) < visit.arrived for p in had):
+    for arrival in arrivals:
+        process, had = (
+            (arrival.host, arrival.pid),
+            [(arrival.host, pid) for pid in arrival.ancestors],
+        )
+        if process not in seen and any(
+            since.get(p, arrival.arrived) < arrival.arrived for p in had
+        ):
             helpers.add(process)
         seen.add(process)
-        if visit.call == "world" and visit.outcome == "ok":
-            since.setdefault(process, visit.arrived + (visit.seconds or 0))
+        if arrival.call == "world" and arrival.outcome == "ok":
+            since.setdefault(process, arrival.arrived + (arrival.seconds or 0))
     return helpers
 
 
-def _attempts(visits: list[Visit]) -> list[Attempt]:
+def _attempts(arrivals: list[Arrival]) -> list[Attempt]:
     """An attempt ends when a rank comes a second time, or when all before have left."""
     attempts: list[Attempt] = []
     restarts: list[tuple[Attempt, Attempt]] = []
     latest: dict[tuple[str | None, str], tuple[Attempt, set[int], float]] = {}
-    for visit in visits:
-        attempt, ranks, end = latest.get((visit.world, visit.call), (Attempt([]), set(), 0.0))
-        if visit.rank in ranks or visit.arrived > end:
+    for arrival in arrivals:
+        attempt, ranks, end = latest.get((arrival.world, arrival.call), (Attempt([]), set(), 0.0))
+        if arrival.rank in ranks or arrival.arrived > end:
             earlier, attempt = attempt, Attempt([])
-            restarts += [(earlier, attempt)] * (visit.rank in ranks)
+            restarts += [(earlier, attempt)] * (arrival.rank in ranks)
             ranks, end = set(), 0.0
             attempts.append(attempt)
-        attempt.visits.append(visit)
-        ranks.add(visit.rank)
+        attempt.arrivals.append(arrival)
+        ranks.add(arrival.rank)
         # Hosts' clocks differ, so only a failure's end is sure to come before the next arrival.
-        stay = visit.seconds if visit.error and visit.seconds is not None else visit.timeout
-        latest[visit.world, visit.call] = attempt, ranks, max(end, visit.arrived + stay)
+        stay = arrival.seconds if arrival.error and arrival.seconds is not None else arrival.timeout
+        latest[arrival.world, arrival.call] = attempt, ranks, max(end, arrival.arrived + stay)
     for earlier, later in restarts:
         _move_early_comers(earlier, later)
     return sorted(attempts, key=lambda attempt: attempt.began)
@@ -119,31 +132,31 @@ def _move_early_comers(earlier: Attempt, restart: Attempt) -> None:
     """A rank that a killed attempt lacked may come first after the restart, and then looks like a
     latecomer to the dead attempt. The restart is taken to lie in the longest gap between arrivals.
     """
-    settled = {visit.rank for visit in restart.visits} | set(restart.verdict.missing_ranks)
-    visits = earlier.visits
-    last = max((i for i, visit in enumerate(visits) if visit.rank in settled), default=0)
-    if visits[last].seconds is None:
-        times = [*(visit.arrived for visit in visits), restart.began]
+    settled = {arrival.rank for arrival in restart.arrivals} | set(restart.verdict.missing_ranks)
+    arrivals = earlier.arrivals
+    last = max((i for i, arrival in enumerate(arrivals) if arrival.rank in settled), default=0)
+    if arrivals[last].seconds is None:
+        times = [*(arrival.arrived for arrival in arrivals), restart.began]
         cut = max(range(last + 1, len(times)), key=lambda i: times[i] - times[i - 1])
-        earlier.visits, restart.visits = visits[:cut], visits[cut:] + restart.visits
+        earlier.arrivals, restart.arrivals = arrivals[:cut], arrivals[cut:] + restart.arrivals
 
 
 def _find_the_missing(attempt: Attempt, hosts: dict[int, str]) -> None:
     """``hosts`` gathers those of the job's ranks from attempt to attempt."""
-    verdict, visits = attempt.verdict, attempt.visits
-    if silent := _silent_hosts(visits):
+    verdict, arrivals = attempt.verdict, attempt.arrivals
+    if silent := _silent_hosts(arrivals):
         hosts.clear()
-    hosts.update({rank: visit.host for visit in visits for rank in visit.neighbours})
+    hosts.update({rank: arrival.host for arrival in arrivals for rank in arrival.neighbours})
     hosts.update({rank: host for host, own in verdict.missing_hosts.items() for rank in own})
-    hosts.update({visit.rank: visit.host for visit in visits})
+    hosts.update({arrival.rank: arrival.host for arrival in arrivals})
     missing = set(verdict.missing_ranks)
     # Without rank 0 there is no store, so no rank has heard of any other.
-    is_unheard = verdict.call == "world" and all(visit.rank for visit in visits)
+    is_unheard = verdict.call == "world" and all(arrival.rank for arrival in arrivals)
     if verdict.outcome != "ok" and (is_unheard or not missing):
-        members = next((visit.members for visit in visits if visit.members), [])
+        members = next((arrival.members for arrival in arrivals if arrival.members), [])
         everyone = range(verdict.size) if isinstance(members, str) else members
-        missing |= set(everyone) - {visit.rank for visit in visits}
-    is_certain = len(silent) == 1 and all(visit.neighbours for visit in visits)
+        missing |= set(everyone) - {arrival.rank for arrival in arrivals}
+    is_certain = len(silent) == 1 and all(arrival.neighbours for arrival in arrivals)
     by_host = defaultdict(list)
     for rank in sorted(missing):
         by_host[hosts.get(rank, silent[0] if is_certain else "")].append(rank)
@@ -151,8 +164,8 @@ def _find_the_missing(attempt: Attempt, hosts: dict[int, str]) -> None:
     attempt.missing_hosts = {host: [] for host in unplaced} | dict(by_host)
 
 
-def _silent_hosts(visits: list[Visit]) -> list[str]:
+def _silent_hosts(arrivals: list[Arrival]) -> list[str]:
     """Those that the launcher lists, and from which nobody came."""
-    listed = next((visit.listed_hosts for visit in visits if visit.listed_hosts), [])
-    came = {visit.listed_as for visit in visits}
+    listed = next((arrival.listed_hosts for arrival in arrivals if arrival.listed_hosts), [])
+    came = {arrival.listed_as for arrival in arrivals}
     return [host for host in listed if host not in came] if came <= set(listed) else []

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import torch
 
 from rankgroups import _core
-from rankgroups._runtime.store.calls import open_tcp_store
+from rankgroups._calls.store.calls import open_tcp_store
 from rankgroups.errors import Error, LayoutError
 
 Result = TypeVar("Result")

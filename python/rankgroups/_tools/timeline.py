@@ -10,8 +10,8 @@ from typing import Any
 
 from rankgroups import _core
 from rankgroups._layout.values import printable
+from rankgroups._tools.arrivals import Arrival
 from rankgroups._tools.attempts import Attempt
-from rankgroups._tools.visits import Visit
 
 _RED = "#d7191c"
 # Only the ranks at fault have a strong colour.
@@ -29,17 +29,17 @@ _NAMED_CULPRITS = 4
 _LATE_SECONDS = 1.0
 
 
-def _spans(attempt: Attempt, visit: Visit) -> Iterator[tuple[str, float, float]]:
+def _spans(attempt: Attempt, arrival: Arrival) -> Iterator[tuple[str, float, float]]:
     """Each phase with its start and its length."""
-    start = visit.arrived
-    for phase, seconds in visit.phases.items():
+    start = arrival.arrived
+    for phase, seconds in arrival.phases.items():
         yield phase, start, seconds
         start += seconds
-    if visit.outcome != "ok":
+    if arrival.outcome != "ok":
         end = (
             attempt.began + attempt.seconds
-            if visit.seconds is None
-            else visit.arrived + visit.seconds
+            if arrival.seconds is None
+            else arrival.arrived + arrival.seconds
         )
         yield "waited in vain", start, max(end - start, 0)
 
@@ -52,11 +52,11 @@ def _culprits(attempt: Attempt) -> Iterator[tuple[int, int, str]]:
             yield run[0], run[-1], host or "host unknown"
 
 
-def _latecomers(attempt: Attempt) -> Iterator[tuple[Visit, float]]:
+def _latecomers(attempt: Attempt) -> Iterator[tuple[Arrival, float]]:
     """Those that kept half of the others waiting for most of the call, and since when."""
-    usual = statistics.median_low(visit.arrived for visit in attempt.visits)
+    usual = statistics.median_low(arrival.arrived for arrival in attempt.arrivals)
     limit = usual + max(_LATE_SECONDS, (attempt.began + attempt.seconds - usual) / 2)
-    return ((visit, usual) for visit in attempt.visits if visit.arrived > limit)
+    return ((arrival, usual) for arrival in attempt.arrivals if arrival.arrived > limit)
 
 
 def trace(attempts: list[Attempt], path: str) -> None:
@@ -72,11 +72,11 @@ def trace(attempts: list[Attempt], path: str) -> None:
         events.append({"ph": "X", "name": name, **row, **times})
 
     for attempt in attempts:
-        for visit in attempt.visits:
-            spans = list(_spans(attempt, visit))
+        for arrival in attempt.arrivals:
+            spans = list(_spans(attempt, arrival))
             whole = sum(seconds for *_, seconds in spans) + 2e-6
-            for span in [(visit.subject, visit.arrived, whole), *spans]:
-                add(span[0], visit.host, visit.rank, *span[1:])
+            for span in [(arrival.subject, arrival.arrived, whole), *spans]:
+                add(span[0], arrival.host, arrival.rank, *span[1:])
         for first, last, host in _culprits(attempt):
             who = _core.rank_phrase(range(first, last + 1))
             name = f"MISSING: {who}, from {attempt.verdict.subject}"
@@ -106,15 +106,15 @@ def plot(attempts: list[Attempt], path: str) -> None:
         boxes[kind].append([(left, low), (right, low), (right, high), (left, high)])
 
     for attempt in attempts:
-        for visit in attempt.visits:
-            hosts[visit.rank] = visit.host
-            for phase, start, seconds in _spans(attempt, visit):
+        for arrival in attempt.arrivals:
+            hosts[arrival.rank] = arrival.host
+            for phase, start, seconds in _spans(attempt, arrival):
                 phase = "commit" if phase == "register" else phase
                 kind = phase if phase in _COLOURS else "preparing"
-                add(kind, visit.rank, visit.rank, start, seconds)
-        for visit, since in _latecomers(attempt):
-            add("late", visit.rank, visit.rank, since, visit.arrived - since)
-            at_fault.setdefault(visit.rank, (f"rank {visit.rank} on {visit.host}", "late"))
+                add(kind, arrival.rank, arrival.rank, start, seconds)
+        for arrival, since in _latecomers(attempt):
+            add("late", arrival.rank, arrival.rank, since, arrival.arrived - since)
+            at_fault.setdefault(arrival.rank, (f"rank {arrival.rank} on {arrival.host}", "late"))
         for first, last, host in _culprits(attempt):
             add("missing", first, last, attempt.began, max(attempt.seconds, _LATE_SECONDS))
             at_fault[first] = f"{_core.rank_phrase(range(first, last + 1))} on {host}", "missing"

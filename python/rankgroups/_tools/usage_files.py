@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import quote
 
 from rankgroups._core import MAX_WORLD_SIZE
-from rankgroups._runtime.saved_usage import FORMAT, VERSION, SavedUsage
-from rankgroups._tools.visits import lines_of
+from rankgroups._groups.saved_usage import FORMAT, VERSION, SavedUsage
+from rankgroups._tools.arrivals import lines_of
 from rankgroups.errors import LayoutError
 
 

@@ -9,7 +9,7 @@ use rankgroups_core::Rank;
 use rankgroups_core::checkin::{
     Action, Loss, Machine, Outcome, Port, Reply, Server, Time, store_for,
 };
-use rankgroups_simulation::costs::{Call, Op, Script};
+use rankgroups_simulation::costs::{Op, Script, ScriptedCall};
 use tokio::net::TcpStream;
 use tokio::task::{JoinHandle, JoinSet, spawn_local};
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
@@ -57,7 +57,7 @@ impl Driver {
         Ok(Ok(()))
     }
 
-    async fn call(&mut self, call: Call) -> io::Result<Outcome> {
+    async fn call(&mut self, call: ScriptedCall) -> io::Result<Outcome> {
         let (mut machine, mut reply) = (Machine::new(call.request.into()), None);
         let mut port = self.site.job_store;
         loop {

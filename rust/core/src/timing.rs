@@ -99,7 +99,7 @@ timing! {
 
     // Leaving.
     /// How long rank 0 keeps its store up for peers that may still read addresses.
-    parting = 3_000,
+    keep_store = 3_000,
     /// How long a failed `with` block's sockets stay open.
     traceback = 2_000,
     /// For gloo's workers to free their tensors at exit.

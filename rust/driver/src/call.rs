@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use rankgroups_core::checkin::{Action, Epoch, Keys, Machine, Reply, Request, Verdict};
 
-use crate::perform::{Line, Performed, Performer};
-use crate::schedule::{Bells, Scheduler, Task, Worker};
+use crate::perform::{OpenStore, Performed, Performer};
+use crate::schedule::{Scheduler, Task, Wakeups, Worker};
 use crate::{Clock, Engine, Fault, Opener, Session, Store, lock, sys};
 
 /// By call, for [`Request::failed_epoch`]. It outlasts a world that could not be made.
@@ -49,7 +49,7 @@ pub struct Ending {
 #[derive(Default)]
 struct Held {
     /// By the scheduler's index.
-    lines: Vec<Line>,
+    stores: Vec<OpenStore>,
     fetched: Vec<Vec<u8>>,
     liveness_port: Option<TcpListener>,
     faults: Vec<Fault>,
@@ -77,12 +77,12 @@ struct Shared {
     wakes_worker: Condvar,
 }
 
-pub struct Call {
+pub struct RunningCall {
     shared: Arc<Shared>,
     session: Arc<Session>,
 }
 
-impl Call {
+impl RunningCall {
     /// Fills in what the session and this process know. Nothing runs before the first `wait`.
     pub fn new(mut request: Request, session: Arc<Session>, setup: Setup) -> io::Result<Self> {
         (request.pid, request.nonce) = (std::process::id(), sys::random()?);
@@ -142,7 +142,7 @@ impl Call {
         let mut guard = lock(&self.shared.state);
         let state = &mut *guard;
         (state.scheduler).interrupt(&mut state.machine, self.shared.clock.now(), reason);
-        self.shared.ring(state.scheduler.take_bells());
+        self.shared.wake(state.scheduler.take_wakeups());
         drop(guard);
         while !self.wait() {}
     }
@@ -154,11 +154,11 @@ impl Call {
         self.shared.stop(&mut state);
         let (performer, mut held) = (state.performer.take(), std::mem::take(&mut state.held));
         let verdict = state.machine.verdict();
-        let on_further_store = held.lines.first().filter(|line| line.further.is_some());
+        let on_further_store = held.stores.first().filter(|open| open.further.is_some());
         let ending = Ending {
             is_retryable: !verdict.began_to_connect && !state.has_stranded_a_thread,
             verdict,
-            further_store: on_further_store.map(|line| line.store.clone()),
+            further_store: on_further_store.map(|open| open.store.clone()),
             cause: held.faults.pop(),
             spawn_error: state.spawn_error.take(),
             threads: std::mem::take(&mut state.threads),
@@ -188,7 +188,7 @@ impl Call {
     }
 }
 
-impl Drop for Call {
+impl Drop for RunningCall {
     fn drop(&mut self) {
         self.finish();
     }
@@ -249,20 +249,20 @@ impl Shared {
             let reply = self.take_in(state, performed);
             let was_on_jobs_store = state
                 .held
-                .lines
+                .stores
                 .first()
-                .is_some_and(|line| line.further.is_none());
+                .is_some_and(|open| open.further.is_none());
             let task =
                 (state.scheduler).step(&mut state.machine, self.clock.read(), &mut worker, reply);
             state.has_stranded_a_thread |= state.scheduler.take_stranding() && was_on_jobs_store;
             let (Some(task), Some(performer)) = (task, state.performer.clone()) else {
-                let bells = state.scheduler.take_bells();
+                let wakeups = state.scheduler.take_wakeups();
                 // The watcher would otherwise wake only to wait for this lock.
                 drop(guard);
-                self.ring(bells);
+                self.wake(wakeups);
                 break;
             };
-            self.ring(state.scheduler.take_bells());
+            self.wake(state.scheduler.take_wakeups());
             performed = match task {
                 Task::Sleep(length) => {
                     drop(sleep(&self.wakes_worker, guard, length));
@@ -276,24 +276,24 @@ impl Shared {
                 }
                 Task::Do(action) => {
                     let turns = matches!(action, Action::Use { .. });
-                    let earlier = turns.then(|| std::mem::take(&mut state.held.lines));
+                    let earlier = turns.then(|| std::mem::take(&mut state.held.stores));
                     drop(guard);
                     drop(earlier);
                     performer.perform(action, self.clock.now())
                 }
                 Task::Reconnect => {
-                    let first = state.held.lines[0].clone();
+                    let first = state.held.stores[0].clone();
                     drop(guard);
                     performer.reconnect(&first)
                 }
                 Task::Ask(index, action) => {
-                    let (line, connects) = (
-                        state.held.lines[index].clone(),
+                    let (open, connects) = (
+                        state.held.stores[index].clone(),
                         matches!(action, Action::Connect { .. }),
                     );
                     let fetched = connects.then(|| std::mem::take(&mut state.held.fetched));
                     drop(guard);
-                    let performed = performer.ask(&line, action, fetched.unwrap_or_default());
+                    let performed = performer.ask(&open, action, fetched.unwrap_or_default());
                     needs_its_thread |=
                         connects && performer.progress.needs_its_thread.load(Ordering::Relaxed);
                     performed
@@ -309,14 +309,14 @@ impl Shared {
         let held = &mut state.held;
         match performed {
             Performed::Reply(reply) => reply,
-            Performed::Turned(line) => {
-                state.scheduler.turn(line.claim.is_none());
-                held.lines.push(line);
+            Performed::Turned(open) => {
+                state.scheduler.turn(open.claim.is_none());
+                held.stores.push(open);
                 self.clock.lap("store");
                 Reply::Done
             }
-            Performed::Reconnected(line) => {
-                held.lines.push(line);
+            Performed::Reconnected(open) => {
+                held.stores.push(open);
                 Reply::Done
             }
             Performed::Prepared(prepared, listener) => {
@@ -350,11 +350,11 @@ impl Shared {
         }
     }
 
-    fn ring(&self, bells: Bells) {
-        if bells.watcher {
+    fn wake(&self, wakeups: Wakeups) {
+        if wakeups.watcher {
             self.wakes_watcher.notify_all();
         }
-        if bells.worker {
+        if wakeups.worker {
             self.wakes_worker.notify_all();
         }
     }

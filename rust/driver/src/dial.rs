@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rankgroups_core::checkin::{Failure, FailureKind, Misfit, Port, Refusal, Request};
+use rankgroups_core::checkin::{Failure, FailureKind, HostProblem, Port, Refusal, Request};
 
 use crate::{Fault, Opener, Opening, Store, lock, net, sys};
 
@@ -37,7 +37,7 @@ pub struct Opened {
     pub store: Arc<dyn Store>,
     /// The numeric address at which it was reached.
     pub address: Option<String>,
-    pub misfit: Option<Misfit>,
+    pub host_problem: Option<HostProblem>,
 }
 
 pub enum NotOpened {
@@ -101,7 +101,7 @@ impl Dialler {
         Ok(Opened {
             store: store.map_err(NotOpened::Raised)?,
             address: None,
-            misfit: None,
+            host_problem: None,
         })
     }
 
@@ -149,14 +149,14 @@ impl Dialler {
             // The server of an earlier world lives as long as any handle on it, and is shared.
             Err(error) => open(None).map_err(|_| self.cannot_serve(&error))?,
         };
-        let misfit = match narrow.is_some_and(|own| net::is_loopback(&own)) {
-            true => Some(Misfit::Loopback(host.clone())),
-            false => is_elsewhere.then(|| Misfit::Elsewhere(host.clone())),
+        let host_problem = match narrow.is_some_and(|own| net::is_loopback(&own)) {
+            true => Some(HostProblem::Loopback(host.clone())),
+            false => is_elsewhere.then(|| HostProblem::Elsewhere(host.clone())),
         };
         Ok(Some(Opened {
             store,
             address: Some(address),
-            misfit,
+            host_problem,
         }))
     }
 
@@ -201,7 +201,7 @@ impl Dialler {
         Ok(Opened {
             store,
             address: Some(address.clone()),
-            misfit: None,
+            host_problem: None,
         })
     }
 

@@ -14,7 +14,7 @@ mod torch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use call::{Call, Ending, Setup};
+pub use call::{Ending, RunningCall, Setup};
 pub use clock::Clock;
 pub use dial::{Endpoint, TcpEndpoint};
 pub use location::Location;

@@ -24,7 +24,7 @@ const ENDLESS: Duration = Duration::from_secs(20 * 86_400);
 
 /// A connection as one call holds it. A worker that is blocked in it keeps its claim alive.
 #[derive(Clone)]
-pub struct Line {
+pub struct OpenStore {
     pub store: Arc<dyn Store>,
     kind: StoreKind,
     in_use: Arc<Mutex<()>>,
@@ -33,7 +33,7 @@ pub struct Line {
     pub claim: Option<Arc<Claim>>,
 }
 
-impl Line {
+impl OpenStore {
     fn ask(&self, query: Query) -> Result<Answer, Fault> {
         let _alone = (self.kind == StoreKind::Custom).then(|| lock(&self.in_use));
         self.store.ask(query)
@@ -43,9 +43,9 @@ impl Line {
 /// An action's reply, or something that the call is to hold on to.
 pub enum Performed {
     Reply(Reply),
-    /// The first line to the store that the call now uses.
-    Turned(Line),
-    Reconnected(Line),
+    /// The first connection to the store that the call now uses.
+    Turned(OpenStore),
+    Reconnected(OpenStore),
     Prepared(Prepared, Option<TcpListener>),
     Fetched(Vec<Vec<u8>>),
     /// With the reply that stands for it.
@@ -96,7 +96,7 @@ impl Performer {
     }
 
     /// `fetched` are the addresses that an earlier action has read.
-    pub fn ask(&self, line: &Line, action: Action, fetched: Vec<Vec<u8>>) -> Performed {
+    pub fn ask(&self, open: &OpenStore, action: Action, fetched: Vec<Vec<u8>>) -> Performed {
         match action {
             Action::Connect {
                 epoch,
@@ -105,23 +105,23 @@ impl Performer {
                 ..
             } => {
                 addresses.extend(fetched);
-                self.connect(line, epoch, addresses, relay)
+                self.connect(open, epoch, addresses, relay)
             }
-            _ => self.ask_store(line, action).unwrap_or_else(lost),
+            _ => self.ask_store(open, action).unwrap_or_else(lost),
         }
     }
 
-    pub fn reconnect(&self, line: &Line) -> Performed {
-        let store = match line.kind {
-            StoreKind::Tcp => line.store.reconnect(),
-            _ => Ok(line.store.clone()),
+    pub fn reconnect(&self, open: &OpenStore) -> Performed {
+        let store = match open.kind {
+            StoreKind::Tcp => open.store.reconnect(),
+            _ => Ok(open.store.clone()),
         };
         store.map_or_else(lost, |store| {
-            Performed::Reconnected(Line {
+            Performed::Reconnected(OpenStore {
                 store,
                 claim: None,
-                in_use: line.in_use.clone(),
-                ..*line
+                in_use: open.in_use.clone(),
+                ..*open
             })
         })
     }
@@ -167,7 +167,7 @@ impl Performer {
             ..
         } = &*self.request;
         let timeout = *startup_timeout + init_timeout.unwrap_or_default() + timing.store_margin;
-        Performed::Turned(Line {
+        Performed::Turned(OpenStore {
             store: connection.store.clone(),
             kind: connection.kind,
             in_use: connection.in_use.clone(),
@@ -202,7 +202,7 @@ impl Performer {
         };
         let connection = Connection::new(opened.store, kind);
         let mut stores = lock(&session.stores);
-        (stores.jobs, stores.misfit) = (Some(connection.clone()), opened.misfit);
+        (stores.jobs, stores.host_problem) = (Some(connection.clone()), opened.host_problem);
         Ok(connection)
     }
 
@@ -293,13 +293,13 @@ impl Performer {
             liveness_port,
             addresses: Vec::from_iter(addresses.filter(|(_, value)| !value.is_empty())),
             serves,
-            misfit: lock(&self.session.stores).misfit.clone(),
+            host_problem: lock(&self.session.stores).host_problem.clone(),
         };
         Performed::Prepared(prepared, listener)
     }
 
-    fn ask_store(&self, line: &Line, action: Action) -> Result<Performed, Fault> {
-        let ask = |query| line.ask(query);
+    fn ask_store(&self, open: &OpenStore, action: Action) -> Result<Performed, Fault> {
+        let ask = |query| open.ask(query);
         let done = |query| ask(query).map(|_| Reply::Done);
         let reply = match &action {
             Action::Exists { key } => {
@@ -316,13 +316,13 @@ impl Performer {
             Action::Set { key, value } => done(Query::Set(key, value))?,
             Action::Append { key, value } => done(Query::Append(key, value))?,
             Action::Delete { key } => done(Query::Delete(key))?,
-            Action::Wait { key, .. } if line.kind == StoreKind::Custom => {
-                self.poll(line, std::slice::from_ref(key))?;
+            Action::Wait { key, .. } if open.kind == StoreKind::Custom => {
+                self.poll(open, std::slice::from_ref(key))?;
                 Reply::Done
             }
             Action::Wait { key, .. } => done(Query::Wait(std::slice::from_ref(key), ENDLESS))?,
             Action::Fetch { keys, .. } => {
-                if line.kind == StoreKind::Custom && !self.poll(line, keys)? {
+                if open.kind == StoreKind::Custom && !self.poll(open, keys)? {
                     return Ok(Performed::Reply(Reply::Done));
                 }
                 return Ok(Performed::Fetched(ask(Query::MultiGet(keys))?.values));
@@ -333,11 +333,11 @@ impl Performer {
     }
 
     /// Whether the keys came before the call ended.
-    fn poll(&self, line: &Line, keys: &[String]) -> Result<bool, Fault> {
+    fn poll(&self, open: &OpenStore, keys: &[String]) -> Result<bool, Fault> {
         let longest = self.request.timing.longest_store_poll;
         let mut pause = longest / 100;
         while !self.has_ended.load(Ordering::Relaxed) {
-            if line.ask(Query::Check(keys))?.number != 0 {
+            if open.ask(Query::Check(keys))?.number != 0 {
                 return Ok(true);
             }
             std::thread::sleep(pause);
@@ -348,13 +348,13 @@ impl Performer {
 
     fn connect(
         &self,
-        line: &Line,
+        open: &OpenStore,
         epoch: Epoch,
         addresses: Vec<Vec<u8>>,
         relay: Relay,
     ) -> Performed {
         self.setup.clock.lap("check-in");
-        match self.build(line, epoch, addresses, relay) {
+        match self.build(open, epoch, addresses, relay) {
             Ok(spent_keys) => {
                 self.setup.clock.lap("connect");
                 Performed::Reply(Reply::Connected { spent_keys })
@@ -369,7 +369,7 @@ impl Performer {
 
     fn build(
         &self,
-        line: &Line,
+        open: &OpenStore,
         epoch: Epoch,
         mut addresses: Vec<Vec<u8>>,
         relay: Relay,
@@ -395,16 +395,16 @@ impl Performer {
         let ids = self.request.steps.iter().map(|step| {
             match store_for(&step.name, servers.len()).filter(|_| step.exchanges_ids) {
                 Some(index) => Ok(further(index)?.store.clone()),
-                None => Ok(line.store.clone()),
+                None => Ok(open.store.clone()),
             }
         });
         let ids = ids.collect::<Result<Vec<_>, Fault>>()?;
-        let jobs = line.further.and_then(|_| self.session.store());
+        let jobs = open.further.and_then(|_| self.session.store());
         engine.connect(Rendezvous {
             epoch,
-            store: &*line.store,
-            store_name: &self.name_of(line.further),
-            home: jobs.as_ref().map_or(&*line.store, |(store, _)| &**store),
+            store: &*open.store,
+            store_name: &self.name_of(open.further),
+            home: jobs.as_ref().map_or(&*open.store, |(store, _)| &**store),
             ids: Vec::from_iter(ids.iter().map(|store| &**store)),
             addresses: &addresses,
             progress: &self.progress,

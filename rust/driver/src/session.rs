@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rankgroups_core::checkin::{Misfit, Server, StoreHost};
+use rankgroups_core::checkin::{HostProblem, Server, StoreHost};
 
 use crate::{Endpoint, Location, Query, Store, lock};
 
@@ -70,7 +70,7 @@ impl Drop for Claim {
 #[derive(Default)]
 pub(crate) struct Stores {
     pub jobs: Option<Arc<Connection>>,
-    pub misfit: Option<Misfit>,
+    pub host_problem: Option<HostProblem>,
     /// All ranks have the same list, from the call that made the world.
     pub servers: Arc<[Server]>,
     /// By their index in that list.

@@ -83,7 +83,7 @@ impl Run {
 
     /// The replies of a run that has left nothing behind.
     fn replies(mut self) -> Vec<Reply> {
-        assert!(self.scheduler.take_bells().watcher);
+        assert!(self.scheduler.take_wakeups().watcher);
         assert!(self.scheduler.look(&self.script, self.now).is_none());
         assert!(!self.scheduler.stop() && !self.scheduler.take_stranding());
         self.script.replies
@@ -128,7 +128,7 @@ fn a_prompt_run_needs_one_worker_and_one_connection() {
     let worker = &mut run.worker_at(Duration::ZERO);
     for action in asked {
         assert_eq!(run.step(worker), on(0, action));
-        assert!(!run.scheduler.take_bells().watcher);
+        assert!(!run.scheduler.take_wakeups().watcher);
         let look = run.scheduler.look(&run.script, run.now).unwrap();
         assert!(look.worker.is_none() && look.sleep == TICK);
     }
@@ -146,7 +146,7 @@ fn a_late_wait_leaves_the_store_usable_and_can_be_resumed() {
         );
         let first = &mut run.worker_at(Duration::ZERO);
         assert_eq!(run.step(first), on(0, block(SOON)));
-        assert!(run.scheduler.take_bells().watcher);
+        assert!(run.scheduler.take_wakeups().watcher);
         let second = &mut run.worker_at(SOON);
         assert_eq!(run.step(second), Some(Task::Reconnect));
         assert_eq!(run.step(second), on(1, write()));
@@ -154,7 +154,7 @@ fn a_late_wait_leaves_the_store_usable_and_can_be_resumed() {
         run.now += SOON;
         assert_eq!(run.step(second), Some(Task::Sleep(LATER - run.now)));
         assert_eq!(run.step(first), None);
-        assert!(run.scheduler.take_bells().worker);
+        assert!(run.scheduler.take_wakeups().worker);
         assert_eq!(run.step(second), None);
         assert_eq!(run.replies(), [Late, Done, Late, Done]);
     }
@@ -253,10 +253,10 @@ fn an_interruption_wakes_the_machine_wherever_it_waits_and_gives_it_a_moment() {
         .interrupt(&mut run.script, SOON, "once".into());
     let second = &mut run.worker_at(SOON);
     assert_eq!(run.step(second), Some(Task::Sleep(LATER - SOON)));
-    run.scheduler.take_bells();
+    run.scheduler.take_wakeups();
     run.scheduler
         .interrupt(&mut run.script, SOON, "twice".into());
-    assert!(run.scheduler.take_bells().worker);
+    assert!(run.scheduler.take_wakeups().worker);
     assert_eq!(run.step(second), Some(Task::Sleep(LATER - SOON)));
     assert_eq!(run.script.replies, [Late, Late]);
     assert_eq!(run.script.aborted, ["once", "twice"]);

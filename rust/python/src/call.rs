@@ -20,7 +20,7 @@ use crate::verdict::Verdict;
 
 type Pairs = Vec<(String, String)>;
 
-/// The attributes of `rankgroups._runtime.request.Request` that the check-in goes by.
+/// The attributes of `rankgroups._calls.request.Request` that the check-in goes by.
 #[derive(FromPyObject)]
 struct Request<'py> {
     world: World<'py>,
@@ -73,7 +73,7 @@ struct Engine<'py> {
 }
 
 #[pyclass(frozen, module = "rankgroups._core")]
-pub struct Call(driver::Call);
+pub struct Call(driver::RunningCall);
 
 #[pymethods]
 impl Call {
@@ -140,7 +140,7 @@ impl Call {
         if let Some(engine) = engine {
             take_engine(engine, &mut checked_in, &mut setup)?;
         }
-        Ok(Self(driver::Call::new(
+        Ok(Self(driver::RunningCall::new(
             checked_in,
             session.session.clone(),
             setup,

@@ -109,7 +109,7 @@ impl Store for PythonStore {
     }
 }
 
-/// Holds the module `rankgroups._runtime.store.calls`.
+/// Holds the module `rankgroups._calls.store.calls`.
 pub struct PythonOpener(pub Py<PyAny>);
 
 impl Opener for PythonOpener {

@@ -10,24 +10,18 @@ import rankgroups
 from rankgroups import _core
 from rankgroups._adapters.routes import group as groups
 from rankgroups._adapters.routes import reasons
-from rankgroups._runtime import (
-    arguments,
-    communicator,
-    pipeline,
-    records,
-    register,
-    sharing,
-    usage_log,
-)
-from rankgroups._runtime import world as worlds
-from rankgroups._runtime.communicator import Communicator
-from rankgroups._runtime.engines import nccl
-from rankgroups._runtime.engines.base import Built
-from rankgroups._runtime.request import Request
+from rankgroups._calls import arguments, pipeline, sharing
+from rankgroups._calls import spec as communicator
+from rankgroups._calls import world as worlds
+from rankgroups._calls.engines import nccl
+from rankgroups._calls.engines.base import Built
+from rankgroups._calls.request import Request
+from rankgroups._calls.spec import GroupSpec
+from rankgroups._groups import records, register, usage_log
 from rankgroups._torch import features, patches, stock_names
 
 if TYPE_CHECKING:
-    from rankgroups._runtime.suspension.joining import Joining
+    from rankgroups._recovery.joining import Joining
 
 
 @dataclass(frozen=True)
@@ -110,7 +104,7 @@ class Child:
         request.description = f"{self.parent.group_desc}:split"
         return request
 
-    def _call_for(self, ranks: tuple[int, ...]) -> tuple[Request, Communicator]:
+    def _call_for(self, ranks: tuple[int, ...]) -> tuple[Request, GroupSpec]:
         """What would build torch's split again. It uses up no name."""
         world, request, description = self.world, self._request(ranks), self.given["group_desc"]
         request.description = description or request.description

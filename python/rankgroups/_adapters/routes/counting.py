@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import rankgroups
-from rankgroups._runtime.world import World
+from rankgroups._calls.world import World
 from rankgroups._torch import features, registry
 
 

@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from rankgroups._adapters.routes import counting, reasons, timeouts
 from rankgroups._api import subgroup
-from rankgroups._runtime import pipeline
-from rankgroups._runtime import world as worlds
-from rankgroups._runtime.request import Request, Routed
+from rankgroups._calls import pipeline
+from rankgroups._calls import world as worlds
+from rankgroups._calls.request import Request, Routed
 from rankgroups._torch import features, patches, registry, stock_names
 from rankgroups.errors import LayoutError
 

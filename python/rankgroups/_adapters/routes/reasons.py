@@ -8,8 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rankgroups._runtime.engines import choice
-from rankgroups._runtime.world import World
+from rankgroups._calls.engines import choice
+from rankgroups._calls.world import World
 from rankgroups._torch import features, replaced
 from rankgroups._torch.patches import Patch
 

@@ -10,14 +10,11 @@ import torch.distributed as dist
 from rankgroups import _core
 from rankgroups._adapters.routes import counting, reasons, timeouts
 from rankgroups._adapters.routes.child import Child
+from rankgroups._calls import arguments, pipeline
+from rankgroups._calls import world as worlds
+from rankgroups._calls.engines import choice
+from rankgroups._groups import records
 from rankgroups._layout import values
-from rankgroups._runtime import (
-    arguments,
-    pipeline,
-    records,
-)
-from rankgroups._runtime import world as worlds
-from rankgroups._runtime.engines import choice
 from rankgroups._torch import features, patches, registry, replaced
 
 _KNOWN = {"parent_pg", "split_ranks", "timeout", "pg_options", "group_desc", "backend"}

@@ -2,8 +2,8 @@
 
 from datetime import timedelta
 
+from rankgroups._calls.world import World
 from rankgroups._layout import environment
-from rankgroups._runtime.world import World
 from rankgroups._torch import features
 
 

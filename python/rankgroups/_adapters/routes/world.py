@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 
 from rankgroups._adapters.routes import reasons, timeouts
-from rankgroups._runtime import arguments, pipeline
-from rankgroups._runtime.request import Request
-from rankgroups._runtime.store import calls, endpoint
-from rankgroups._runtime.world import WORLD_NAME
+from rankgroups._calls import arguments, pipeline
+from rankgroups._calls.request import Request
+from rankgroups._calls.store import calls, endpoint
+from rankgroups._calls.world import WORLD_NAME
 from rankgroups._torch import devices, features, patches, registry, replaced, stock_names
 
 _KNOWN = {

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from rankgroups import _core
-from rankgroups._runtime.store.calls import peek
+from rankgroups._calls.store.calls import peek
 from rankgroups._tools import launch
 from rankgroups._tools.bench.relay import relay
 from rankgroups._tools.bench.trial import Gate

@@ -2,7 +2,7 @@
 
 import shlex
 
-from rankgroups._runtime.saved_usage import listing, mebibytes
+from rankgroups._groups.saved_usage import listing, mebibytes
 from rankgroups._tools.advice import Advice, Count, Setting
 from rankgroups._tools.tables import table
 

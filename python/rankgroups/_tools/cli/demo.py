@@ -5,8 +5,8 @@ import contextlib
 import os
 import statistics
 
+from rankgroups._calls.report import Report
 from rankgroups._layout.layout import Layout, Mesh
-from rankgroups._runtime.report import Report
 from rankgroups._tools.cli.common import Output, parse_mesh, positive
 from rankgroups._tools.tables import ranks_text, table
 from rankgroups.errors import NativeUnavailable

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Output:
     check_outputs(options.trace, options.plot)
     found, damaged = attempts.load(options.folder)
-    helpers = {(v.host, v.pid) for each in found if each.is_of_helpers for v in each.visits}
+    helpers = {(v.host, v.pid) for each in found if each.is_of_helpers for v in each.arrivals}
     usage, unread = usage_files.load(options.folder, helpers)
     advised, damaged = advice.advise(usage) if usage else None, damaged + unread
     last = attempts.last_start(found)
@@ -79,24 +79,26 @@ def _plain(attempt: Attempt) -> dict[str, Any]:
         "is_of_helpers": attempt.is_of_helpers,
         "ranks": [
             {
-                name: getattr(visit, name)
+                name: getattr(arrival, name)
                 for name in ("rank", "host", "arrived", "outcome", "phases")
             }
-            for visit in attempt.visits
+            for arrival in attempt.arrivals
         ],
     }
 
 
 def _text(attempt: Attempt) -> str:
-    verdict, (*others, last) = attempt.verdict, attempt.visits
+    verdict, (*others, last) = attempt.verdict, attempt.arrivals
     began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.began))
     head = f"{began} {verdict.subject}{' in helpers' * attempt.is_of_helpers}: {verdict.outcome}"
     head += f" after {attempt.seconds:.1f} s" * (verdict.seconds is not None)
-    lines = [f"{len(attempt.visits)} of {verdict.size} ranks came"]
-    if verdict.outcome == "ok" and len(attempt.visits) < verdict.size:
-        lines = [f"the folder has the files of only {len(attempt.visits)} of {verdict.size} ranks"]
+    lines = [f"{len(attempt.arrivals)} of {verdict.size} ranks came"]
+    if verdict.outcome == "ok" and len(attempt.arrivals) < verdict.size:
+        lines = [
+            f"the folder has the files of only {len(attempt.arrivals)} of {verdict.size} ranks"
+        ]
     if others:
-        behind = last.arrived - statistics.median_high(visit.arrived for visit in others)
+        behind = last.arrived - statistics.median_high(arrival.arrived for arrival in others)
         lines[0] += f"; the last was rank {last.rank} on {last.host}, by {behind:.1f} s"
     lines += [*host_lines("missing", attempt.missing_hosts), *(attempt.error or "").splitlines()]
     return "\n  ".join(map(printable, [head, *lines]))

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from rankgroups._layout.values import printable
 from rankgroups._tools.cli.common import Output, positive
 from rankgroups._tools.status.folder import Folder
-from rankgroups._tools.status.view import Call, Source, View, ranks_in
+from rankgroups._tools.status.view import SeenCall, Source, View, ranks_in
 from rankgroups._tools.tables import host_lines
 from rankgroups.errors import Error, LayoutError
 
@@ -76,7 +76,7 @@ def _source(options: argparse.Namespace) -> Source:
             raise LayoutError("--group needs the group's store; a folder shows every call anyway")
         return Folder(address)
 
-    from rankgroups._runtime.store import endpoint
+    from rankgroups._calls.store import endpoint
     from rankgroups._tools.status.stores import FileSource, TcpSource
 
     if os.path.isfile(address):
@@ -129,7 +129,7 @@ def _nothing(view: View) -> str:
     )
 
 
-def _text(call: Call) -> str:
+def _text(call: SeenCall) -> str:
     now = time.time()
     head = f"{printable(call.subject)}: {call.state}, begun {now - call.started:.0f} s ago"
     if call.is_stuck:

@@ -13,8 +13,8 @@ from torch.distributed import device_mesh as torch_mesh
 from rankgroups._adapters import device_mesh, routing
 from rankgroups._api import between, startup, subgroup, suspension
 from rankgroups._api.comm_group import handles_of
+from rankgroups._calls.engines import choice
 from rankgroups._layout.layout import Layout, Mesh
-from rankgroups._runtime.engines import choice
 from rankgroups._tools.selftest.results import Failed
 from rankgroups._tools.selftest.trials import Trial
 from rankgroups._tools.sums import check_sum

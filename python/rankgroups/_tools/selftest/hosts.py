@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from rankgroups._api.startup import load_native
-from rankgroups._runtime.engines import choice
+from rankgroups._calls.engines import choice
 from rankgroups._tools import launch
 from rankgroups._tools.selftest import facts
 from rankgroups._tools.selftest.facts import Facts, who

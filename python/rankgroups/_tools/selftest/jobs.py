@@ -11,12 +11,12 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from rankgroups import _core
+from rankgroups._calls import arguments, call
+from rankgroups._calls.store import endpoint
+from rankgroups._calls.store.calls import peek
+from rankgroups._calls.store.connection import Connection
 from rankgroups._core import Clock
 from rankgroups._layout import launchers
-from rankgroups._runtime import arguments, call
-from rankgroups._runtime.store import endpoint
-from rankgroups._runtime.store.calls import peek
-from rankgroups._runtime.store.connection import Connection
 from rankgroups._tools import launch
 from rankgroups._tools.bench.runners import ClusterRunner, LocalRunner, Runner
 from rankgroups._tools.selftest import facts

@@ -4,9 +4,9 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 from rankgroups import _core
+from rankgroups._calls.store.connection import Connection
 from rankgroups._layout import environment
 from rankgroups._layout.values import printable
-from rankgroups._runtime.store.connection import Connection
 from rankgroups._tools.selftest.facts import Facts
 from rankgroups._tools.selftest.jobs import Job
 from rankgroups._tools.selftest.results import Failed

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from rankgroups._adapters import routing
 from rankgroups._api.usage import usage
-from rankgroups._runtime.saved_usage import mebibytes
+from rankgroups._groups.saved_usage import mebibytes
 from rankgroups._tools.selftest import entry_points, facts
 from rankgroups._tools.selftest.results import Failed, Results
 from rankgroups._tools.selftest.trials import Trial, Trials

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankgroups._runtime.store.calls import peek
+from rankgroups._calls.store.calls import peek
 from rankgroups._tools import launch
 from rankgroups._tools.bench.trial import Gate
 from rankgroups._tools.selftest import facts

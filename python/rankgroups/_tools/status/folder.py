@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from rankgroups._tools import attempts
 from rankgroups._tools.attempts import Attempt
-from rankgroups._tools.status.view import Call, View
+from rankgroups._tools.status.view import SeenCall, View
 
 
 class Folder:
@@ -21,17 +21,17 @@ class Folder:
         return View(self._path, calls, note=note * any(call.is_stuck for call in calls))
 
 
-def _call(attempt: Attempt) -> Call:
+def _call(attempt: Attempt) -> SeenCall:
     verdict, arrived = attempt.verdict, defaultdict(list)
-    for visit in sorted(attempt.visits, key=lambda visit: visit.rank):
-        arrived[visit.host].append(visit.rank)
+    for arrival in sorted(attempt.arrivals, key=lambda arrival: arrival.rank):
+        arrived[arrival.host].append(arrival.rank)
     unfinished = "gathering" if attempt.missing_hosts else "connecting"
-    return Call(
+    return SeenCall(
         verdict.subject,
         {"ok": "done", "unfinished": unfinished}.get(verdict.outcome, "failed"),
         verdict.size,
         attempt.began,
-        min(visit.arrived + visit.timeout for visit in attempt.visits),
+        min(arrival.arrived + arrival.timeout for arrival in attempt.arrivals),
         attempt.error,
         dict(arrived),
         attempt.missing_hosts,

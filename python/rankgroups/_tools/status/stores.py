@@ -13,14 +13,14 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from rankgroups import _core
+from rankgroups._calls import background
+from rankgroups._calls.store import calls
+from rankgroups._calls.store.endpoint import TcpEndpoint
 from rankgroups._core import Clock
 from rankgroups._layout import values
-from rankgroups._runtime import background
-from rankgroups._runtime.store import calls
-from rankgroups._runtime.store.endpoint import TcpEndpoint
 from rankgroups._tools.launch import quiet
 from rankgroups._tools.status import torchrun
-from rankgroups._tools.status.view import Call, View
+from rankgroups._tools.status.view import SeenCall, View
 from rankgroups.errors import Error, LayoutError
 
 Result = TypeVar("Result")
@@ -52,7 +52,7 @@ class TcpSource:
             self._workers = {place: TcpSource(place, self._timeout, self._group, None)}
         return View(str(place), self._workers[place].calls())
 
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[SeenCall]:
         return self._by_deadline(partial(_read, self._store, self._group))
 
     def _connect(self) -> dist.Store:
@@ -96,7 +96,7 @@ class FileSource:
             cause = values.first_line(error) or f"no answer within {self._timeout:g} s"
         raise Error(f"cannot read the store in {self._path!r}: {cause}.")
 
-    def _read_copy(self, copy: Path) -> list[Call]:
+    def _read_copy(self, copy: Path) -> list[SeenCall]:
         with open(self._path, "rb") as file, copy.open("wb") as written:
             fcntl.flock(file, fcntl.LOCK_SH)
             # Every store's first key is its count of users.
@@ -107,7 +107,7 @@ class FileSource:
         return _read(dist.FileStore(str(copy), -1), self._group)
 
 
-def _read(store: dist.Store, group: str | None) -> list[Call]:
+def _read(store: dist.Store, group: str | None) -> list[SeenCall]:
     """The job's calls, or those of the ``connect_group`` of this name."""
 
     def value(prefix: str, key: str) -> bytes | None:
@@ -125,7 +125,7 @@ def _read(store: dist.Store, group: str | None) -> list[Call]:
     # A store may also hold what earlier jobs of the other kinds have left.
     newest = max(found, key=lambda each: max((call.started for call in each), default=0))
     return [
-        Call(
+        SeenCall(
             call.subject,
             call.state,
             call.size,

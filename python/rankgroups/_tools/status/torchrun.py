@@ -8,9 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from rankgroups._calls.store.calls import peek
+from rankgroups._calls.store.endpoint import TcpEndpoint
 from rankgroups._layout.values import printable, shell_word
-from rankgroups._runtime.store.calls import peek
-from rankgroups._runtime.store.endpoint import TcpEndpoint
 from rankgroups.errors import LayoutError
 
 _PREFIX = "torch.rendezvous."

@@ -8,7 +8,7 @@ ByHost = dict[str, list[int]]
 
 
 @dataclass(frozen=True)
-class Call:
+class SeenCall:
     subject: str
     #: "gathering", "connecting", "failed" or "done"
     state: str
@@ -28,7 +28,7 @@ class Call:
 class View:
     #: The store or the folder that was read.
     where: str
-    calls: list[Call] = field(default_factory=list)
+    calls: list[SeenCall] = field(default_factory=list)
     #: The hosts of torchrun's agents, while they wait for further ones.
     waiting_agents: list[str] = field(default_factory=list)
     #: What to bear in mind about this source.

@@ -105,12 +105,12 @@ pub struct Prepared {
     pub addresses: Vec<(AddressSet, Vec<u8>)>,
     /// Where it serves a further store.
     pub serves: Option<Port>,
-    pub misfit: Option<Misfit>,
+    pub host_problem: Option<HostProblem>,
 }
 
 /// How the host that rank 0 was given for the store may keep other ranks from reaching it.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Misfit {
+pub enum HostProblem {
     /// It therefore serves on loopback alone.
     Loopback(String),
     /// It leads to an address that is not its host's.

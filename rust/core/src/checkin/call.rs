@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::action::{Action, Loss, Misfit, Prepared, Reply};
+use super::action::{Action, HostProblem, Loss, Prepared, Reply};
 use super::attempt::Attempt;
 use super::diagnosis::unavailable;
-use super::machine::{Io, Progress};
+use super::machine::{AttemptState, Io};
 use super::member::Member;
 use super::quick::Signers;
 use super::{
@@ -17,7 +17,7 @@ use super::{
 /// Sets the epochs of a member's attempts far apart.
 const EPOCH_STEP: Epoch = 0x9e37_79b9_7f4a_7c15;
 
-struct Call<'a> {
+struct Attempts<'a> {
     request: &'a Request,
     io: &'a Io,
     timeout: Duration,
@@ -34,7 +34,7 @@ struct Call<'a> {
 pub(super) async fn run(request: Arc<Request>, io: Io) {
     io.mailbox().verdict.speaks = true;
     io.mailbox().verdict.lost_servers = request.lost_servers.clone();
-    let mut call = Call {
+    let mut call = Attempts {
         request: &request,
         io: &io,
         timeout: request.startup_timeout,
@@ -57,7 +57,7 @@ pub(super) async fn run(request: Arc<Request>, io: Io) {
     verdict.outcome = Some(call.own_failure.map_or(outcome, Err));
 }
 
-impl Call<'_> {
+impl Attempts<'_> {
     async fn check_in(&mut self) -> Outcome {
         loop {
             let further = self.open_further_store().await;
@@ -65,11 +65,11 @@ impl Call<'_> {
                 open::jobs_store(self.request, self.io, self.timeout).await?;
             }
             let prepared = self.prepare().await?;
-            let (route, misfit) = (prepared.route.clone(), prepared.misfit.clone());
+            let (route, host_problem) = (prepared.route.clone(), prepared.host_problem.clone());
             let attempt = self.next_attempt(prepared, further);
             let loss = self.io.unless_lost(Member::new(&attempt).run()).await.err();
 
-            let Progress {
+            let AttemptState {
                 epoch,
                 outcome,
                 own_error,
@@ -84,7 +84,7 @@ impl Call<'_> {
                 (Some((Ok(()), _)), _) => return Ok(()),
                 (Some((Err(failure), _)), _) => {
                     let mended = self.mend(failure, route).await;
-                    mended.map_err(|failure| self.complete(failure, misfit, own_error))?;
+                    mended.map_err(|failure| self.complete(failure, host_problem, own_error))?;
                 }
                 (None, loss) => {
                     let loss = loss.expect("an attempt that runs to its end has an outcome");
@@ -237,7 +237,7 @@ impl Call<'_> {
     fn complete(
         &self,
         mut failure: Failure,
-        misfit: Option<Misfit>,
+        host_problem: Option<HostProblem>,
         own_error: Option<String>,
     ) -> Failure {
         let (mailbox, rank, mut lines) = (self.io.mailbox(), self.request.rank, Vec::new());
@@ -253,7 +253,7 @@ impl Call<'_> {
         }
         if let FailureKind::Timeout(_) = failure.kind {
             let lost = &mailbox.verdict.lost_servers;
-            lines.extend(unavailable::hints(self.request, misfit, lost));
+            lines.extend(unavailable::hints(self.request, host_problem, lost));
         }
         (failure.message).extend(lines.iter().map(|line| format!("\n  {line}")));
         failure

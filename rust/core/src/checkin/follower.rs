@@ -5,12 +5,12 @@ use std::time::Duration;
 use super::counters::{TallyChange, TicketChange};
 use super::keys::{Keys, Slot};
 use super::member::{Member, Stage};
-use super::wire::{Decision, Head, Note, Progress};
+use super::wire::{Awaited, Decision, Head, Note};
 use super::{Epoch, Failure, Outcome};
 
 /// What a follower has seen of its leader.
 struct LeaderSeen {
-    progress: Option<Progress>,
+    progress: Option<Awaited>,
     changed: Duration,
     /// Whether it has changed since this follower first read it.
     seen_alive: bool,

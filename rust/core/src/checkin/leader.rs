@@ -6,7 +6,7 @@ use super::hosts::Hosts;
 use super::keys::{Keys, Slot};
 use super::member::{Member, Stage};
 use super::roster::Roster;
-use super::wire::{Decision, Go, Head, Progress};
+use super::wire::{Awaited, Decision, Go, Head};
 use super::{Failure, FailureKind, Outcome, Resumption, servers};
 
 /// Opens an epoch, and returns it with its *go* decision.
@@ -123,7 +123,7 @@ async fn publish_progress(member: &mut Member<'_>, head: &Head, roster: &Roster)
     if awaited.is_empty() {
         awaited = roster.never_heard_from(&[member.request.rank]);
     }
-    let progress = Progress {
+    let progress = Awaited {
         at: member.attempt.now(),
         awaited: member.diagnosis.awaited(roster, &awaited).await,
         first_awaited: awaited.first().copied().unwrap_or(member.request.rank),

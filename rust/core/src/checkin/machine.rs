@@ -24,7 +24,7 @@ pub struct Time {
 
 /// What the attempt under way has come to. It stands even if the store is then lost.
 #[derive(Default)]
-pub(super) struct Progress {
+pub(super) struct AttemptState {
     pub epoch: Option<Epoch>,
     pub leaders_poll_interval: Option<Duration>,
     /// With when it was known.
@@ -47,7 +47,7 @@ pub(super) struct Mailbox {
     /// How long the store has lately taken to answer.
     pub lag: Duration,
     pub abort: Option<String>,
-    pub attempt: Progress,
+    pub attempt: AttemptState,
     pub verdict: Verdict,
 }
 

@@ -54,7 +54,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Entry, Members, Rank};
 
-pub use action::{Action, Loss, Misfit, Prepared, Refusal, Reply, WrongReply};
+pub use action::{Action, HostProblem, Loss, Prepared, Refusal, Reply, WrongReply};
 pub use hosts::{HostList, Placement};
 pub use keys::Keys;
 pub use machine::{Machine, Time};

@@ -115,7 +115,7 @@ pub(super) struct Position {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Progress {
+pub(super) struct Awaited {
     pub at: Duration,
     pub awaited: String,
     pub first_awaited: Rank,

@@ -46,7 +46,7 @@ enum Kind {
     Connect,
 }
 
-enum Progress {
+enum ActionState {
     Idle,
     UnderWay,
     Ended(Reply),
@@ -54,7 +54,7 @@ enum Progress {
 
 /// Who is to be woken.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Bells {
+pub struct Wakeups {
     pub watcher: bool,
     pub worker: bool,
 }
@@ -66,12 +66,12 @@ pub struct Scheduler {
     /// The connections before this one are another call's.
     first_own: usize,
     /// By [`Kind`].
-    blocking: [Progress; 3],
+    blocking: [ActionState; 3],
     /// What the worker that runs the machine is blocked in, and when that is late.
     leading: Option<(Kind, Duration)>,
     /// When the machine was last resumed, from the watcher's first look on.
     last_step: Option<Duration>,
-    /// When the watcher looks next, unless its bell rings.
+    /// When the watcher looks next, unless it is woken.
     next_look: Duration,
     /// Once interrupted, when the watcher gives up.
     limit: Option<Duration>,
@@ -86,7 +86,7 @@ pub struct Scheduler {
     has_stranded: bool,
     tick: Duration,
     after_interrupt: Duration,
-    bells: Bells,
+    wakeups: Wakeups,
 }
 
 impl Scheduler {
@@ -94,7 +94,7 @@ impl Scheduler {
         Self {
             busy: vec![false],
             first_own: 0,
-            blocking: [const { Progress::Idle }; 3],
+            blocking: [const { ActionState::Idle }; 3],
             leading: None,
             last_step: None,
             next_look: Duration::ZERO,
@@ -106,7 +106,7 @@ impl Scheduler {
             has_stranded: false,
             tick: timing.tick,
             after_interrupt: timing.after_interrupt,
-            bells: Bells::default(),
+            wakeups: Wakeups::default(),
         }
     }
 
@@ -123,12 +123,12 @@ impl Scheduler {
     fn abandon(&mut self) {
         self.has_stranded |= self.busy.contains(&true);
         (self.losses, self.leading) = (self.losses + 1, None);
-        self.blocking = [const { Progress::Idle }; 3];
+        self.blocking = [const { ActionState::Idle }; 3];
         self.turn(false);
     }
 
-    /// To be rung after each step of a worker, and after an interruption.
-    pub fn take_bells(&mut self) -> Bells {
-        std::mem::take(&mut self.bells)
+    /// Says whom to wake. Call it after each step of a worker, and after an interruption.
+    pub fn take_wakeups(&mut self) -> Wakeups {
+        std::mem::take(&mut self.wakeups)
     }
 }

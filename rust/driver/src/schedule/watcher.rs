@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::worker::Place;
-use super::{Kind, Progress, Protocol, Scheduler, Worker};
+use super::{ActionState, Kind, Protocol, Scheduler, Worker};
 
 /// What the watcher does before it looks again.
 pub struct Look {
@@ -54,13 +54,13 @@ impl Scheduler {
     pub fn interrupt(&mut self, machine: &mut impl Protocol, now: Duration, reason: String) {
         machine.abort(reason);
         (self.nudged, self.limit) = (true, Some(now + self.after_interrupt));
-        (self.bells.watcher, self.bells.worker) = (true, true);
+        (self.wakeups.watcher, self.wakeups.worker) = (true, true);
     }
 
     /// The machine is not resumed after this. Returns whether a worker may be left in the store.
     pub fn stop(&mut self) -> bool {
         self.stopped = true;
-        let is_connecting = !matches!(self.blocking[Kind::Connect as usize], Progress::Idle);
+        let is_connecting = !matches!(self.blocking[Kind::Connect as usize], ActionState::Idle);
         !self.finished || (!is_connecting && self.busy.contains(&true))
     }
 }

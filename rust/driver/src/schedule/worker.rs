@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rankgroups_core::checkin::{Action, Loss, Reply, Time};
 
-use super::{Kind, Progress, Protocol, Scheduler};
+use super::{ActionState, Kind, Protocol, Scheduler};
 
 /// What a worker's thread does next. Unless it says otherwise, the reply is `Done`.
 #[derive(Debug, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub enum Task {
     Reconnect,
     /// Reply `Connecting`, with the step that the connect is in.
     TellStep,
-    /// Sleep for so long, or until the worker's bell rings.
+    /// Sleep for so long, or until the worker is woken.
     Sleep(Duration),
 }
 
@@ -92,7 +92,7 @@ impl Scheduler {
             }
             self.last_step = Some(now);
             let Some(action) = machine.resume(time, reply) else {
-                (self.finished, self.bells.watcher) = (true, true);
+                (self.finished, self.wakeups.watcher) = (true, true);
                 return None;
             };
             next = self.serve(action, now);
@@ -117,7 +117,7 @@ impl Scheduler {
             }
             _ => None,
         };
-        let is_idle = |kind: Kind| matches!(self.blocking[kind as usize], Progress::Idle);
+        let is_idle = |kind: Kind| matches!(self.blocking[kind as usize], ActionState::Idle);
         if let Some((kind, until)) = blocks.filter(|&(kind, _)| !is_idle(kind)) {
             return self.rejoin(kind, until, now);
         }
@@ -128,9 +128,9 @@ impl Scheduler {
             return Move::Do(Place::Asking, Task::Ask(connection, action));
         };
         self.busy[connection] = true;
-        self.blocking[kind as usize] = Progress::UnderWay;
+        self.blocking[kind as usize] = ActionState::UnderWay;
         self.leading = blocks;
-        self.bells.watcher |= self.nudged || until < self.next_look;
+        self.wakeups.watcher |= self.nudged || until < self.next_look;
         let place = Place::Blocked(kind, connection);
         Move::Do(place, Task::Ask(connection, action))
     }
@@ -139,10 +139,11 @@ impl Scheduler {
     fn unblock(&mut self, kind: Kind, connection: usize, result: Reply) -> Option<Move> {
         self.busy[connection] = false;
         if self.leading.take_if(|(own, _)| *own == kind).is_none() {
-            (self.blocking[kind as usize], self.bells.worker) = (Progress::Ended(result), true);
+            (self.blocking[kind as usize], self.wakeups.worker) =
+                (ActionState::Ended(result), true);
             return None;
         }
-        self.blocking[kind as usize] = Progress::Idle;
+        self.blocking[kind as usize] = ActionState::Idle;
         Some(Move::Resume(Some(result)))
     }
 
@@ -151,8 +152,8 @@ impl Scheduler {
             std::mem::take(&mut self.nudged),
             &mut self.blocking[kind as usize],
         );
-        if let Progress::Ended(result) = std::mem::replace(progress, Progress::UnderWay) {
-            *progress = Progress::Idle;
+        if let ActionState::Ended(result) = std::mem::replace(progress, ActionState::UnderWay) {
+            *progress = ActionState::Idle;
             return Move::Resume(Some(result));
         }
         match nudged || now >= until {

@@ -18,7 +18,7 @@ use script::{KEY_BYTES, address_bytes};
 pub use hang::members_only_hang;
 pub use ids::{Nccl, Op, RANKS_PER_ID};
 pub use job::Job;
-pub use script::{Call, Script, Setup};
+pub use script::{Script, ScriptedCall, Setup};
 
 pub const MAX_SIMULATED: u32 = 131_072;
 

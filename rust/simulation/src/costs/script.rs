@@ -64,7 +64,7 @@ impl std::str::FromStr for Setup {
 }
 
 /// One member's part in one call of ours.
-pub struct Call {
+pub struct ScriptedCall {
     pub request: Request,
     pub prepared: Prepared,
     /// What chooses the further store of a later call.
@@ -128,7 +128,7 @@ impl Script {
     }
 
     /// A rank's calls of ours, in order.
-    pub fn calls(&self, rank: Rank) -> impl Iterator<Item = Call> {
+    pub fn calls(&self, rank: Rank) -> impl Iterator<Item = ScriptedCall> {
         let firsts = self.held_by(rank).filter(|c| self.starts_a_call(c));
         firsts.map(move |first| self.call(first, rank))
     }
@@ -157,7 +157,7 @@ impl Script {
     }
 
     /// The call that builds `first`.
-    pub(super) fn call(&self, first: &Communicator, rank: Rank) -> Call {
+    pub(super) fn call(&self, first: &Communicator, rank: Rank) -> ScriptedCall {
         let built = match self.setup {
             Setup::Routed => vec![first],
             _ => Vec::from_iter(self.held_by(rank)),
@@ -198,7 +198,7 @@ impl Script {
         }
         let inits = built.into_iter().filter(|c| self.initialises(c));
         let inits = inits.map(|c| (c.name.clone(), self.nccl.under_us(WORLD_EPOCH, c, rank)));
-        Call {
+        ScriptedCall {
             request,
             prepared,
             name,

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{INSPECTED, failure, seconds};
-use crate::checkin::action::{Loss, Misfit, Refusal};
+use crate::checkin::action::{HostProblem, Loss, Refusal};
 use crate::checkin::{Failure, FailureKind, Request, StoreHost};
 
 pub fn gloo(request: &Request, reason: &str) -> Failure {
@@ -115,13 +115,13 @@ pub fn further_store(request: &Request, index: usize) -> Failure {
 }
 
 /// What the stores may have to do with ranks that have not come.
-pub fn hints(request: &Request, misfit: Option<Misfit>, lost: &[usize]) -> Vec<String> {
-    let misfit = misfit.filter(|_| request.makes_world).map(|own| match own {
-        Misfit::Loopback(host) => format!(
+pub fn hints(request: &Request, host_problem: Option<HostProblem>, lost: &[usize]) -> Vec<String> {
+    let host_problem = host_problem.filter(|_| request.makes_world).map(|own| match own {
+        HostProblem::Loopback(host) => format!(
             "Rank 0 was given {host}, so it listens on loopback, which other hosts cannot reach. \
              Give it the name that they use."
         ),
-        Misfit::Elsewhere(host) => format!(
+        HostProblem::Elsewhere(host) => format!(
             "Rank 0 serves the store on {}, but ranks look for it at {host}, which is another \
              address. Unless that forwards to rank 0, give all ranks rank 0's host instead.",
             request.host
@@ -131,5 +131,5 @@ pub fn hints(request: &Request, misfit: Option<Misfit>, lost: &[usize]) -> Vec<S
         let server = &request.servers[index];
         format!("The further store at {server} has not answered.")
     });
-    misfit.into_iter().chain(silent).collect()
+    host_problem.into_iter().chain(silent).collect()
 }

@@ -1,0 +1,1 @@
+"""The groups that exist: their records, their use, and suspending and resuming them."""

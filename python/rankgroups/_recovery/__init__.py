@@ -1,0 +1,1 @@
+"""A new process that takes the place of a dead rank."""
