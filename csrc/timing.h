@@ -16,6 +16,8 @@ constexpr Millis kAddressPoll{100};
 // After this long, a read of the store is repeated on a new connection.
 constexpr Millis kSlowRead{500};
 
+// How long an abort waits for threads that are starting an operation on NCCL.
+constexpr Millis kLeaveNccl{100};
 // How long gloo's workers get to fail their collectives, once their connections are closed.
 constexpr std::chrono::milliseconds kWorkersFail{500};
 

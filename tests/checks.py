@@ -45,6 +45,15 @@ def check_groups(groups):
     check_sum(None, range(dist.get_world_size()))
 
 
+def meet(name):
+    """Waits for all ranks through the test's store, whatever has become of their groups."""
+    port = os.environ.get("JOB_STORE_PORT", os.environ["MASTER_PORT"])
+    store = dist.TCPStore("127.0.0.1", int(port))
+    if store.add(name, 1) == int(os.environ["WORLD_SIZE"]):
+        store.set(f"all at {name}", "")
+    store.wait([f"all at {name}"])
+
+
 def raised(function, *args, **kwargs):
     """The rankgroups error that the call raises, fit to be sent back to the test."""
     try:

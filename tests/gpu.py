@@ -109,7 +109,7 @@ def _place(rank, sets_device):
 
 def calls(kind):
     """This rank's calls of one kind so far, each as a dict: "init", "split" or "destroy"; and
-    over the stand-in "ready", "abort" or "hang".
+    over the stand-in "ready", "used", "window", "abort" or "hang".
     """
     path = Path(os.environ["STANDIN_DIR"], f"calls.{os.environ['STANDIN_RANK']}")
     lines = path.read_text().splitlines() if path.exists() else []

@@ -1,15 +1,17 @@
 #include "group/communicator.h"
 
+#include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
 
 #include <ranges>
+#include <torch/csrc/distributed/c10d/ProcessGroupWrapper.hpp>
 
-#include "group/released.h"
+#include "group/job.h"
 
 namespace rankgroups {
 namespace {
 
-// Set while this thread is in `measure`.
+// Set while this thread is in `initialising`.
 thread_local std::optional<MemoryMeter>* this_threads_meter = nullptr;
 
 struct WorkSlot : c10d::Work {
@@ -23,7 +25,19 @@ bool is_nccl2(const c10d::Backend& backend) {
   return std::string_view(typeid(backend).name()).find("nccl2") != std::string_view::npos;
 }
 
+template <class Backend>
+void set_suspended(Backend& backend, [[maybe_unused]] bool is_suspended) {
+  if constexpr (requires { backend.suspend(); }) {
+    is_suspended ? backend.suspend() : backend.resume();
+  }
+}
+
 }  // namespace
+
+BackendPtr unwrapped(const BackendPtr& backend) {
+  const auto* wrapper = dynamic_cast<c10d::ProcessGroupWrapper*>(backend.get());
+  return wrapper ? wrapper->getWrappedPg() : backend;
+}
 
 Communicator::Parts Communicator::parts() const {
   std::lock_guard lock(mutex_);
@@ -59,7 +73,7 @@ void Communicator::hold() {
   ++groups_;
 }
 
-bool Communicator::release() {
+bool Communicator::leave() {
   Parts dropped;
   std::lock_guard lock(mutex_);
   if (--groups_ == 0) {
@@ -70,8 +84,21 @@ bool Communicator::release() {
 
 bool Communicator::can_serve(Millis timeout) const {
   const auto bare = parts().bare;
-  return bare && !is_aborted_ && bare->getError() == c10d::ErrorType::SUCCESS &&
-         bare->getBackendOptions()->timeout == timeout;
+  if (!bare || has_ended() || is_paused_ || has_failed()) {
+    return false;
+  }
+  std::lock_guard lock(mutex_);
+  return !first_use_failure_ && bare->getBackendOptions()->timeout == timeout;
+}
+
+std::optional<at::Device> Communicator::device() const {
+  std::lock_guard lock(mutex_);
+  return device_;
+}
+
+std::optional<Environment> Communicator::environment() const {
+  std::lock_guard lock(mutex_);
+  return environment_;
 }
 
 std::optional<int64_t> Communicator::memory() const {
@@ -79,7 +106,8 @@ std::optional<int64_t> Communicator::memory() const {
   return memory_;
 }
 
-void Communicator::measure(c10::function_ref<void()> work) {
+void Communicator::initialising(c10::function_ref<void()> work) {
+  const WithEnvironment variables(environment());
   std::optional<MemoryMeter> meter;
   const auto leave = c10::make_scope_exit(
       [outer = std::exchange(this_threads_meter, &meter)] { this_threads_meter = outer; });
@@ -92,15 +120,50 @@ void Communicator::measure(c10::function_ref<void()> work) {
 
 void Communicator::init_begins(bool is_whole, std::optional<at::Device> device) {
   is_whole ? void(is_whole_ = true) : void(++pair_count_);
+  device = device ? device : c10::impl::getDeviceGuardImpl(at::kCUDA)->getDevice();
   if (this_threads_meter && !*this_threads_meter) {
     this_threads_meter->emplace(device);
+  }
+  std::lock_guard lock(mutex_);
+  device_ = device;
+  if (!environment_) {
+    environment_ = nccl_environment();
+  }
+}
+
+StorePtr Communicator::meet(const CallTheRoll& call, const std::string& prefix,
+                            const std::string& pair) {
+  std::unique_lock lock(mutex_);
+  TORCH_CHECK_WITH(DistBackendError, !first_use_failure_,
+                   "this group's first use has failed, so make a new one: ", *first_use_failure_);
+  // The program may have changed the timeout since the group was made.
+  const auto timeout = parts_.bare ? parts_.bare->getBackendOptions()->timeout : kNoTimeout;
+  lock.unlock();
+  try {
+    const auto store = call(prefix, pair, timeout, is_aborted_);
+    TORCH_CHECK_WITH(DistBackendError, store,
+                     "the group has been aborted; call rankgroups.resume() on its members");
+    return store;
+  } catch (const std::exception& error) {
+    auto failure = without_backtrace(error);
+    lock.lock();
+    first_use_failure_ = std::move(failure);
+    throw;
   }
 }
 
 void Communicator::connect() {
   if (const auto own = parts(); own.connect && !is_whole_) {
-    measure(own.connect);
+    initialising(own.connect);
   }
+}
+
+void Communicator::warm_up(at::Device device) {
+  connect();
+  const auto bare = parts().bare;
+  TORCH_CHECK_WITH(DistBackendError, bare, "the group has been aborted");
+  std::vector<at::Tensor> one{at::zeros({1}, at::TensorOptions(device).dtype(at::kFloat))};
+  initialising([&] { bare->allreduce(one)->wait(); });
 }
 
 BackendPtr Communicator::pair_with(int peer) const {
@@ -119,31 +182,74 @@ BackendPtr Communicator::route_to(int peer) {
     return {};
   }
   BackendPtr pair;
-  measure([&] { pair = own.make_pair(peer); });
+  initialising([&] { pair = own.make_pair(peer); });
   std::lock_guard lock(mutex_);
   return pairs_[peer] = pair;
 }
 
-std::map<int, BackendPtr> Communicator::take_pairs() {
+std::vector<BackendPtr> Communicator::pairs_and(const BackendPtr& last) const {
+  std::vector<BackendPtr> all;
   std::lock_guard lock(mutex_);
+  std::ranges::copy(std::views::values(pairs_), std::back_inserter(all));
+  if (last) {
+    all.push_back(last);
+  }
+  return all;
+}
+
+void Communicator::drop_pairs() {
+  const auto pairs = pairs_and({});
+  std::lock_guard lock(mutex_);
+  pairs_.clear();
   if (retired_) {
-    std::ranges::copy(std::views::values(pairs_), std::back_inserter(*retired_));
-  }
-  return std::exchange(pairs_, {});
-}
-
-// By ascending peer, which forms no cycle.
-void Communicator::shut_down_pairs() {
-  for (const auto& [peer, pair] : take_pairs()) {
-    pair->shutdown();
+    std::ranges::copy(pairs, std::back_inserter(*retired_));
   }
 }
 
-bool Communicator::abort_pairs() {
-  for (const auto& [peer, pair] : take_pairs()) {
-    pair->abort();
+bool Communicator::has_failed() const {
+  return std::ranges::any_of(pairs_and(parts().bare), [](const BackendPtr& backend) {
+    return backend->getError() != c10d::ErrorType::SUCCESS;
+  });
+}
+
+void Communicator::set_paused(bool is_paused) {
+  if (is_paused_.exchange(is_paused) != is_paused) {
+    const c10::OptionalDeviceGuard guard(device());
+    for (const auto& backend : pairs_and(is_whole_ ? parts().bare : BackendPtr())) {
+      set_suspended(*backend, is_paused);
+    }
   }
-  return !is_aborted_.exchange(true);
+}
+
+void Communicator::shut_down(const BackendPtr& backend) {
+  // A paused communicator has no work left, and could be shut down only once it had its memory back.
+  if (is_paused_) {
+    return abort(backend);
+  }
+  if (!is_aborted_ && !is_shut_down_.exchange(true)) {
+    const c10::OptionalDeviceGuard guard(device());
+    for (const auto& each : pairs_and(backend)) {
+      each->shutdown();
+    }
+    drop_pairs();
+  }
+}
+
+void Communicator::abort(const BackendPtr& backend) {
+  std::lock_guard lock(abort_mutex_);
+  if (is_aborted_.exchange(true)) {
+    return;
+  }
+  // Each abort waits for the whole device, which another's stuck operation may hold.
+  std::vector<std::function<void()>> aborts;
+  for (const auto& each : pairs_and(backend)) {
+    aborts.emplace_back([each, own = device()] {
+      const c10::OptionalDeviceGuard guard(own);
+      each->abort();
+    });
+  }
+  side_by_side(aborts);
+  drop_pairs();
 }
 
 }  // namespace rankgroups

@@ -1,17 +1,28 @@
 #include "group/group.h"
 
-#include <ATen/ops/zeros.h>
-
-#include <span>
-
 #include "group/versioned.h"
 
 namespace rankgroups {
 namespace {
 
-void end_window(std::atomic<const void*>& coalescing, const void* group) {
-  coalescing.compare_exchange_strong(group, nullptr);
-}
+// Stands for the parts of a batch that have gone through different backends.
+class AllOf : public ForwardedWork {
+ public:
+  explicit AllOf(std::vector<WorkPtr> works) : ForwardedWork(works.back()), all_(std::move(works)) {}
+
+  bool wait(Millis timeout) override {
+    return std::ranges::all_of(all_, [&](const auto& work) { return work->wait(timeout); });
+  }
+  bool isCompleted() override {
+    return std::ranges::all_of(all_, [](const auto& work) { return work->isCompleted(); });
+  }
+  void synchronize() override {
+    std::ranges::for_each(all_, [](const auto& work) { work->synchronize(); });
+  }
+
+ private:
+  const std::vector<WorkPtr> all_;
+};
 
 }  // namespace
 
@@ -32,7 +43,10 @@ void Group::borrow(CommunicatorPtr communicator) {
 }
 
 void Group::record_order_in(std::shared_ptr<Order> order) {
-  if (!order_ && !is_closed_) {
+  std::lock_guard lock(mutex_);
+  if (order_) {
+    order_->end_coalescing(this);
+  } else if (!tally_->closed) {
     name_hash_ = std::hash<std::string>()(getGroupName());
     order_ = std::move(order);
     ++order_->groups;
@@ -64,10 +78,10 @@ void Group::setGroupDesc(const std::string& description) {
 }
 
 void Group::require_own_turn() {
-  TORCH_CHECK(!has_left_others_ && (!is_closed_ || communicator_->is_whole()), "the group \"",
-              pg_desc_, "\" has been destroyed");
-  TORCH_CHECK_WITH(DistBackendError, is_closed_ || !communicator_->is_aborted(), "the group \"",
-                   pg_desc_, "\" shares its communicator with a group that has been aborted");
+  TORCH_CHECK_WITH(DistBackendError, state_ != State::kEnded, "the group \"", pg_desc_,
+                   "\" has been destroyed or aborted");
+  TORCH_CHECK_WITH(DistBackendError, !communicator_->has_ended(), "the group \"", pg_desc_,
+                   "\" has a communicator that has been aborted or shut down");
   const void* other = communicator_->coalescing.load(std::memory_order_relaxed);
   TORCH_CHECK(!other || other == this, "the group \"", pg_desc_,
               "\" was used while another group of its communicator was coalescing operations; "
@@ -81,6 +95,12 @@ bool Group::enter(bool on_gpu) {
   const bool on_nccl = on_gpu && communicator_;
   if (on_nccl) {
     require_own_turn();
+    if (auto* batch = Coalescing::of(this)) {
+      if (std::exchange(batch->is_put_off, false)) {
+        open(*batch);
+      }
+      batch->has_operations = true;
+    }
     tally_->on_nccl.fetch_add(1, std::memory_order_relaxed);
   }
   tally_->operations.fetch_add(1, std::memory_order_relaxed);
@@ -92,7 +112,7 @@ WorkPtr Group::measured(c10::function_ref<WorkPtr()> start) {
     return communicator_->tie(start());
   }
   WorkPtr work;
-  communicator_->measure([&] { work = start(); });
+  communicator_->initialising([&] { work = start(); });
   return communicator_->tie(std::move(work));
 }
 
@@ -116,8 +136,7 @@ WorkPtr Group::listed(c10::function_ref<WorkPtr()> start_on_gloo) {
   return substitute.of(start_on_gloo());
 }
 
-WorkPtr Group::run_transfer(Tensors& tensors, int peer, int tag, c10::function_ref<WorkPtr()> start,
-                            InPair in_pair) {
+WorkPtr Group::run_transfer(bool sends, Tensors& tensors, int peer, int tag, c10::function_ref<WorkPtr()> start) {
   const auto call = admit();
   if (!enter(is_on_gpu(tensors))) {
     return listed(start);
@@ -126,29 +145,35 @@ WorkPtr Group::run_transfer(Tensors& tensors, int peer, int tag, c10::function_r
   if (communicator_->is_whole() && communicator_->pair_count() == 0) {
     return measured(start);
   }
-  const bool is_batched = communicator_->coalescing;
+  auto* batch = Coalescing::of(this);
+  const bool is_batched = batch && batch->backend;
   const auto pair = is_batched ? communicator_->pair_with(peer) : communicator_->route_to(peer);
   if (!pair) {
     // torch has all members take part in a group's first batch.
     communicator_->connect();
     return measured(start);
   }
-  auto post = [=]() mutable { return (*pair.*in_pair)(tensors, 1 - pair->getRank(), tag); };
+  auto post = [=, this]() mutable {
+    const int other = 1 - pair->getRank();
+    return hooked(sends, tensors, peer, [&] {
+      return sends ? pair->send(tensors, other, tag) : pair->recv(tensors, other, tag);
+    });
+  };
   if (!is_batched) {
     return communicator_->tie(post());
   }
-  batched_[peer].emplace_back(post);
+  batch->in_pairs[peer].emplace_back(post);
   return {};
 }
 
 WorkPtr Group::send(Tensors& tensors, int peer, int tag) {
   const auto start = [&] { return ProcessGroup::send(tensors, peer, tag); };
-  return run_transfer(tensors, peer, tag, start, &c10d::Backend::send);
+  return run_transfer(true, tensors, peer, tag, start);
 }
 
 WorkPtr Group::recv(Tensors& tensors, int peer, int tag) {
   const auto start = [&] { return ProcessGroup::recv(tensors, peer, tag); };
-  return run_transfer(tensors, peer, tag, start, &c10d::Backend::recv);
+  return run_transfer(false, tensors, peer, tag, start);
 }
 
 WorkPtr Group::recvAnysource(Tensors& tensors, int tag) {
@@ -157,13 +182,24 @@ WorkPtr Group::recvAnysource(Tensors& tensors, int tag) {
   return enter(is_on_gpu(tensors)) ? start() : listed(start);
 }
 
+// It refuses nothing by itself, since torch aborts all groups inside a batch of the default one.
 void Group::startCoalescing(c10::DeviceType device) {
-  const auto call = admit();
-  if (device != at::kCUDA || !communicator_) {
+  const auto call = count_call();
+  if (device != at::kCUDA || !backendTypeToBackend_.contains(NCCL)) {
     return ProcessGroup::startCoalescing(device);
   }
+  if (state() != State::kLive) {
+    Coalescing::begin(this).is_put_off = true;
+    return;
+  }
   require_own_turn();
-  measured([&] { return ProcessGroup::startCoalescing(device), WorkPtr(); });
+  open(Coalescing::begin(this));
+}
+
+void Group::open(Coalescing& batch) {
+  measured([&] { return ProcessGroup::startCoalescing(at::kCUDA), WorkPtr(); });
+  batch.communicator = communicator_;
+  batch.backend = backend_of(NCCL);
   communicator_->coalescing = this;
   if (order_) {
     order_->coalescing = this;
@@ -171,41 +207,48 @@ void Group::startCoalescing(c10::DeviceType device) {
 }
 
 WorkPtr Group::endCoalescing(c10::DeviceType device) {
-  if (device == at::kCUDA && communicator_) {
-    end_window(communicator_->coalescing, this);
-    if (order_) {
-      end_window(order_->coalescing, this);
-    }
+  const auto call = count_call();
+  auto batch = device == at::kCUDA ? Coalescing::take(this) : std::nullopt;
+  if (!batch) {
+    return ProcessGroup::endCoalescing(device);
   }
-  std::vector<WorkPtr> works{ProcessGroup::endCoalescing(device)};
+  if (!batch->backend || state() != State::kLive) {
+    batch->abandon();
+    TORCH_CHECK_WITH(DistBackendError, !batch->has_operations, "the group \"", pg_desc_,
+                     "\" was aborted while it was coalescing operations");
+    return {};
+  }
+  communicator_->coalescing = nullptr;
+  if (order_) {
+    order_->end_coalescing(this);
+  }
+  std::vector<WorkPtr> works{communicator_->tie(ProcessGroup::endCoalescing(device))};
   // NCCL's own batches must not nest.
-  for (const auto& [peer, posts] : std::exchange(batched_, {})) {
+  for (const auto& [peer, posts] : batch->in_pairs) {
     const auto pair = communicator_->pair_with(peer);
+    TORCH_CHECK_WITH(DistBackendError, pair, "the group \"", pg_desc_, "\" has been aborted");
     pair->startCoalescing();
     std::ranges::for_each(posts, &std::function<void()>::operator());
-    works.push_back(pair->endCoalescing());
+    works.push_back(communicator_->tie(pair->endCoalescing()));
   }
-  // The last stands for all. Waiting for the others holds up only the stream.
-  for (const auto& work : std::span(works).first(works.size() - 1)) {
-    if (work) {
-      work->wait();
-    }
+  std::erase(works, WorkPtr());
+  if (works.size() > 1) {
+    return c10::make_intrusive<AllOf>(std::move(works));
   }
-  return device == at::kCUDA && communicator_ ? communicator_->tie(works.back()) : works.back();
+  return works.empty() ? WorkPtr() : works[0];
+}
+
+void Group::connect() {
+  const auto call = admit();
+  if (communicator_) {
+    communicator_->connect();
+  }
 }
 
 void Group::warm_up(at::Device device) {
   const auto call = admit();
   require_own_turn();
-  communicator_->measure([&] {
-    const auto parts = communicator_->parts();
-    TORCH_CHECK(parts.bare, "the group \"", pg_desc_, "\" has been destroyed");
-    if (parts.connect && !communicator_->is_whole()) {
-      parts.connect();
-    }
-    Tensors one{at::zeros({1}, at::TensorOptions(device).dtype(at::kFloat))};
-    parts.bare->allreduce(one)->wait();
-  });
+  communicator_->warm_up(device);
 }
 
 GroupPtr Group::adopt_split(c10::function_ref<GroupPtr()> split) {
@@ -215,7 +258,7 @@ GroupPtr Group::adopt_split(c10::function_ref<GroupPtr()> split) {
   const auto adopt = [&](GroupPtr made) { return as_ours(made, communicator); };
   const Substitute<GroupPtr> substitute(adopt);
   GroupPtr made;
-  communicator->measure([&] {
+  communicator->initialising([&] {
     if (communicator_ && bound_device_id_) {
       communicator->init_begins(true, bound_device_id_);
     }
@@ -243,49 +286,6 @@ GroupPtr Group::as_ours(const GroupPtr& made, const CommunicatorPtr& communicato
     }
   }
   return child;
-}
-
-void Group::close() {
-  if (is_closed_.exchange(true)) {
-    return;
-  }
-  tally_->closed = Tally::tick();
-  if (order_) {
-    end_window(order_->coalescing, this);
-    --order_->groups;
-  }
-  if (communicator_) {
-    end_window(communicator_->coalescing, this);
-    has_left_others_ = !communicator_->release();
-  }
-}
-
-void Group::shutdown() {
-  close();
-  if (communicator_ && !has_left_others_) {
-    communicator_->shut_down_pairs();
-  }
-  for (const auto& [type, backend] : backendTypeToBackend_) {
-    if (type != NCCL || !has_left_others_) {
-      backend->shutdown();
-    }
-  }
-}
-
-void Group::abort() {
-  tally_->was_aborted = true;
-  const bool ends_nccl = communicator_ && !has_left_others_ && communicator_->abort_pairs();
-  for (const auto& [type, backend] : backendTypeToBackend_) {
-    if (type != NCCL || ends_nccl || !communicator_) {
-      backend->abort();
-    }
-  }
-  close();
-}
-
-void Group::release_resources() {
-  close();
-  ProcessGroup::release_resources();
 }
 
 }  // namespace rankgroups

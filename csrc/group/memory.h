@@ -1,4 +1,4 @@
-// How much device memory something takes.
+// What is asked of the GPU itself: how much memory something takes, and when its work has ended.
 #pragma once
 
 #include <c10/core/DeviceGuard.h>
@@ -17,6 +17,10 @@ inline std::optional<int64_t> free_memory(at::Device device) {
   const c10::DeviceGuard guard(device);
   size_t free = 0, total = 0;
   return ask && ask(&free, &total) == 0 ? std::optional<int64_t>(free) : std::nullopt;
+}
+
+inline void await_device(at::Device device) {
+  c10::impl::getDeviceGuardImpl(device.type())->synchronizeDevice(device.index());
 }
 
 // The figure is the whole GPU's, so it includes what other threads and processes take meanwhile.

@@ -32,6 +32,13 @@ struct Order {
   std::atomic<const void*> coalescing = nullptr;
   std::atomic<bool> has_overlapped = false;
 
+  void end_coalescing(const void* group) { coalescing.compare_exchange_strong(group, nullptr); }
+
+  void leave(const void* group) {
+    end_coalescing(group);
+    --groups;
+  }
+
   void add(uint64_t name_hash) {
     const auto mixed = (digest.load(std::memory_order_relaxed) ^ name_hash) * 0x9e3779b97f4a7c15;
     digest.store(mixed ^ mixed >> 32, std::memory_order_relaxed);

@@ -3,6 +3,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <future>
+
 #include "gloo/forwarded_work.h"
 
 namespace rankgroups {
@@ -20,15 +22,12 @@ class Transfers {
     return transfer;
   }
 
-  bool are_finished() { return pending().empty(); }
-
-  void finish() {
-    for (const auto& transfer : pending()) {
-      transfer->complete();
-    }
+  // Returns whether all have ended, giving each so long. The others stay as they were.
+  bool finish(Millis timeout) {
+    return std::ranges::all_of(pending(), [&](const auto& each) { return each->end_in(timeout); });
   }
 
-  // Once the connections are closed, which does not end a receive from any source.
+  // Ends them once the connections are closed, which does not end a receive from any source.
   void cut(const std::string& reason) {
     for (const auto& transfer : pending()) {
       transfer->cut(reason);
@@ -41,21 +40,41 @@ class Transfers {
     using ForwardedWork::ForwardedWork;
 
     bool wait(Millis timeout) override {
-      claim(Waiter::kProgram);
-      return waiter_ == Waiter::kProgram ? await(timeout) : Work::wait(timeout);
+      std::unique_lock lock(turn_);
+      const bool is_kept = is_kept_;
+      is_programs_ = true;
+      lock.unlock();
+      if (is_kept) {
+        return Work::wait(timeout);
+      }
+      const auto leave = c10::make_scope_exit([&] { was_awaited = true; });
+      return await(timeout);
     }
 
+    bool isCompleted() override { return was_awaited && ForwardedWork::isCompleted(); }
+
     // Waits in the program's place. gloo reports a transfer's end only once, so it is kept here.
-    void complete() {
-      if (!claim(Waiter::kSuspend)) {
-        return;
+    bool end_in(Millis timeout) {
+      std::unique_lock lock(turn_);
+      if (is_programs_) {
+        lock.unlock();
+        std::this_thread::sleep_for(Millis{1});
+        return was_awaited;
+      }
+      // A wait that times out fails the whole group, and one that is aborted changes nothing.
+      auto waiting = std::async(std::launch::async, [this] { return await(kForever); });
+      if (waiting.wait_for(timeout) != std::future_status::ready) {
+        work_->abort();
       }
       try {
-        TORCH_CHECK(await(kNoTimeout), "the send or receive has been aborted");
-        finish();
+        if ((was_awaited = is_kept_ = waiting.get())) {
+          finish();
+        }
       } catch (const std::exception&) {
+        was_awaited = is_kept_ = true;
         finishAndThrow(std::current_exception());
       }
+      return is_kept_;
     }
 
     void cut(const std::string& reason) {
@@ -70,21 +89,15 @@ class Transfers {
     std::atomic<bool> was_awaited = false;
 
    private:
-    enum class Waiter { kNone, kProgram, kSuspend };
-
-    bool claim(Waiter waiter) {
-      auto none = Waiter::kNone;
-      return waiter_.compare_exchange_strong(none, waiter);
-    }
-
     bool await(Millis timeout) {
-      const auto leave = c10::make_scope_exit([&] { was_awaited = true; });
       const bool has_ended = ForwardedWork::wait(timeout);
       TORCH_CHECK(has_ended || !is_cut_, reason_);
       return has_ended;
     }
 
-    std::atomic<Waiter> waiter_ = Waiter::kNone;
+    std::mutex turn_;
+    // Whether the program has begun to wait for it, and whether `end_in` has kept its end.
+    bool is_programs_ = false, is_kept_ = false;
     std::string reason_;
     std::atomic<bool> is_cut_ = false;
   };

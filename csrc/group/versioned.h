@@ -56,9 +56,26 @@ class Versioned : public Base {
   void restore_hooks() {
     for ([[maybe_unused]] const auto& [id, hook] : abort_hooks_) {
       if constexpr (requires { &Base::registerAbortHook; }) {
-        Base::registerAbortHook(id, hook);
+        if (this->supportsAbortHooks()) {
+          Base::registerAbortHook(id, hook);
+        }
       }
     }
+  }
+
+  WorkPtr hooked([[maybe_unused]] bool sends, [[maybe_unused]] std::vector<at::Tensor>& tensors,
+                 [[maybe_unused]] int peer, c10::function_ref<WorkPtr()> start) {
+#ifdef RANKGROUPS_HAS_POST_HOOKS
+    const auto name = sends ? c10d::HookOpName::SEND : c10d::HookOpName::RECV;
+    if constexpr (requires { this->firePreHook(name, true, peer, tensors, tensors); }) {
+      const std::vector<at::Tensor> none;
+      const auto id = this->firePreHook(name, true, peer, sends ? tensors : none, sends ? none : tensors);
+      const auto work = start();
+      this->firePostHook(name, true, id, work);
+      return work;
+    }
+#endif
+    return start();
   }
 
  private:

@@ -13,11 +13,11 @@ StorePtr under(const std::string& prefix, const StorePtr& store) {
 }
 
 // The check-in of a call for all ranks compares only what all of them know.
-void require_agreement(const GroupSpec& spec, const StorePtr& store, SpentKeys& keys) {
+void require_agreement(const GroupSpec& spec, const StorePtr& store) {
   if (const auto& own = spec.nccl->agreement; !own.empty()) {
     const auto bytes = store->compareSet("shares", {}, Bytes(own.begin(), own.end()));
     if (spec.index == 0) {
-      keys.add(store, "shares");
+      spec.nccl->communicator->keys->add(store, "shares");
     }
     const std::string first(bytes.begin(), bytes.end());
     TORCH_CHECK(
@@ -27,29 +27,27 @@ void require_agreement(const GroupSpec& spec, const StorePtr& store, SpentKeys& 
   }
 }
 
-// A lazy communicator's members meet in a roll call, and not in `met_in`.
+// The members of a lazy init meet in a roll call, and not in `met_in`.
 Ids ids_for(const NcclSpec& nccl, std::optional<at::Device> device, const StorePtr& home,
             const std::string& prefix, const StorePtr& met_in) {
-  const auto meet = [device, roll_call = nccl.roll_call,
-                     met_in = nccl.roll_call ? StorePtr() : met_in,
+  const auto meet = [device, prefix, roll_call = nccl.roll_call,
+                     met_in = nccl.roll_call && !nccl.reconnects_on ? StorePtr() : met_in,
                      own = std::weak_ptr(nccl.communicator)](const std::string& pair) {
     if (!roll_call) {
       return met_in;
     }
-    const auto store = roll_call(pair);
-    if (const auto communicator = own.lock()) {
-      communicator->init_begins(pair.empty(), device);
-    }
+    const auto communicator = own.lock();
+    TORCH_CHECK(communicator, "this group has been destroyed, and cannot be used");
+    const auto store = met_in && pair.empty() ? met_in : communicator->meet(roll_call, prefix, pair);
+    communicator->init_begins(pair.empty(), device);
     return store;
   };
-  const auto keys = std::make_shared<SpentKeys>();
-  const auto open = [=, timeout = nccl.peer_timeout](const std::string& pair, int index) {
+  return [=, keys = nccl.communicator->keys, timeout = nccl.peer_timeout](const std::string& pair, int index) {
     // A lazy backend of the older class may connect pairs by itself, and names them in its keys.
     return id_store(home, index, timeout, [=](const std::string& in_key) {
       return keys->noting(prefix + "ids/" + pair, meet(pair + in_key));
     });
   };
-  return {open, keys};
 }
 
 }  // namespace
@@ -109,7 +107,7 @@ GroupPtr Builder::build(const GroupSpec& spec, BackendPtr gloo, const Rendezvous
   if (spec.nccl) {
     const auto met_in = rendezvous.ids.at(progress.step);
     ids = ids_for(*spec.nccl, spec.device, store, prefix, met_in);
-    require_agreement(spec, under(prefix, met_in), *ids.keys);
+    require_agreement(spec, under(prefix, met_in));
   }
   return assemble(spec, store, std::move(gloo), ids, progress.needs_its_thread);
 }
@@ -136,7 +134,7 @@ GroupPtr build_unchecked(const GroupSpec& spec, const StorePtr& store,
                                  spec.on_demand, peer_timeout, spec.timeout);
   }
   const auto ids = [ids = under("cuda/", store)](const std::string&, int) { return ids; };
-  return assemble(spec, store, std::move(gloo), {ids}, needs_its_thread);
+  return assemble(spec, store, std::move(gloo), ids, needs_its_thread);
 }
 
 }  // namespace rankgroups

@@ -61,35 +61,35 @@ void answer(c10d::Store& store, Query query, std::span<const Slice> arguments, i
     return texts;
   };
   switch (query) {
-    case Query::kSet:
+    case Query::Set:
       return store.set(arguments[0].text(), arguments[1].bytes());
-    case Query::kAppend:
+    case Query::Append:
       return store.append(arguments[0].text(), arguments[1].bytes());
-    case Query::kCompareSet:
+    case Query::CompareSet:
       return output.values.push(
           store.compareSet(arguments[0].text(), arguments[1].bytes(), arguments[2].bytes()));
-    case Query::kAdd:
+    case Query::Add:
       output.number = store.add(arguments[0].text(), number);
       return;
-    case Query::kDelete:
+    case Query::Delete:
       output.number = store.deleteKey(arguments[0].text());
       return;
-    case Query::kCheck:
+    case Query::Check:
       output.number = store.check(keys());
       return;
-    case Query::kWait:
+    case Query::Wait:
       return store.wait(keys(), Millis{number});
-    case Query::kMultiGet:
+    case Query::MultiGet:
       for (const auto& value : store.multiGet(keys())) {
         output.values.push(value);
       }
       return;
-    case Query::kTimeout:
+    case Query::Timeout:
       output.number = store.getTimeout().count();
       return;
-    case Query::kSetTimeout:
+    case Query::SetTimeout:
       return store.setTimeout(Millis{number});
-    case Query::kReconnect:
+    case Query::Reconnect:
       output.handle = new Holding(store.clone());
   }
 }
@@ -149,7 +149,7 @@ constexpr Functions kFunctions{
           });
         },
     .release = [](Handle* handle) { delete handle; },
-    .set_codec = set_codec,
+    .set_callbacks = [](const Callbacks* given) { callbacks = given; },
     .from_python =
         [](PyObject* object) {
           return raising([object = py::handle(object)]() -> Handle* {
@@ -173,5 +173,25 @@ constexpr Functions kFunctions{
 }  // namespace
 
 const Functions& driver_functions() { return kFunctions; }
+
+CallTheRoll roll_call_of(py::handle first_use) {
+  const std::shared_ptr<const void> held(callbacks->hold_first_use(first_use.ptr()),
+                                         callbacks->release_first_use);
+  return [held](const auto& prefix, const auto& pair, Millis timeout, const auto& is_aborted) {
+    StorePtr store;
+    const auto take = [](void* out, Handle* met_in) {
+      *static_cast<StorePtr*>(out) = held_by<StorePtr>(met_in);
+    };
+    const RollCall asked{Slice::of(prefix), Slice::of(pair), static_cast<uint64_t>(timeout.count()),
+                         &is_aborted, take, &store};
+    if (auto* error = callbacks->call_the_roll(held.get(), &asked)) {
+      py::gil_scoped_acquire gil;
+      const auto own = py::reinterpret_steal<py::object>(error);
+      py::set_error(py::type::handle_of(own), own);
+      throw py::error_already_set();
+    }
+    return store;
+  };
+}
 
 }  // namespace rankgroups

@@ -1,8 +1,8 @@
 // The module for gloo, the store and ProcessGroup. It needs nothing from a GPU build of torch.
+#include "alias.h"
 #include "gloo/on_demand/backend.h"
 #include "gloo/own_sockets.h"
 #include "group/bindings.h"
-#include "host/alias.h"
 #include "host/builder.h"
 #include "host/functions.h"
 #include "size_guard.h"
@@ -30,32 +30,17 @@ struct PythonMaker : NcclMaker {
   const Callback creates, connects, awaits;
 };
 
-// The function is not owned, and must be a module's: torch may drop a backend on any thread, even
-// after the interpreter has gone.
-using FirstUse = std::pair<py::handle, uint64_t>;
-
 NcclSpec nccl_spec(const py::object& maker, Millis peer_timeout, bool is_lazy,
-                   std::optional<FirstUse> first_use, bool hides_device,
-                   CommunicatorPtr communicator, bool is_shared, bool is_deferred,
-                   std::string agreement) {
-  NcclSpec spec{nullptr,   peer_timeout, is_lazy,
-                nullptr,   hides_device, std::move(communicator),
-                is_shared, is_deferred,  std::move(agreement)};
-  if (PyCapsule_IsValid(maker.ptr(), NcclMaker::kCapsule)) {
-    spec.maker = *py::capsule(maker).get_pointer<NcclMakerPtr>();
-  } else {
-    spec.maker = std::make_shared<PythonMaker>(maker);
-  }
-  if (first_use) {
-    spec.roll_call = [own = *first_use](const std::string& pair) {
-      py::gil_scoped_acquire gil;
-      return own.first(own.second, pair).cast<StorePtr>();
-    };
-  }
-  return spec;
+                   const py::object& first_use, std::optional<at::Device> reconnects_on,
+                   bool hides_device, CommunicatorPtr communicator, bool is_shared,
+                   bool is_deferred, std::string agreement) {
+  const bool is_native = PyCapsule_IsValid(maker.ptr(), NcclMaker::kCapsule);
+  return {is_native ? *py::capsule(maker).get_pointer<NcclMakerPtr>() : std::make_shared<PythonMaker>(maker),
+          peer_timeout, is_lazy, first_use.is_none() ? nullptr : roll_call_of(first_use), reconnects_on,
+          hides_device, std::move(communicator), is_shared, is_deferred, std::move(agreement)};
 }
 
-using NcclFields = std::tuple<py::object, Millis, bool, std::optional<FirstUse>, bool,
+using NcclFields = std::tuple<py::object, Millis, bool, py::object, std::optional<at::Device>, bool,
                               CommunicatorPtr, bool, bool, std::string>;
 using GroupFields =
     std::tuple<std::string, std::string, std::vector<uint64_t>, int, Millis, bool, Served,
@@ -99,6 +84,15 @@ PYBIND11_MODULE(_host, module) {
       }))
       .def("take_groups", &Builder::take_groups)
       .def("cancel", &Builder::cancel, NoGil());
+
+  module.def("build_released", [](GroupFields fields, const StorePtr& store, std::string reason,
+                                  std::optional<py::function> before_use) {
+    std::function<void()> call;
+    if (before_use) {
+      call = [own = Callback(*before_use)] { own.call<void>(); };
+    }
+    return assemble_released(group_spec(std::move(fields)), store, std::move(reason), call);
+  });
 
   module.def(
       "build_unchecked", [](GroupFields fields, const StorePtr& store,

@@ -1,5 +1,7 @@
 #include "host/process_group.h"
 
+#include "group/placeholder.h"
+
 namespace rankgroups {
 namespace {
 
@@ -20,11 +22,12 @@ void bind_unconnected(const GroupPtr& group, at::Device device) {
 }
 
 std::function<BackendPtr(int)> pair_maker(const GroupSpec& spec, const Ids& ids) {
-  return [ids, maker = spec.nccl->maker, name = spec.name, own = spec.index,
+  return [ids, maker = spec.nccl->maker, name = spec.name, description = spec.description, own = spec.index,
           device = *spec.device](int peer) {
     const auto pair = c10::str(std::min(own, peer), ":", std::max(own, peer));
-    const auto backend = maker->create(ids.open(pair, own > peer), own > peer, 2);
+    const auto backend = maker->create(ids(pair, own > peer), own > peer, 2);
     backend->setGroupUid(name + ":" + pair);
+    backend->setGroupDesc(description);
     backend->Backend::setBoundDeviceId(device);
     maker->connect(backend, device);
     return backend;
@@ -37,7 +40,8 @@ void name(Group& group, const GroupSpec& spec) {
 }
 
 void await_init(const NcclSpec& nccl, std::atomic<bool>& needs_its_thread) {
-  if (!nccl.is_lazy && nccl.maker->await_init(nccl.communicator->parts().bare)) {
+  const bool has_connected = !nccl.is_lazy || nccl.reconnects_on;
+  if (has_connected && nccl.maker->await_init(nccl.communicator->parts().bare)) {
     needs_its_thread = true;
   }
 }
@@ -49,10 +53,9 @@ void add_new_nccl(const c10::intrusive_ptr<Group>& group, const GroupSpec& spec,
     nccl.communicator->init_begins(true, spec.device);
   }
   const int size = static_cast<int>(spec.ranks.size());
-  const auto bare = nccl.maker->create(ids.open("", spec.index), spec.index, size);
+  const auto bare = nccl.maker->create(ids("", spec.index), spec.index, size);
   const auto backend = wrapped(spec, bare, group->getStore(), "nccl/");
   Communicator::Parts parts{backend, bare};
-  parts.keys = ids.keys;
   if (nccl.is_deferred) {
     parts.connect = [bare, maker = nccl.maker, device = *spec.device] {
       maker->connect(bare, device);
@@ -68,20 +71,19 @@ void add_new_nccl(const c10::intrusive_ptr<Group>& group, const GroupSpec& spec,
   } else if (spec.device && !nccl.is_lazy) {
     backend->eagerConnectSingleDevice(*spec.device);
   }
+  if (nccl.reconnects_on) {
+    nccl.communicator->warm_up(*nccl.reconnects_on);
+  }
   await_init(nccl, needs_its_thread);
   // It was constructed with the longer one of the start-up.
   bare->setTimeout(spec.timeout);
 }
 
-void add_shared_nccl(Group& group, const GroupSpec& spec, const Ids& ids,
-                     std::atomic<bool>& needs_its_thread) {
+void add_shared_nccl(Group& group, const GroupSpec& spec, std::atomic<bool>& needs_its_thread) {
   const auto& nccl = *spec.nccl;
   group.setBoundDeviceId(spec.device);
   group.borrow(nccl.communicator);
   name(group, spec);
-  if (const auto keys = nccl.communicator->parts().keys) {
-    ids.keys->move_to(*keys);
-  }
   if (!nccl.is_lazy && !nccl.communicator->is_whole()) {
     nccl.communicator->connect();
     await_init(nccl, needs_its_thread);
@@ -110,10 +112,27 @@ GroupPtr assemble(const GroupSpec& spec, const StorePtr& store, BackendPtr gloo,
   if (!spec.nccl) {
     name(*group, spec);
   } else if (spec.nccl->is_shared) {
-    add_shared_nccl(*group, spec, ids, needs_its_thread);
+    add_shared_nccl(*group, spec, needs_its_thread);
   } else {
-    spec.nccl->communicator->measure([&] { add_new_nccl(group, spec, ids, needs_its_thread); });
+    spec.nccl->communicator->initialising([&] { add_new_nccl(group, spec, ids, needs_its_thread); });
   }
+  return group;
+}
+
+GroupPtr assemble_released(const GroupSpec& spec, const StorePtr& store, std::string reason,
+                           std::function<void()> before_use) {
+  const int size = static_cast<int>(spec.ranks.size());
+  const c10::intrusive_ptr<Group> group = c10::make_intrusive<OurGroup>(store, spec.index, size);
+  group->setDefaultBackend(spec.served.bindings.back().second);
+  group->setBoundDeviceId(spec.device);
+  std::map<BackendType, BackendPtr> placeholders;
+  for (const auto& [kind, type] : spec.served.bindings) {
+    const bool coalesces = before_use && type == BackendType::NCCL;
+    const BackendPtr made = c10::make_intrusive<Placeholder>(spec.index, size, spec.timeout, coalesces);
+    group->setBackend(kind.type(), type, placeholders.emplace(type, made).first->second);
+  }
+  name(*group, spec);
+  group->start_released(std::move(reason), std::move(before_use));
   return group;
 }
 

@@ -16,17 +16,15 @@ struct Served {
   bool has(BackendType type) const;
 };
 
-// Calls the roll before a lazy communicator's init, for all its members or for a pair of them.
-// Returns the store that they have met in.
-using RollCall = std::function<StorePtr(const std::string& pair)>;
-
 struct NcclSpec {
   NcclMakerPtr maker;
   // How long to wait for its ids.
   Millis peer_timeout;
   // Whether it is initialised at first use. Its members then call the roll, if they all can.
   bool is_lazy;
-  RollCall roll_call;
+  CallTheRoll roll_call;
+  // Where a lazy one had connected before it was suspended, and so connects now.
+  std::optional<at::Device> reconnects_on;
   // For a class that would connect if it were told its device.
   bool hides_device;
   // It is filled here, unless it is that of an earlier group.
@@ -47,14 +45,15 @@ struct GroupSpec : GlooSpec {
   std::optional<Callback> wrap;
 };
 
-struct Ids {
-  // The store for NCCL's ids: those of the whole group, or of a pair of its ranks such as "0:2".
-  std::function<StorePtr(const std::string& pair, int index)> open;
-  std::shared_ptr<SpentKeys> keys = nullptr;
-};
+// Opens the store for NCCL's ids: those of the whole group, or of a pair of its ranks such as "0:2".
+using Ids = std::function<StorePtr(const std::string& pair, int index)>;
 
 // `gloo` is connected already, if the group has it. NCCL's init blocks here unless it is lazy.
 GroupPtr assemble(const GroupSpec& spec, const StorePtr& store, BackendPtr gloo, const Ids& ids,
                   std::atomic<bool>& needs_its_thread);
+
+// Makes a group that has only placeholders. `Group::start_released` takes the last two arguments.
+GroupPtr assemble_released(const GroupSpec& spec, const StorePtr& store, std::string reason,
+                           std::function<void()> before_use);
 
 }  // namespace rankgroups

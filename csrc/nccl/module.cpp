@@ -1,8 +1,12 @@
 // The module for NCCL and RCCL. It links torch's GPU libraries, so it is apart from the other.
 #include <c10/util/ScopeExit.h>
 
+#include "alias.h"
 #include "nccl_maker.h"
 #include "size_guard.h"
+#ifndef RANKGROUPS_NCCL2
+#include "nccl/dumping.h"
+#endif
 
 namespace rankgroups {
 namespace {
@@ -22,10 +26,15 @@ void as_if_eager(auto& options, const auto& connect) {
 
 class Maker : public NcclMaker {
  public:
-  Maker(c10::intrusive_ptr<Options> options, bool keeps_thread_state)
-      : options_(std::move(options)), keeps_thread_state_(keeps_thread_state) {}
+  Maker(c10::intrusive_ptr<Options> options, bool keeps_thread_state, bool dumps)
+      : options_(std::move(options)), keeps_thread_state_(keeps_thread_state), dumps_(dumps) {}
 
   BackendPtr create(const StorePtr& ids, int index, int size) override {
+#ifndef RANKGROUPS_NCCL2
+    if (std::exchange(dumps_, false)) {
+      return c10::make_intrusive<Dumping>(ids, index, size, options_);
+    }
+#endif
     return c10::make_intrusive<NcclBackend>(ids, index, size, options_);
   }
 
@@ -49,6 +58,8 @@ class Maker : public NcclMaker {
  private:
   const c10::intrusive_ptr<Options> options_;
   const bool keeps_thread_state_;
+  // Whether its first backend is to dump the flight recorder for the process.
+  [[maybe_unused]] bool dumps_;
 };
 
 }  // namespace
@@ -56,9 +67,12 @@ class Maker : public NcclMaker {
 PYBIND11_MODULE(_nccl, module) {
   // The options embed ncclConfig_t, which grows with NCCL, and a wrong nccl.h links cleanly.
   require_same_sizes<ncclConfig_t, Options, NcclBackend>();
+#ifndef RANKGROUPS_NCCL2
+  present_as<NcclBackend, Dumping>();
+#endif
   module.attr("nccl_version") = py::make_tuple(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH);
-  module.def("maker", [](c10::intrusive_ptr<Options> options, bool keeps_thread_state) {
-    auto* maker = new NcclMakerPtr(std::make_shared<Maker>(std::move(options), keeps_thread_state));
+  module.def("maker", [](c10::intrusive_ptr<Options> options, bool keeps_thread_state, bool dumps) {
+    auto* maker = new NcclMakerPtr(std::make_shared<Maker>(std::move(options), keeps_thread_state, dumps));
     return py::capsule(maker, NcclMaker::kCapsule,
                        [](void* own) { delete static_cast<NcclMakerPtr*>(own); });
   });

@@ -7,8 +7,6 @@ namespace rankgroups {
 
 using Entries = std::unordered_map<std::string, Bytes>;
 
-void set_codec(const Codec* codec);
-
 // Empty if there are no entries.
 std::string pack(const Entries& entries);
 

@@ -12,11 +12,6 @@ class SpentKeys : public std::enable_shared_from_this<SpentKeys> {
     keys_.emplace_back(store, key);
   }
 
-  void move_to(SpentKeys& other) {
-    std::scoped_lock lock(mutex_, other.mutex_);
-    std::ranges::move(std::exchange(keys_, {}), std::back_inserter(other.keys_));
-  }
-
   // `store` under a prefix. What is set through it is added.
   StorePtr noting(const std::string& prefix, const StorePtr& store) {
     return c10::make_intrusive<Noting>(prefix, store, shared_from_this());

@@ -4,11 +4,6 @@ from typing import TypeAlias, final
 
 from torch.distributed import Store
 
-from rankgroups._calls.engines.base import Engine
-from rankgroups._calls.request import Request
-from rankgroups._calls.store.endpoint import FileEndpoint, TcpEndpoint
-
-UNBALANCED: str
 MAX_WORLD_SIZE: int
 EAGER_LIMIT: int
 PREFETCH_LIMIT: int
@@ -36,6 +31,9 @@ class Layout:
 @final
 class Occurrences:
     def commit(self, plan: Plan) -> None: ...
+    def count_split(self, ranks: Sequence[int]) -> None: ...
+    def catch_up(self, resumption: Resumption) -> None:
+        """Takes over the counters that the ranks have agreed on."""
 
 @final
 class PlannedGroup:
@@ -47,6 +45,8 @@ class PlannedGroup:
     def host_only(self) -> bool: ...
     @property
     def occurrence(self) -> int: ...
+    @property
+    def _number(self) -> int: ...
     @property
     def name(self) -> str: ...
     @property
@@ -90,7 +90,7 @@ class Session:
         cls,
         world_size: int,
         store_name: str,
-        endpoint: TcpEndpoint | FileEndpoint | None,
+        endpoint: object,
         prefix: str | None,
         timeout: timedelta,
         store_host: str | None,
@@ -102,6 +102,9 @@ class Session:
     def go_native(self) -> None:
         """From now on the stores are reached through the C++ module."""
     def store(self) -> Store | None: ...
+    @property
+    def epoch(self) -> int | None: ...
+    def begin_epoch(self, epoch: int) -> None: ...
     def servers(self) -> list[tuple[int, str, int]]:
         """Each further store's rank, address and port."""
     def forget_further_stores(self) -> None: ...
@@ -118,8 +121,9 @@ class Session:
 class Call:
     def __new__(
         cls,
-        request: Request,
-        engine: Engine | None,
+        world: object,
+        check_in: object,
+        engine: object,
         clock: Clock,
         interface: str | None,
         log: Callable[[str], None],
@@ -131,11 +135,31 @@ class Call:
     def finish(self) -> Verdict: ...
 
 @final
+class FirstUse:
+    """The roll calls before a lazy communicator's inits, for the C++ module to make."""
+
+    def __new__(
+        cls,
+        world: object,
+        check_in: object,
+        least_timeout: timedelta,
+        interface: str | None,
+        log: Callable[[str], None],
+        error_for: Callable[[Verdict], BaseException],
+        journal: Callable[[str, list[int], Clock], Callable[[BaseException | None], None]] | None,
+    ) -> FirstUse: ...
+
+@final
 class Resumption:
-    new: list[int]
-    untold: list[int]
-    has_more: bool
-    round: int
+    history: tuple[int, int, int, list[int], bool, list[int]]
+    new_ranks: list[int]
+    groups_agree: bool
+    #: Whether the members have connected. If not, they have only told each other the rest.
+    has_built: bool
+    #: By name, this rank's groups that other members have not brought to the call, and who.
+    left_out: list[tuple[str, list[int]]]
+    #: In a new process: the name, the ranks and the recipe of each of its groups.
+    handed: list[tuple[str, list[int], str]]
 
 class Verdict:
     """rust/core's ``Verdict`` and the driver's ``Ending`` describe the fields."""
@@ -145,7 +169,7 @@ class Verdict:
     epoch: int | None
     #: Its rank, its host, and the seconds by which it was behind.
     slowest: tuple[int, str, float] | None
-    #: If any member had the world before: the other ranks, and whether any has further groups.
+    #: Set if any member has brought groups to suspend or to resume.
     resumption: Resumption | None
     further_store: Store | None
     message: str

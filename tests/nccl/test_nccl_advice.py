@@ -165,3 +165,20 @@ def test_the_advice_knows_of_splits_aborts_lifetimes_and_arguments(gpu_job, tmp_
     # The world and "a" can share, and the three that never met cannot.
     assert [advice[each]["communicators"]["most"] for each in ("lazy", "share")] == [6, 5]
     assert "The program passes lazy=" in report(tmp_path / "report", capsys)
+
+
+def test_groups_whose_raw_communicator_is_used_get_no_advice(gpu_job, nccl_class, tmp_path, capsys):
+    def main(rank):
+        rg.install()
+        dist.init_process_group("nccl", device_id=gpu.device())
+        groups = [dist.new_group(group_desc=label) for label in ("dp", "ep", "idle", "raw")]
+        for group in (dist.group.WORLD, *groups[:2]):
+            use(group)
+        for group in groups[1::2]:
+            backend = group._get_backend(gpu.device())
+            backend._comm_ptr() if hasattr(backend, "_comm_ptr") else backend.comm_ptr
+        dist.destroy_process_group()
+
+    gpu_job.run(2, main, RANKGROUPS_REPORT_DIR=str(tmp_path / "report"), **nccl_class)
+    lines = re.findall(r"(?m)^  export \w+=(.*)", report(tmp_path / "report", capsys))
+    assert {label for line in lines for label in line.split(",")} == {"idle", "dp", "world"}

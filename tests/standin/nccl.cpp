@@ -41,7 +41,7 @@ struct ncclComm {
   std::optional<std::weak_ptr<bool>> starter = std::nullopt;
   bool is_suspended = false;
   std::atomic<int> pending_operations = 0;
-  std::atomic<bool> is_aborted = false, is_freed = false;
+  std::atomic<bool> is_aborted = false, is_freed = false, is_used = false;
 };
 
 namespace {
@@ -136,6 +136,10 @@ void await_operations(ncclComm& comm) {
 }
 
 ncclResult_t launch(ncclComm& comm, cudaStream_t stream, Task operation) {
+  // From NCCL 2.22 its first operation allocates its buffers.
+  if (!comm.is_used.exchange(true)) {
+    record("used id=" + comm.seat.name);
+  }
   ++comm.pending_operations;
   ncclGroupStart();
   grouped[stream].push_back([&comm, operation] {
@@ -186,9 +190,11 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int size, ncclUniqueId id, 
                                     ncclConfig_t* config) {
   int device = -1;
   cudaGetDevice(&device);
+  const char* collnet = std::getenv("NCCL_COLLNET_ENABLE");
   record(std::string("init id=") + (id.internal + kNameOffset) + " size=" + to_string(size) +
          " rank=" + to_string(rank) + " device=" + to_string(device) +
-         " max_ctas=" + to_string(config ? config->maxCTAs : 0));
+         " max_ctas=" + to_string(config ? config->maxCTAs : 0) +
+         " collnet=" + (collnet ? collnet : "unset"));
   return open(out, id, size, rank, Origin::kInit, !config || config->blocking != 0);
 }
 
@@ -295,6 +301,15 @@ ncclResult_t ncclCommRegister(ncclComm_t, void* buffer, size_t, void** out) {
   return answer(out, buffer);
 }
 ncclResult_t ncclCommDeregister(ncclComm_t, void*) { return ncclSuccess; }
+
+ncclResult_t ncclMemAlloc(void** out, size_t bytes) { return answer(out, std::calloc(bytes, 1)); }
+ncclResult_t ncclMemFree(void* memory) { return std::free(memory), ncclSuccess; }
+
+// Symmetric memory gets this far, and no further.
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void*, size_t, ncclWindow_t*, int) {
+  record("window id=" + (comm && !comm->is_freed ? comm->seat.name : "none"));
+  return ncclInternalError;
+}
 
 ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {

@@ -9,11 +9,13 @@ import torch.distributed as dist
 from torch.distributed import device_mesh as torch_mesh
 from torch.distributed.device_mesh import DeviceMesh
 
-from rankgroups._calls import arguments, pipeline
+from rankgroups._calls import arguments
 from rankgroups._calls.engines import choice
-from rankgroups._calls.request import Override
+from rankgroups._calls.requests import Override
+from rankgroups._groups import making
 from rankgroups._layout import values
 from rankgroups._layout.layout import Layout, Mesh, core_of
+from rankgroups._recovery import startup
 from rankgroups._torch import devices, features, meshes, stock_names
 from rankgroups.errors import LayoutError
 
@@ -39,23 +41,27 @@ def init_device_mesh(
 
     # An adopted world keeps its own device and backend, as it does under torch.
     adopted = dist.is_initialized()
-    request = arguments.for_all_ranks("init_device_mesh", device=None if adopted else device_type)
-    if request.device.type != device_type:
+    world, request = arguments.for_all_ranks(
+        "init_device_mesh", device=None if adopted else device_type
+    )
+    options = request.options._replace(
+        overrides={
+            label: Override(backend, features.timeout_in(given))
+            for label, (backend, given) in overrides.items()
+        },
+        pg_options={
+            label: given
+            for label, (_, given) in overrides.items()
+            if features.is_nccl_options(given)
+        },
+    )
+    if options.device.type != device_type:
         # The mesh's own kind of device is selected, whichever the adopted world is for.
-        request.selects_device = devices.is_present(device_type)
-        if request.selects_device:
-            request.device = devices.choose(torch.device(device_type), request.world.rank)
-    request.overrides = {
-        label: Override(backend, features.timeout_in(options))
-        for label, (backend, options) in overrides.items()
-    }
-    request.pg_options = {
-        label: options
-        for label, (_, options) in overrides.items()
-        if features.is_nccl_options(options)
-    }
-    if any(map(choice.unsupported, request.backends)) or (
-        adopted and features.delegates_groups(request.world.group())
+        options = options._replace(selects_device=devices.is_present(device_type))
+        if options.selects_device:
+            options = options._replace(device=devices.choose(torch.device(device_type), world.rank))
+    if any(map(choice.unsupported, options.backends)) or (
+        adopted and features.delegates_groups(world.group())
     ):
         given = None if backend_override is None else dict(backend_override)
         dims = None if mesh_dim_names is None else tuple(mesh_dim_names)
@@ -67,15 +73,19 @@ def init_device_mesh(
         raise LayoutError(f"mesh_shape {tuple(shape)} holds -1; write every size, as torch needs")
     axes = dict(zip(labels, shape, strict=True))
     mesh = Mesh(None, **axes)
-    if math.prod(shape) < request.world.size:
+    if math.prod(shape) < world.size:
         mesh = Mesh(range(math.prod(shape)), **axes)
-    request.layout = core_of(Layout(mesh))
+    request = request._replace(layout=core_of(Layout(mesh)), options=options)
     counted = stock_names.count() if adopted else 0
-    by_label = {group.planned.label: group for group in pipeline.run(request).groups}
+    result = startup.make(world, request)
+    by_label = {planned.label: specs for planned, specs in result.planned.groups}
     ranks = torch.arange(math.prod(shape), dtype=torch.int, device="cpu").view(shape)
-    handles = [by_label[label].first() for label in labels if label in by_label]
-    options = {"mesh_dim_names": mesh_dim_names, "backend_override": tuple(overrides.values())}
-    stock_names.add_mesh(handles, counted, device_type, ranks, **options)
+    found = [
+        making.handles(world, request, result, by_label[own]) for own in labels if own in by_label
+    ]
+    handles = [(own() if callable(own) else own)[0] for own in found]
+    asked = {"mesh_dim_names": mesh_dim_names, "backend_override": tuple(overrides.values())}
+    stock_names.add_mesh(handles, counted, device_type, ranks, **asked)
     return meshes.device_mesh(device_type, ranks, mesh_dim_names, handles)
 
 

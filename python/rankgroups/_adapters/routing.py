@@ -181,7 +181,7 @@ def install() -> None:
 def uninstall() -> None:
     """Gives the calls back to torch. The groups made so far stay usable."""
     for patch in _PATCHES.values():
-        patch.remove()
+        patch.leave_to_torch()
     os.environ.pop(_SWITCH, None)
     _router.installed = False
 

@@ -3,14 +3,16 @@
 import copy
 import re
 import weakref
-from typing import Any, SupportsIndex, cast
+from typing import Any, SupportsIndex
 
 import torch
 import torch.distributed as dist
 
-import rankgroups
-from rankgroups._calls import arguments, pipeline, unchecked
+from rankgroups._build.loader import host
+from rankgroups._calls import arguments, unchecked
 from rankgroups._calls.engines import choice
+from rankgroups._calls.requests import NewWorld, Options
+from rankgroups._groups import making
 from rankgroups._layout import values
 from rankgroups._torch import devices, features, registry
 from rankgroups.errors import LayoutError
@@ -63,18 +65,20 @@ def connect_group(
         values.duration(timeout, "timeout"),
         values.duration(startup_timeout, "startup_timeout"),
     )
-    subject = f'connect_group "{name}"'
-    request = arguments.for_new_world(subject, position, spelt, chosen, bound, *limits, name=name)
-    request.pg_options = _eager(pg_options) if check_in else pg_options
-    request.engine, request.selects_device, request.checks_collectives = "native", False, False
+    world = arguments.new_world(position, spelt, *limits, name=name)
+    given = _eager(pg_options) if check_in else pg_options
+    options = Options(
+        spelt, chosen, bound, limits[0], world.settings, pg_options=given, engine="native"
+    )
+    request = NewWorld(f'connect_group "{name}"', world.startup_timeout, options)
     if (earlier := _latest.pop(name, None)) is not None:
         # gloo keeps a destroyed group's sockets open while any variable holds it, and peers in a
         # collective would wait for this process until their timeout.
-        rankgroups._host.cut_gloo(earlier, "the group has been connected again")
+        host.cut_gloo(earlier, "the group has been connected again")
     if check_in:
-        _latest[name] = group = cast(dist.ProcessGroup, pipeline.run(request).world)
+        _latest[name] = group = making.make(world, request).first
     else:
-        _latest[name] = group = unchecked.run(request, store or init_method or "env://")
+        _latest[name] = group = unchecked.run(world, request, store or init_method or "env://")
     return group
 
 

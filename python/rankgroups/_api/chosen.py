@@ -19,24 +19,33 @@ Chosen = Iterable[ProcessGroup | CommGroup | str] | None
 
 
 def resolve(groups: Chosen, call: str) -> tuple[worlds.World, list[ProcessGroup]]:
-    """The world, and the groups in the order made. ``None`` stands for all of the world's."""
+    """Returns the world, and the groups in the order made. ``None`` stands for all of them."""
     if (world := worlds.current()) is None:
         raise LayoutError(
             f"there is no default process group; call init_dist or init_process_group before {call}"
         )
-    own = [group for group in registry.all_groups() if not registry.is_between_jobs(group)]
+    own, wanted = registry.jobs_groups(), named(world, groups, call)
+    for group in wanted - set(own):
+        kind = "is between jobs" if registry.is_between_jobs(group) else "has been destroyed"
+        raise LayoutError(f"the group {group.group_desc!r} {kind}; leave it out of {call}")
+    return world, [group for group in own if group in wanted]
+
+
+def named(world: worlds.World | None, groups: Chosen, call: str) -> set[ProcessGroup]:
+    own = registry.jobs_groups()
     if groups is None:
-        return world, own
+        return set(own)
     if not values.is_collection(groups):
         raise LayoutError(f'groups is {groups!r}; pass a list of groups or labels, such as ["tp"]')
     labels = {
-        group: record.spec.aliases if (record := records.of(group)) else (label_of(group),)
+        group: record.spec.aliases if (record := records.find(group)) else (label_of(group),)
         for group in own
     }
     wanted: set[ProcessGroup] = set()
     for item in cast(Iterable[object], groups):
         if isinstance(item, str):
-            _require_known(item, {first for first, *_ in labels.values()} | world.labels, call)
+            known = {first for first, *_ in labels.values()} | (world.labels if world else set())
+            _require_known(item, known, call)
             wanted.update(group for group in own if {item, f"{item}:cpu"} & {*labels[group]})
         elif isinstance(item, CommGroup):
             wanted.update(built_handles(item))
@@ -44,10 +53,7 @@ def resolve(groups: Chosen, call: str) -> tuple[worlds.World, list[ProcessGroup]
             wanted.add(item)
         elif item is not dist.GroupMember.NON_GROUP_MEMBER:
             raise LayoutError(f"groups holds {item!r}; pass process groups or their labels")
-    for group in wanted - set(own):
-        kind = "is between jobs" if registry.is_between_jobs(group) else "has been destroyed"
-        raise LayoutError(f"the group {group.group_desc!r} {kind}; leave it out of {call}")
-    return world, [group for group in own if group in wanted]
+    return wanted
 
 
 def _require_known(label: str, known: set[str], call: str) -> None:

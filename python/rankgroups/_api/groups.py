@@ -10,10 +10,12 @@ from torch.distributed import ProcessGroup
 
 from rankgroups import _core
 from rankgroups._api.comm_group import CommGroup, attach, detach, title
-from rankgroups._calls import world as worlds
+from rankgroups._calls.planning import Request
 from rankgroups._calls.report import Report
+from rankgroups._calls.requests import NewWorld
 from rankgroups._calls.result import Result
-from rankgroups._groups import records
+from rankgroups._calls.world import World
+from rankgroups._groups import making, records
 from rankgroups._layout import values
 from rankgroups._layout.layout import Ranks
 from rankgroups._torch import registry
@@ -32,9 +34,8 @@ class Groups:
         report: Report,
         placeholders: list[ProcessGroup],
         world: ProcessGroup | None,
-        key: str = "",
     ) -> None:
-        self.report, self._key = report, key
+        self.report = report
         self._members, self._placeholders = members, placeholders
         self._world = None if world is None else weakref.ref(world)
 
@@ -76,12 +77,11 @@ class Groups:
         handles = [handle for member in self._members for handle in detach(member)]
         handles += self._placeholders
         self._placeholders = []
-        if (current := worlds.known()) and self._key:
-            current.calls_for_all.pop(self._key, None)
-            self._key = ""
         world = None if self._world is None else self._world()
         owns_world = world is not None and world is dist.group.WORLD
-        live = [h for h in (*handles, *[world] * owns_world) if h and registry.is_registered(h)]
+        if world is not None and owns_world:
+            handles.append(world)
+        live = list(filter(registry.is_registered, handles))
         gloo = [handle for handle in live if dist.get_backend(handle) == "gloo"]
         if world is not None and owns_world:
             remove(world)
@@ -113,19 +113,18 @@ class Groups:
         return f"<Groups of rank {self.report.rank}: {_listing(self._members)}>"
 
 
-def from_result(result: Result) -> Groups:
-    """For the package's own use."""
-    rank, device_type, members = result.request.world.rank, result.request.device.type, []
-    for made in result.groups:
-        ranks = list(made.planned.ranks)
-        member = CommGroup(rank, ranks.index(rank), ranks)
-        member.label = made.planned.label
-        attach(member, made.handles, made.planned.host_only, device_type)
+def from_result(world: World, request: Request, result: Result) -> Groups:
+    device, members = request.options.device, []
+    for planned, specs in result.planned.groups:
+        ranks = list(planned.ranks)
+        member = CommGroup(world.rank, ranks.index(world.rank), ranks)
+        member.label = planned.label
+        attach(
+            member, making.handles(world, request, result, specs), planned.host_only, device.type
+        )
         members.append(member)
-    assert result.engine is not None
-    return Groups(
-        members, result.report(), list(result.engine.placeholders), result.world, result.request.key
-    )
+    own_world = world.group() if isinstance(request, NewWorld) else None
+    return Groups(members, result.report(world, device), list(result.placeholders), own_world)
 
 
 def _abort(group: ProcessGroup) -> None:

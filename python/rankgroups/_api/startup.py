@@ -7,11 +7,12 @@ import torch.distributed as dist
 
 from rankgroups._api.groups import Groups, from_result
 from rankgroups._build import loader
-from rankgroups._calls import arguments, pipeline
+from rankgroups._calls import arguments
 from rankgroups._calls.engines import choice
-from rankgroups._calls.request import PgOptions
+from rankgroups._calls.requests import PgOptions
 from rankgroups._layout import environment, selection, values
 from rankgroups._layout.layout import LayoutLike, as_layout, core_of, sized
+from rankgroups._recovery import startup
 from rankgroups._torch import devices
 
 
@@ -71,7 +72,7 @@ def init_dist(
     layout = as_layout(layout)
     values.choice(engine, "engine", ("auto", "native", "torch"))
     values.choice(connect, "connect", environment.CONNECT_MODES)
-    request = arguments.for_all_ranks(
+    world, request = arguments.for_all_ranks(
         "init_dist",
         init_method,
         device,
@@ -81,14 +82,20 @@ def init_dist(
         timeout=values.duration(timeout, "timeout"),
         startup_timeout=values.duration(startup_timeout, "startup_timeout"),
     )
-    core = core_of(sized(layout, request.world.size))
-    request.layout, request.engine = core, engine
-    # XPU has no twins: its device groups double as its cpu groups.
-    request.mixed = bool(mixed) or request.device.type == "xpu"
-    request.backend = devices.backend_for(request.device, with_gloo=request.mixed)
-    request.connect, request.share_device, request.pg_options = connect, share_device, pg_options
+    core, chosen = core_of(sized(layout, world.size)), request.options.device
+    settings = world.settings._replace(connect=connect, share_device=share_device)
     if lazy is not None:
-        request.lazy = selection.from_argument(lazy, "lazy", core.labels())
+        settings = settings._replace(lazy=selection.from_argument(lazy, "lazy", core.labels()))
     if share is not None:
-        request.share = selection.from_argument(share, "share", core.labels())
-    return from_result(pipeline.run(request))
+        settings = settings._replace(share=selection.from_argument(share, "share", core.labels()))
+    # XPU has no twins: its device groups double as its cpu groups.
+    mixed = bool(mixed) or chosen.type == "xpu"
+    options = request.options._replace(
+        backend=devices.backend_for(chosen, with_gloo=mixed),
+        settings=settings,
+        mixed=mixed,
+        pg_options=pg_options,
+        engine=engine,
+    )
+    request = request._replace(layout=core, options=options)
+    return from_result(world, request, startup.make(world, request))

@@ -6,12 +6,13 @@ import torch
 import torch.distributed as dist
 
 from rankgroups import _core
-from rankgroups._calls import arguments, pipeline
+from rankgroups._calls import arguments
 from rankgroups._calls import world as worlds
 from rankgroups._calls.engines import choice
-from rankgroups._calls.request import Request
+from rankgroups._calls.requests import NewGroups
 from rankgroups._layout import values
 from rankgroups._layout.layout import Ranks
+from rankgroups._recovery import startup
 from rankgroups._torch import devices, features, registry
 from rankgroups.errors import LayoutError
 
@@ -47,14 +48,14 @@ def new_group(
     request = request_for(
         world, ranks, timeout, name, pg_options, group_desc or None, device_id, sort_ranks
     )
-    if isinstance(request, tuple):
+    if not isinstance(request, NewGroups):
         world.labels.update(filter(None, [group_desc]))
         return registry.non_member(request)
     if choice.unsupported(name) or features.delegates_groups(world.group()):
         raise LayoutError(
             f"rankgroups does not build {name!r} groups; use torch.distributed.new_group"
         )
-    return pipeline.run(request).groups[0].first()
+    return startup.make(world, request).first
 
 
 def request_for(
@@ -66,8 +67,8 @@ def request_for(
     label: str | None,
     device_id: devices.Device,
     sort_ranks: bool,
-) -> Request | tuple[int, ...]:
-    """The request that a member makes; for any other rank, the members."""
+) -> NewGroups | tuple[int, ...]:
+    """Returns the request that a member makes, and for any other rank the members."""
     limit = values.duration(timeout, "timeout")
     members = _members(ranks, label, world.size, sort_ranks)
     device = None if device_id is None else _device(devices.parse(device_id), world.bound_device)

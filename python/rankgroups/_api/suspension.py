@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
+import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-import rankgroups
 from rankgroups._api import chosen
+from rankgroups._build.loader import host
+from rankgroups._calls import aborts
+from rankgroups._calls import world as worlds
 from rankgroups._calls.world import World
 from rankgroups._core import Clock
-from rankgroups._groups import records
-from rankgroups._groups.suspension import release
-from rankgroups._groups.suspension import resume as resuming
+from rankgroups._groups import ending, parts, records, suspending
 from rankgroups._layout import environment, values
+from rankgroups._recovery import startup
+from rankgroups._torch import registry
 from rankgroups.errors import LayoutError
 
 
@@ -56,16 +59,17 @@ def _resolve(groups: chosen.Chosen, call: str) -> tuple[World, list[ProcessGroup
 def _suspend(groups: chosen.Chosen, close: bool, limit: timedelta | None) -> Freed:
     world, found = _resolve(groups, "suspend")
     clock = Clock((limit or world.startup_timeout).total_seconds())
-    with world.suspensions.lock:
-        comms = {c: g for g in found if (c := records.comm_of(g)) and c.is_open and not c.is_paused}
-        gpus = [group.bound_device_id or torch.device("cuda") for group in comms.values()]
+    with parts.one_at_a_time:
+        startup.join(world, "called suspend")
+        comms = {comm for comm in map(records.comm_of, found) if comm and comm.takes_memory}
+        gpus = [device for comm in comms if (device := comm.native.device)]
         free, before = _free_memory(gpus), _footprint()
-        done = release.suspend(world, found, groups is None, bool(close), clock)
+        done = suspending.suspend(world, found, bool(close), clock)
         now_free = _free_memory(gpus)
         descriptors, threads = (len(a - b) for a, b in zip(before, _footprint(), strict=True))
     return Freed(
         tuple(group.group_name for group in done),
-        sum(comm.is_paused or not comm.is_open for comm in comms),
+        sum(not comm.takes_memory for comm in comms),
         None if free is None or now_free is None else max(now_free - free, 0),
         descriptors,
         threads,
@@ -73,7 +77,7 @@ def _suspend(groups: chosen.Chosen, close: bool, limit: timedelta | None) -> Fre
 
 
 def _free_memory(gpus: list[torch.device]) -> int | None:
-    return rankgroups._host.free_memory(gpus[0]) if gpus else None
+    return host.free_memory(gpus[0]) if gpus else None
 
 
 def _footprint() -> list[set[str]]:
@@ -88,30 +92,33 @@ def resume(
     All their members call it. After a failure they are still suspended, and it may be called again.
 
     Args:
-        groups: As for ``suspend``. A new process can join if the world was aborted, or all
-            groups were suspended.
+        groups: As for ``suspend``. A new process can join if they include the world.
         startup_timeout: One deadline for the whole call; by default the world's.
     """
     limit = values.duration(startup_timeout, "startup_timeout") or environment.startup_timeout()
     world, found = _resolve(groups, "resume")
-    with world.suspensions.lock:
-        return resuming.resume(
-            world, found, Clock((limit or world.startup_timeout).total_seconds())
-        )
+    return startup.resume(world, found, Clock((limit or world.startup_timeout).total_seconds()))
 
 
 def abort(groups: chosen.Chosen = None) -> None:
     """Ends the groups' operations with an error, here and on their peers, and leaves the groups
-    suspended. It needs no peer, and any thread may call it.
+    suspended. With the world among them it also ends every call that waits for other ranks. It
+    needs no peer, any thread may call it, and it raises only if something stays blocked.
 
     Args:
         groups: As for ``suspend``. Those that share a communicator with them are aborted too.
     """
-    world, found = chosen.resolve(groups, "abort")
+    world = worlds.current()
     # A forked child inherits signal handlers, but none of the communicators.
-    if world.pid == os.getpid():
-        with world.suspensions.abort_lock:
-            release.abort(world, found)
+    if world is not None and world.pid != os.getpid():
+        return
+    # Counted first, so that a call which is just finishing finds out that it has been missed.
+    if groups is None:
+        aborts.count(takes_world=True)
+    found = chosen.named(world, groups, "abort")
+    if groups is not None:
+        aborts.count(takes_world=dist.group.WORLD in found)
+    ending.abort(world, [group for group in registry.all_groups() if group in found])
 
 
 @contextlib.contextmanager
@@ -125,8 +132,9 @@ def suspended(
     those that already were stay so.
     """
     limit = values.duration(startup_timeout, "startup_timeout")
-    found = chosen.resolve(groups, "suspend")[1]
-    held = {group for group in found if (own := records.of(group)) and own.state != "live"}
+    world, found = _resolve(groups, "suspend")
+    startup.join(world, "called suspend")
+    held = {g for g in found if records.is_ours(g) and host.state(g) in ("paused", "released")}
     freed, is_leaving = _suspend(None if groups is None else found, close, limit), False
     try:
         yield freed
@@ -134,7 +142,7 @@ def suspended(
         is_leaving = not isinstance(error, Exception)
         raise
     finally:
-        if not is_leaving:
-            left = chosen.resolve(None, "resume")[1]
+        if not is_leaving and world.exists:
+            left = registry.jobs_groups()
             wanted = set(left if groups is None else found) - held
             resume([group for group in left if group in wanted], startup_timeout=limit)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-import rankgroups
-from rankgroups._calls.sharing import NcclComm
+from rankgroups._build.loader import host
+from rankgroups._calls.sharing import Communicator
 from rankgroups._groups import records
 from rankgroups._layout import selection
 from rankgroups._torch import features, registry
@@ -34,29 +34,29 @@ class GroupUsage:
 
 def usage() -> tuple[GroupUsage, ...]:
     """This rank's groups, in the order made."""
-    holders: dict[NcclComm, str] = {}
+    holders: dict[Communicator, str] = {}
     return tuple(_usage_of(group, holders) for group in registry.all_groups())
 
 
 def label_of(group: ProcessGroup) -> str:
-    if record := records.of(group):
+    if record := records.find(group):
         return record.spec.handle
     if group is dist.group.WORLD:
         return selection.WORLD
     return group.group_name if group.group_desc == "undefined" else group.group_desc
 
 
-def _usage_of(group: ProcessGroup, holders: dict[NcclComm, str]) -> GroupUsage:
+def _usage_of(group: ProcessGroup, holders: dict[Communicator, str]) -> GroupUsage:
     """``holders`` gathers the first group of each communicator."""
     name, backend = group.group_name, str(dist.get_backend(group))
     heading = name, label_of(group), tuple(dist.get_process_group_ranks(group)), backend
     if records.is_ours(group):
-        operations = rankgroups._host.tally_of(group).operations
+        operations = host.tally_of(group).operations
     else:
         operations = sum(map(features.sequence_number, features.distinct_backends(group)))
-    if (record := records.of(group)) and record.state != "live":
+    if records.is_suspended(group):
         return GroupUsage(*heading, False, operations, suspended=True)
-    if (comm := records.comm_of(group)) and comm.first_use:
+    if (comm := records.comm_of(group)) and comm.is_lazy:
         connected = comm.is_connected
     else:
         connected = all(map(features.has_connected, features.distinct_backends(group)))

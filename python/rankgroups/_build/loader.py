@@ -3,14 +3,24 @@
 import functools
 import importlib.util
 import sys
+import types
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import rankgroups
 from rankgroups import _core
 from rankgroups._build import cache
 from rankgroups._build.recipe import BuildError, Recipe, Torch, host_recipe, nccl_recipe
 from rankgroups._torch import features
 from rankgroups.errors import NativeUnavailable
+
+#: Each has the names of its compiled module, once that has been loaded.
+if TYPE_CHECKING:
+    from rankgroups import _host as host
+    from rankgroups import _nccl as nccl
+else:
+    host, nccl = types.ModuleType("host"), types.ModuleType("nccl")
+
+__all__ = ["NativeBuild", "host", "is_linked", "load_host", "load_nccl", "nccl"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,6 @@ def recipes_for(module: str) -> list[Recipe]:
 
 
 def load_host() -> NativeBuild:
-    """Makes ``rankgroups._host`` importable."""
     return _checked(_load("host"))
 
 
@@ -48,11 +57,8 @@ def is_linked() -> bool:
 
 
 def load_nccl() -> NativeBuild:
-    """Makes ``rankgroups._nccl`` importable."""
     build = _checked(_load("nccl"))
-    from rankgroups import _nccl
-
-    ours, theirs = _nccl.nccl_version, features.nccl_build_version()
+    ours, theirs = nccl.nccl_version, features.nccl_build_version()
     if ours != theirs:
         raise NativeUnavailable(
             f"the NCCL headers are those of {'.'.join(map(str, ours))} but torch was built with "
@@ -88,6 +94,6 @@ def _load(module: str) -> NativeBuild | str:
         )
     if module == "host":
         _core.link(loaded.functions)
+    vars(host if module == "host" else nccl).update(vars(loaded))
     sys.modules[spec.name] = loaded
-    setattr(rankgroups, f"_{module}", loaded)
     return NativeBuild(str(path), path.stem.partition("-")[2], recipe.torch.version)

@@ -1,1 +1,1 @@
-"""One call, from its request to its registered groups."""
+"""One call, from its request to the groups that it has built."""

@@ -8,11 +8,13 @@ import torch
 import torch.distributed as dist
 
 from rankgroups import _core
-from rankgroups._calls.request import NO_GROUPS, Request
+from rankgroups._calls.planning import Request
+from rankgroups._calls.requests import NewGroups, NewWorld, Options, Settings
+from rankgroups._calls.spec import WORLD_NAME
 from rankgroups._calls.store import endpoint
 from rankgroups._calls.store.connection import Connection
-from rankgroups._calls.world import WORLD_NAME, World, current
-from rankgroups._layout import environment, launchers, values
+from rankgroups._calls.world import World, current
+from rankgroups._layout import environment, values
 from rankgroups._torch import devices, features
 from rankgroups.errors import LayoutError
 
@@ -30,8 +32,8 @@ def for_all_ranks(
     store: dist.Store | None = None,
     timeout: timedelta | None = None,
     startup_timeout: timedelta | None = None,
-) -> Request:
-    """A request for no group yet, in the default group or in a new one. Connects to nothing."""
+) -> tuple[World, Request]:
+    """Returns the default group's world or a new one, and a request for no group in it yet."""
     init_method = _checked(init_method, store)
     asked = devices.parse(device)
     if world := current():
@@ -39,33 +41,16 @@ def for_all_ranks(
         _require_same_store(world, init_method, store)
         backend, chosen, bound = _adopted(world, asked, rank, world_size)
         limit = _startup_timeout(world, timeout, startup_timeout)
-        return _in_world(subject, world, backend, chosen, bound, timeout, limit)
+        options = Options(backend, chosen, bound, timeout, world.settings, selects_device=True)
+        return world, NewGroups(subject, limit, options)
     place = endpoint.position(init_method, rank, world_size)
     position = *place, _source(init_method, store, place)
     chosen = devices.choose(asked, position[0])
     backend, bound = devices.backend_for(chosen, with_gloo=False), chosen.type != "cpu"
-    request = for_new_world(subject, position, backend, chosen, bound, timeout, startup_timeout)
-    request.world.device = chosen
-    request.world.init_method = init_method if store is None else None
-    return request
-
-
-def _in_world(
-    subject: str,
-    world: World,
-    backend: str,
-    device: torch.device,
-    bound: bool,
-    timeout: timedelta | None,
-    startup_timeout: timedelta,
-) -> Request:
-    inherited = world.connect, world.share_device, world.lazy, world.share
-    request = Request(subject, world, backend, device, bound, timeout, startup_timeout, *inherited)
-    # Ranks that have made a world together need no second word about their launchers.
-    if world.epoch is None and not world.is_between_jobs:
-        request.launch_ids = launchers.launch_ids(world.rank, world.size)
-        request.neighbours = launchers.neighbours(world.rank, world.size)
-    return request
+    world = new_world(position, backend, timeout, startup_timeout)
+    world.device, world.init_method = chosen, init_method if store is None else None
+    options = Options(backend, chosen, bound, timeout, world.settings, selects_device=True)
+    return world, NewWorld(subject, world.startup_timeout, options)
 
 
 def _checked(init_method: object, store: object) -> str:
@@ -94,19 +79,16 @@ def position_between_jobs(
     return own, size, _source(_checked(init_method, store), store, None)
 
 
-def for_new_world(
-    subject: str,
+def new_world(
     position: Position,
     backend: str,
-    device: torch.device,
-    bound: bool,
     timeout: timedelta | None,
     startup_timeout: timedelta | None,
     *,
     name: str = WORLD_NAME,
     follows_torch: bool = False,
-) -> Request:
-    """Under another ``name`` it is a group between jobs, which does not become the default one."""
+) -> World:
+    """Describes a world that is yet to be made. With a ``name`` it is a group between jobs."""
     rank, size, source = position
     if size > 1 and isinstance(source, endpoint.TcpEndpoint) and source.port == 0:
         raise LayoutError(f"the store's address {source} has port 0; give one that all ranks know")
@@ -114,16 +96,13 @@ def for_new_world(
     usual, is_between_jobs = timeout or features.default_timeout(backend), name != WORLD_NAME
     prefix = f"rankgroups/between/{name}" if is_between_jobs else None
     connection = Connection(source, size, usual, prefix, follows_torch)
-    world = World(rank, size, connection, chosen or usual, chosen is not None, is_between_jobs)
+    world = World(rank, size, connection, chosen or usual, chosen is not None, name)
     if isinstance(source, dist.PrefixStore):
         # Nobody outside the program knows its prefix.
         world.status_command = None
     elif is_between_jobs and world.status_command:
         world.status_command += " " + values.shell_word(f"--group={name}")
-    request = _in_world(subject, world, backend, device, bound, timeout, world.startup_timeout)
-    request.name, request.makes_world = name, True
-    request.host_list = None if is_between_jobs else launchers.host_list(rank, size)
-    return request
+    return world
 
 
 def for_members(
@@ -134,40 +113,31 @@ def for_members(
     timeout: timedelta | None,
     device: torch.device | None,
     pg_options: object,
-) -> Request:
-    """A request for one group of the default group's ranks, which only its members make."""
-    subject = f"group {_core.group_title(label, members)}"
-    limit, bound = _startup_timeout(world, timeout, None), device is not None
-    request = _in_world(subject, world, backend, device or devices.CPU, bound, timeout, limit)
-    request.layout, request.pg_options = _core.Layout([], [(label, members, False)]), pg_options
-    request.members, request.series = members, None
-    request.engine, request.selects_device = "native", False
-    return request
-
-
-def for_roll_call(
-    world: World, subject: str, members: tuple[int, ...], backend: str, series: str
-) -> Request:
-    """A request for nothing, before something that would block for ever without one member."""
-    request = for_members(world, members, None, backend, None, None, None)
-    request.subject, request.layout, request.engine = subject, NO_GROUPS, "none"
-    request.series, request.all_or_nothing = series, False
-    return request
-
-
-def for_suspension(
-    world: World, subject: str, members: tuple[int, ...] | None, series: str, clock: _core.Clock
-) -> Request:
-    """A roll call, or the start of a request for groups that exist. ``None`` is for all ranks."""
-    request = _in_world(subject, world, "gloo", devices.CPU, False, None, time_left(clock))
-    request.members, request.series, request.engine = members, series, "none"
-    request.connect, request.is_routed = connect_mode(world.connect, world), world.is_routed
-    request.selects_device = False
-    return request
+) -> NewGroups:
+    """Returns the request for one group, which only its members make."""
+    bound = device is not None
+    options = Options(
+        backend,
+        device or devices.CPU,
+        bound,
+        timeout,
+        world.settings,
+        True,
+        pg_options,
+        None,
+        "native",
+    )
+    return NewGroups(
+        f"group {_core.group_title(label, members)}",
+        _startup_timeout(world, timeout, None),
+        options,
+        _core.Layout([], [(label, members, False)]),
+        members=members,
+    )
 
 
 def time_left(clock: _core.Clock) -> timedelta:
-    """For a further step under one deadline, which gets the time to name a culprit at least."""
+    """Returns the deadline of a call's next step. It is always enough to name a culprit."""
     return timedelta(seconds=max(round(clock.timeout - clock.now(), 1), _core.seconds("grace")))
 
 
@@ -229,12 +199,22 @@ def _conflict(name: str, given: object, kind: str, actual: object) -> LayoutErro
     )
 
 
-def check(request: Request) -> None:
-    """Raises for what is wrong with a request on any rank, before any connection."""
-    layout = request.layout
-    layout.check(request.world.size)
-    if (given := request.pg_options) is None:
-        return
+def checked(world: World, request: Request) -> Request:
+    """Raises for what is wrong with a request on any rank, before any connection. Returns the
+    request with its way to connect gloo decided.
+    """
+    features.notice_new_backends()
+    request.layout.check(world.size)
+    if request.options.pg_options is not None:
+        _check_pg_options(request.layout, request.options)
+    settings = with_connect_mode(request.options.settings, world)
+    if settings == request.options.settings:
+        return request
+    return request._replace(options=request.options._replace(settings=settings))
+
+
+def _check_pg_options(layout: _core.Layout, asked: Options) -> None:
+    given = asked.pg_options
     if isinstance(given, Mapping):
         groups = _core.Plan(layout, None, True, _core.Occurrences()).groups()
         known = {"world", *(group.label for group in groups), *(group.ranks for group in groups)}
@@ -243,14 +223,19 @@ def check(request: Request) -> None:
                 raise LayoutError(
                     f'pg_options names {key!r}; use "world", or a label or tuple of the layout'
                 )
-    if features.uses_nccl(*request.backends):
+    if features.uses_nccl(*asked.backends):
         for options in given.values() if isinstance(given, Mapping) else [given]:
             if options is not None and not features.is_nccl_options(options):
                 raise LayoutError(f"pg_options holds {options!r}; pass ProcessGroupNCCL.Options")
 
 
-def connect_mode(asked: str, world: World) -> str:
-    """What ``"auto"`` comes to. Members of different jobs need not share variables or a torch."""
+def with_connect_mode(settings: Settings, world: World) -> Settings:
+    mode = _connect_mode(settings.connect, world)
+    return settings if mode == settings.connect else settings._replace(connect=mode)
+
+
+def _connect_mode(asked: str, world: World) -> str:
+    """Decides ``"auto"``. Members of different jobs need not share variables or a torch."""
     if asked != "auto" or world.is_between_jobs:
         return "eager" if asked == "auto" else asked
     if (mode := environment.connect()) != "auto":

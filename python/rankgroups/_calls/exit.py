@@ -1,5 +1,6 @@
 """Keeps gloo's worker threads from aborting or hanging a process as it exits."""
 
+import atexit
 import ctypes
 import os
 import threading
@@ -10,7 +11,7 @@ from rankgroups import _core
 from rankgroups._torch import registry
 
 
-def let_workers_settle() -> None:
+def _let_workers_settle() -> None:
     """A worker frees a collective's tensors after it has woken the caller, and needs the GIL for
     that. If it asks for the GIL once the interpreter is finalising, the process aborts.
     """
@@ -23,8 +24,8 @@ def let_workers_settle() -> None:
         quiet_looks = 0 if any(map(_is_runnable, others)) else quiet_looks + 1
 
 
-def keep_inherited_groups() -> None:
-    """In a forked child, where freeing a gloo backend would wait for the parent's threads."""
+def _keep_inherited_groups() -> None:
+    """Keeps a forked child from freeing a gloo backend, which waits for the parent's threads."""
     if groups := registry.our_groups():
         never_free(groups)
 
@@ -38,3 +39,8 @@ def _is_runnable(thread: str) -> bool:
         return b") R " in Path("/proc/self/task", thread, "stat").read_bytes()
     except OSError:
         return False
+
+
+# At import, so that it runs after the exit handlers that the program registers later.
+atexit.register(_let_workers_settle)
+os.register_at_fork(after_in_child=_keep_inherited_groups)

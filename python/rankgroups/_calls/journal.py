@@ -4,24 +4,24 @@ The first is there for a job that is killed while it is stuck.
 """
 
 import contextlib
+import functools
 import json
 import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 from rankgroups._calls.report import JOURNAL_FORMAT, JOURNAL_VERSION
-from rankgroups._calls.request import Request
+from rankgroups._calls.requests import CheckIn
+from rankgroups._calls.world import World
 from rankgroups._core import Clock, getenv
 from rankgroups.errors import StartupTimeout
 
 # In a larger call only the leader lists the members: all of them doing so would be quadratic.
 _LISTED_BY_ALL = 64
-
-_Result = TypeVar("_Result")
 
 _log = logging.getLogger("rankgroups")
 _unwritable: set[str] = set()
@@ -31,50 +31,53 @@ def lists(members: Sequence[int], rank: int) -> bool:
     return len(members) <= _LISTED_BY_ALL or rank == min(members)
 
 
-def recording(request: Request, clock: Clock, call: Callable[[], _Result]) -> _Result:
-    if not getenv("RANKGROUPS_REPORT_DIR"):
-        return call()
-    entry = _enter(request)
+def is_kept() -> bool:
+    return bool(getenv("RANKGROUPS_REPORT_DIR"))
+
+
+@contextlib.contextmanager
+def recording(world: World, call: CheckIn, clock: Clock) -> Iterator[None]:
+    leave = enter(world, call, clock) if is_kept() else lambda _: None
     try:
-        result = call()
+        yield
     except BaseException as error:
-        _leave(entry, clock, error)
+        leave(error)
         raise
-    _leave(entry, clock, None)
-    return result
+    leave(None)
 
 
-def _enter(request: Request) -> dict[str, Any]:
-    listed, rank = request.members, request.world.rank
-    epoch = None if request.makes_world else request.world.epoch
+def enter(world: World, call: CheckIn, clock: Clock) -> Callable[[BaseException | None], None]:
+    """Writes the first line. Returns what writes the second, given the call's error if any."""
+    listed, rank = call.members, world.rank
+    epoch = None if call.makes_world else world.epoch
     entry = {
         "format": JOURNAL_FORMAT,
         "version": JOURNAL_VERSION,
         "world": None if epoch is None else f"{epoch:016x}",
-        "call": request.key,
-        "subject": request.subject,
-        "size": request.world.size if listed is None else len(listed),
+        "call": call.key,
+        "subject": call.subject,
+        "size": world.size if listed is None else len(listed),
         "members": "all" if listed is None else listed if lists(listed, rank) else None,
         "rank": rank,
-        "host": request.world.host,
+        "host": world.host,
         "pid": os.getpid(),
-        "neighbours": list(request.neighbours),
+        "neighbours": list(world.launch.neighbours) if epoch is None else [],
         "arrived": time.time(),
-        "timeout": request.startup_timeout.total_seconds(),
+        "timeout": clock.timeout,
     }
-    if request.makes_world:
+    if call.makes_world:
         entry["ancestors"] = list(_ancestors())
-    if hosts := request.host_list:
-        entry["listed_as"], last = hosts.own, request.world.size - 1
+    if call.makes_world and (hosts := world.launch.hosts):
+        entry["listed_as"], last = hosts.own, world.size - 1
         # All ranks doing so would be quadratic, and any one of them may be missing.
         if rank in (0, last // 2, last):
             entry["listed_hosts"] = hosts.all
     _write(entry)
-    return entry
+    return functools.partial(_leave, entry, clock)
 
 
 def _ancestors() -> Iterator[int]:
-    """They show whether this process is the helper of another world's rank."""
+    """Yields the pids that show whether this process is the helper of another world's rank."""
     pid = os.getppid()
     with contextlib.suppress(OSError):
         while pid:

@@ -1,50 +1,42 @@
 """What a call has built."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch.distributed import ProcessGroup
 
 from rankgroups import _core
-from rankgroups._calls.engines.base import Built, Engine
+from rankgroups._calls.engines.base import Built
+from rankgroups._calls.planning import Planned
 from rankgroups._calls.report import GroupReport, Report, Slowest
-from rankgroups._calls.request import Request
-
-
-class Made(NamedTuple):
-    """One of this rank's planned groups."""
-
-    planned: _core.PlannedGroup
-    #: The device group and any twin. For a group of one rank, what builds them when needed.
-    handles: list[ProcessGroup] | Callable[[], list[ProcessGroup]]
-
-    def first(self) -> ProcessGroup:
-        return (self.handles() if callable(self.handles) else self.handles)[0]
+from rankgroups._calls.world import World
 
 
 class Result(NamedTuple):
-    groups: list[Made]
-    request: Request
-    #: None for a roll call.
-    engine: Engine | None
+    planned: Planned
     #: By planned name, in the order built.
     built: dict[str, Built]
+    engine: str
+    #: Groups that only keep torch's counters level, and must live as long as the others.
+    placeholders: Sequence[ProcessGroup]
     fallbacks: Sequence[str]
     clock: _core.Clock
-    verdict: _core.Verdict
+    #: ``None`` for a new process's calls after its first, which wait for nobody.
+    verdict: _core.Verdict | None
 
     @property
-    def world(self) -> ProcessGroup | None:
-        """The group of all the ranks, if this call made it."""
-        return self.built[self.request.name].group if self.request.makes_world else None
+    def first(self) -> ProcessGroup:
+        """The world if the call has made one, or the one group of a call for members."""
+        return next(iter(self.built.values())).group
 
-    def report(self) -> Report:
-        request, last = self.request, self.verdict.slowest
+    def report(self, world: World, device: torch.device) -> Report:
+        last = self.verdict.slowest if self.verdict else None
         return Report(
-            self.engine.name if self.engine else "none",
-            request.world.rank,
-            request.world.size,
-            str(request.device),
+            self.engine,
+            world.rank,
+            world.size,
+            str(device),
             tuple(map(_group_report, self.built.values())),
             self.clock.phases,
             tuple(self.fallbacks),
@@ -53,6 +45,6 @@ class Result(NamedTuple):
 
 
 def _group_report(built: Built) -> GroupReport:
-    group, spec, on_demand, by_extension, _ = built
-    how = "on_demand" if on_demand else "eager", "c++" if by_extension else "torch"
-    return GroupReport(group.group_name, spec.description, spec.ranks, spec.backend, *how)
+    spec = built.spec
+    how = "on_demand" if built.on_demand else "eager", "c++" if built.by_extension else "torch"
+    return GroupReport(built.group.group_name, spec.description, spec.ranks, spec.backend, *how)

@@ -2,61 +2,56 @@
 
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, TypeAlias
 
-import torch
-
-import rankgroups
-from rankgroups._calls.engines import nccl
-from rankgroups._calls.engines.first_use import FirstUse
-from rankgroups._calls.request import Request
+from rankgroups._build.loader import host
 from rankgroups._calls.spec import GroupSpec
-from rankgroups._calls.world import World
 from rankgroups._torch import features
 
-if TYPE_CHECKING:
-    from rankgroups import _host
 
+class Communicator:
+    """One NCCL communicator. ``native`` owns it, and holds its state."""
 
-class NcclComm:
-    """One NCCL communicator. It goes by the name of the group that it was made for."""
-
-    def __init__(self, name: str, native: "_host.Communicator | None" = None) -> None:
-        self.name = name
-        self.native = native or rankgroups._host.Communicator()
-        #: If it is lazy.
-        self.first_use: FirstUse | None = None
-        #: Whether NCCL has suspended it.
-        self.is_paused = False
+    def __init__(self, name: str, native: "host.Communicator") -> None:
+        #: It goes by the name of the group that it was made for.
+        self.name, self.native = name, native
+        #: Whether it was left to its first use, which may have come since.
+        self.is_lazy = False
         #: What may reach it without passing through a group.
         self.graphs: weakref.WeakSet[object] = weakref.WeakSet()
+        self.symmetric_memory: weakref.WeakSet[object] = weakref.WeakSet()
         self.pools: set[object] = set()
         self.has_given_pointer = False
-
-    @property
-    def is_open(self) -> bool:
-        return self.is_connected and self.native.groups > 0
+        #: The backend with which those pools are registered.
+        self.pools_backend: object = None
 
     @property
     def is_connected(self) -> bool:
         return self.native.is_whole or self.native.pair_count > 0
+
+    @property
+    def takes_memory(self) -> bool:
+        return self.is_connected and self.native.groups > 0 and not self.native.is_paused
 
 
 class Duplicates:
     """A rank's open NCCL groups with the same ranks, order, device, options and timeout."""
 
     def __init__(self, name: str, key: Hashable) -> None:
-        #: That of the first.
+        #: It goes by the name of the first.
         self.name, self.key = name, key
-        self.order = rankgroups._host.Order()
+        self.order = host.Order()
         #: The communicator of those that share one.
-        self.shared: NcclComm | None = None
+        self.shared: Communicator | None = None
+
+
+DuplicatesByKey: TypeAlias = "weakref.WeakValueDictionary[Hashable, Duplicates]"
 
 
 class Assignment(NamedTuple):
     """What one NCCL group gets."""
 
-    comm: NcclComm
+    comm: Communicator
     duplicates: Duplicates
     #: Whether the communicator is an earlier group's; and whether later ones may have it too.
     borrows: bool = False
@@ -65,63 +60,61 @@ class Assignment(NamedTuple):
     def __str__(self) -> str:
         return f"the communicator of {self.comm.name}" if self.borrows else "a new communicator"
 
-    def keep(self, world: World) -> None:
-        """Once its call has committed."""
-        world.duplicates[self.duplicates.key] = self.duplicates
+    def keep(self, known: DuplicatesByKey) -> None:
+        """Lets later groups find it, once its call has committed."""
+        known[self.duplicates.key] = self.duplicates
         if self.lends:
             self.duplicates.shared = self.comm
 
 
-def _key(spec: GroupSpec, device: torch.device | None) -> Hashable:
+def _key(spec: GroupSpec) -> Hashable:
     # A communicator that is given new members must be one group's alone.
     if getattr(spec.options, "enable_reconfigure", False):
         return spec.name
-    return tuple(spec.ranks), device, spec.timeout, features.nccl_settings(spec.options)
-
-
-def _open_duplicates(world: World, spec: GroupSpec, key: Hashable) -> Duplicates:
-    known = world.duplicates.get(key)
-    return known if known and known.order.groups else Duplicates(spec.name, key)
-
-
-def of_split(
-    world: World, spec: GroupSpec, device: torch.device | None, native: "_host.Communicator"
-) -> Assignment:
-    """For a group that torch has split off."""
-    return Assignment(
-        NcclComm(spec.name, native), _open_duplicates(world, spec, _key(spec, device))
+    variables = tuple(
+        (host.nccl_environment() if spec.environment is None else spec.environment).items()
     )
+    settings = features.nccl_settings(spec.options)
+    return tuple(spec.ranks), spec.device, spec.timeout, settings, variables
+
+
+def _open_duplicates(known: DuplicatesByKey, spec: GroupSpec, key: Hashable) -> Duplicates:
+    found = known.get(key)
+    return found if found and found.order.groups else Duplicates(spec.name, key)
+
+
+def of_split(known: DuplicatesByKey, spec: GroupSpec, native: "host.Communicator") -> Assignment:
+    """Describes the communicator of a group that torch has split off."""
+    return Assignment(Communicator(spec.name, native), _open_duplicates(known, spec, _key(spec)))
 
 
 def assign(
-    request: Request, specs: Sequence[GroupSpec]
+    known: DuplicatesByKey, specs: Sequence[GroupSpec]
 ) -> list[tuple[GroupSpec, Assignment | None]]:
-    """A new communicator is lazy only if all its groups are, so the specs may change too."""
+    """Gives each NCCL group its communicator. A new one is lazy only if all its groups are, so the
+    specs may change too.
+    """
     duplicates: dict[Hashable, Duplicates] = {}
-    lent: dict[Hashable, NcclComm] = {}
-    assignments: list[Assignment | None] = []
+    lent: dict[Hashable, Communicator] = {}
+    pairs: list[tuple[GroupSpec, Assignment | None]] = []
     for spec in specs:
         if "nccl" not in spec.libraries:
-            assignments.append(None)
+            pairs.append((spec, None))
             continue
-        key = _key(spec, nccl.device_for(request, spec))
-        own = duplicates[key] = duplicates.get(key) or _open_duplicates(request.world, spec, key)
-        shares = spec.shares
-        earlier = (lent.get(key) or _usable(own.shared, spec)) if shares else None
-        comm = earlier or NcclComm(spec.name)
-        if shares:
+        key = _key(spec)
+        own = duplicates[key] = duplicates.get(key) or _open_duplicates(known, spec, key)
+        earlier = (lent.get(key) or _usable(own.shared, spec)) if spec.shares else None
+        comm = earlier or Communicator(spec.name, host.Communicator(spec.environment))
+        if spec.shares:
             lent[key] = comm
-        assignments.append(Assignment(comm, own, earlier is not None, shares))
-    pairs = list(zip(specs, assignments, strict=True))
-    eager = {own.comm for spec, own in pairs if own and not spec.lazy}
+        pairs.append((spec, Assignment(comm, own, earlier is not None, spec.shares)))
+    eager = {given.comm for spec, given in pairs if given and not spec.lazy}
     return [
-        (spec._replace(lazy=False) if spec.lazy and own and own.comm in eager else spec, own)
-        for spec, own in pairs
+        (spec._replace(lazy=False) if spec.lazy and given and given.comm in eager else spec, given)
+        for spec, given in pairs
     ]
 
 
-def _usable(comm: NcclComm | None, spec: GroupSpec) -> NcclComm | None:
-    """It may have failed, or been given another timeout, since it was made."""
-    if comm is None or comm.is_paused or (comm.first_use and comm.first_use.has_failed):
-        return None
-    return comm if comm.native.can_serve(spec.timeout) else None
+def _usable(comm: Communicator | None, spec: GroupSpec) -> Communicator | None:
+    """Returns it, unless it has failed, been paused or been given another timeout."""
+    return comm if comm is not None and comm.native.can_serve(spec.timeout) else None

@@ -7,9 +7,10 @@ import weakref
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 
-import rankgroups
-from rankgroups._calls.sharing import NcclComm
+from rankgroups._build.loader import host
+from rankgroups._calls.sharing import Communicator
 from rankgroups._groups import records
 from rankgroups._torch import features, patches, registry
 
@@ -18,41 +19,86 @@ _capturing: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDict
 
 
 def watch() -> None:
-    patches.before_methods(features.nccl_class(), _on_backend, patches.RAW_USES)
-    patches.before_methods(torch.cuda.CUDAGraph, _on_graph, patches.CAPTURES)
+    nccl = features.nccl_class()
+    patches.before_methods(nccl, _on_pointer, ("_comm_ptr", "comm_ptr"))
+    patches.before_methods(nccl, _on_pool, ("register_mem_pool", "deregister_mem_pool"))
+    patches.before_methods(nccl, _on_end, ("abort", "shutdown", "_shutdown"))
+    captures = "capture_begin", "capture_end", "capture_end_pre", "reset"
+    patches.before_methods(torch.cuda.CUDAGraph, _on_graph, captures)
+    patches.before_methods(features.symmetric_memory(), _on_symmetric_memory, ("rendezvous",))
 
 
 def connect_before_split(parent: Any) -> None:
-    if (comm := records.comm_of(parent)) and comm.first_use:
-        comm.native.connect()
+    if records.is_lazy(parent):
+        host.connect(parent)
 
 
-def _comms() -> dict[Any, NcclComm]:
+def _comms() -> dict[ProcessGroup, Communicator]:
     return {group: comm for group in registry.all_groups() if (comm := records.comm_of(group))}
 
 
-def _on_backend(method: str, backend: Any, *arguments: Any) -> None:
+def _holders(backend: object) -> dict[ProcessGroup, Communicator]:
+    return {g: comm for g, comm in _comms().items() if backend in features.backends_of(g)}
+
+
+def _use(group: ProcessGroup) -> None:
+    records.of(group).raw_uses += 1
+    if host.state(group) == "live":
+        host.connect(group)
+
+
+def _on_pointer(_method: str, backend: object) -> None:
+    for group, comm in _holders(backend).items():
+        _use(group)
+        comm.has_given_pointer = True
+
+
+def _on_pool(method: str, backend: object, *arguments: Any) -> None:
     pools = {each.id for each in arguments if isinstance(each, torch.cuda.MemPool)}
-    for comm in {c for group, c in _comms().items() if backend in features.backends_of(group)}:
-        comm.native.connect()
-        if method == "register_mem_pool":
-            comm.pools |= pools
-        elif method == "deregister_mem_pool":
-            comm.pools -= pools
-        else:
-            comm.has_given_pointer = True
+    if method == "deregister_mem_pool":
+        # Its groups may have been aborted since, and hold it no longer.
+        for comm in _comms().values():
+            if comm.pools_backend is backend:
+                comm.pools -= pools
+                comm.pools_backend = backend if comm.pools else None
+        return
+    for group, comm in _holders(backend).items():
+        _use(group)
+        comm.pools, comm.pools_backend = comm.pools | pools, backend
+
+
+def _on_end(method: str, backend: object) -> bool:
+    """Ends a backend through its communicator, which does so once and with its pairs."""
+    for group in _holders(backend):
+        host.end_communicator(group, method == "abort")
+        return True
+    return False
+
+
+def _on_symmetric_memory(_method: str, *arguments: Any) -> None:
+    tensor = next(each for each in arguments if isinstance(each, torch.Tensor))
+    if features.symmetric_memory().get_backend(tensor.device) != "NCCL":
+        return
+    names = {each for each in arguments if isinstance(each, str)}
+    for group in filter(records.is_ours, registry.all_groups()):
+        if group.group_name in names:
+            # This raises if the group is suspended.
+            host.connect(group)
+            if comm := records.comm_of(group):
+                _use(group)
+                comm.symmetric_memory.add(tensor.untyped_storage())
 
 
 def _on_graph(method: str, graph: Any, *_: Any) -> None:
     comms = _comms()
-    counts = {group.group_name: rankgroups._host.tally_of(group).on_nccl for group in comms}
+    counts = {str(group.group_name): host.tally_of(group).on_nccl for group in comms}
     if method == "capture_begin":
         _capturing[graph] = counts
-    elif method == "capture_end":
+    elif method == "reset":
+        for comm in comms.values():
+            comm.graphs.discard(graph)
+    else:
         before = _capturing.pop(graph, counts)
         for group, comm in comms.items():
             if counts[group.group_name] != before.get(group.group_name, 0):
                 comm.graphs.add(graph)
-    else:
-        for comm in comms.values():
-            comm.graphs.discard(graph)

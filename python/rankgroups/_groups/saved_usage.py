@@ -25,6 +25,7 @@ class SavedNccl:
     closed: int | None
     duplicates: str
     order: str | None
+    raw_uses: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class SavedUsage:
         used = sum(group.operations > 0 for group in self.groups)
         lines = [f"rankgroups: rank {self.rank} used {used} of its {len(self.groups)} groups"]
         if on_nccl := self.on_nccl:
-            memory = f", which took {mebibytes(self.memory)}" * bool(self.memory)
+            memory = f", which took {mebibytes(self.memory)}" if self.memory else ""
             lines.append(f"NCCL groups: {len(on_nccl)}; communicators: {self.inits}{memory}")
             if unused := {label for label, own in on_nccl if not own.operations}:
                 lines.append(f"NCCL groups that it did not use: {listing(unused)}")
@@ -97,5 +98,5 @@ def mebibytes(count: int) -> str:
 
 def listing(labels: Iterable[str]) -> str:
     ordered = sorted(labels)
-    more = [f"and {len(ordered) - _SHOWN_LABELS:,} more"] * (len(ordered) > _SHOWN_LABELS)
-    return ", ".join([*map(printable, ordered[:_SHOWN_LABELS]), *more])
+    shown, more = ", ".join(map(printable, ordered[:_SHOWN_LABELS])), len(ordered) - _SHOWN_LABELS
+    return f"{shown}, and {more:,} more" if more > 0 else shown

@@ -8,15 +8,15 @@ import json
 import os
 import sys
 import time
+import weakref
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from torch.distributed import ProcessGroup
 
-import rankgroups
+from rankgroups._build.loader import host
 from rankgroups._calls import journal
 from rankgroups._calls.engines import nccl
-from rankgroups._calls.request import Request
+from rankgroups._calls.requests import Settings
 from rankgroups._calls.world import World
 from rankgroups._core import getenv
 from rankgroups._groups import records
@@ -24,79 +24,76 @@ from rankgroups._groups.records import Record
 from rankgroups._groups.saved_usage import FORMAT, VERSION, SavedGroup, SavedNccl, SavedUsage
 from rankgroups._layout import environment
 
-if TYPE_CHECKING:
-    from rankgroups import _host
-
 _numbers = itertools.count()
+_logs: "weakref.WeakKeyDictionary[World, UsageLog]" = weakref.WeakKeyDictionary()
 
 
 def _is_summarised(world: World) -> bool:
     return world.rank == 0 and environment.reports()
 
 
-def is_kept(world: World) -> bool:
-    is_asked = bool(getenv("RANKGROUPS_REPORT_DIR")) or _is_summarised(world)
-    return is_asked and not world.is_between_jobs
-
-
-def add(request: Request, group: ProcessGroup) -> None:
-    world, record = request.world, records.of(group)
-    assert record is not None
-    if world.usage_log is None:
+def add(world: World, settings: Settings, group: ProcessGroup) -> None:
+    if world.is_between_jobs or not (journal.is_kept() or _is_summarised(world)):
+        return
+    if (log := _logs.get(world)) is None:
         from multiprocessing.util import Finalize
 
-        world.usage_log = UsageLog(world)
+        log = _logs[world] = UsageLog(world)
         # Unlike atexit, this also runs in a process that multiprocessing has forked.
-        Finalize(world.group(), world.usage_log.write, (_is_summarised(world),), exitpriority=0)
-    log = world.usage_log
-    log.named.update(request.lazy.labels, request.share.labels)
-    if request.lazy != environment.lazy():
+        Finalize(world.group(), log.write, (_is_summarised(world),), exitpriority=0)
+    log.named.update(settings.lazy.labels, settings.share.labels)
+    if settings.lazy != environment.lazy():
         log.arguments.add("lazy")
-    if request.share != environment.share():
+    if settings.share != environment.share():
         log.arguments.add("share")
-    log.groups[record.spec.name] = record, rankgroups._host.tally_of(group)
+    record = records.of(group)
+    log.groups[record.spec.name] = record, host.tally_of(group)
 
 
 class UsageLog:
     """It holds no group, so that each ends as it otherwise would."""
 
     def __init__(self, world: World) -> None:
-        self.epoch, self._began = world.epoch, time.time()
+        self._epoch = None if world.first_call is None else world.history.first_epoch
+        self._began = time.time()
         self._writer = world.rank, world.size, world.host
         self._share = getenv("RANKGROUPS_SHARE") if environment.share() else None
-        self.groups: dict[str, tuple[Record, _host.Tally]] = {}
-        self.named = {*world.lazy.labels, *world.share.labels}
+        self.groups: dict[str, tuple[Record, host.Tally]] = {}
+        self.named = {*world.settings.lazy.labels, *world.settings.share.labels}
         self.arguments: set[str] = set()
 
     def write(self, reports: bool) -> None:
         groups = [_saved(record, tally, self._writer[0]) for record, tally in self.groups.values()]
-        epoch = None if self.epoch is None else f"{self.epoch:016x}"
+        epoch = None if self._epoch is None else f"{self._epoch:016x}"
         settings = sorted(self.named), self._share, sorted(self.arguments)
         usage = SavedUsage(epoch, self._began, *self._writer, *settings, groups)
         if reports:
             sys.stderr.write(f"{usage.summary()}\n")
-        if getenv("RANKGROUPS_REPORT_DIR"):
+        if journal.is_kept():
             text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(usage)})
             journal.append(usage.host, f"{os.getpid()}-{next(_numbers)}.usage.json", text)
 
 
-def _saved(record: Record, tally: "_host.Tally", rank: int) -> SavedGroup:
+def _saved(record: Record, tally: "host.Tally", rank: int) -> SavedGroup:
     spec, own = record.spec, record.assignment
     ranks, of_nccl = spec.ranks, None
     if own is not None:
         comm, order = own.comm, own.duplicates.order
         of_nccl = SavedNccl(
-            operations=tally.on_nccl + max(tally.splits - record.routed_splits, 0),
+            operations=tally.on_nccl
+            + record.raw_uses
+            + max(tally.splits - record.routed_splits, 0),
             transfers=tally.transfers,
             communicator=comm.name,
             inits=comm.native.is_whole + comm.native.pair_count,
             memory=None if own.borrows else comm.native.memory,
-            is_lazy_anyway=nccl.is_lazy(spec._replace(lazy=False)),
+            is_lazy_anyway=nccl.is_lazy_anyway(spec),
             was_aborted=tally.was_aborted,
             opened=tally.opened,
             closed=tally.closed or None,
             duplicates=own.duplicates.name,
             order=None if order.has_overlapped else f"{order.digest:016x}",
+            raw_uses=record.raw_uses,
         )
     return SavedGroup(
         name=spec.name,

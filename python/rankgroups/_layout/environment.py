@@ -90,6 +90,10 @@ def gloo_interfaces() -> list[str]:
     return names.split(",") if len(names) > 1 else []
 
 
+def first_gloo_interface() -> str | None:
+    return next(iter(gloo_interfaces()), None)
+
+
 def is_on(variable: str) -> bool:
     """Read as torch's C++ reads its switches."""
     return getenv(variable).lower() in ("1", "y", "yes", "t", "true")

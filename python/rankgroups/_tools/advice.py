@@ -11,6 +11,7 @@ from rankgroups._layout import selection
 TRANSFERS = "they send or receive"
 ORDER = "their members did not use them and their duplicates in one order"
 ABORTED = "they were aborted, which would end the others too"
+RAW = "the program uses their communicators directly"
 UNRECORDED = "not every rank has saved its use"
 
 
@@ -161,11 +162,12 @@ def _sharing(job: list[SavedUsage]) -> tuple[set[str], dict[str, list[str]]]:
     transfers = candidates & {group.label for _, group, own in _each(job) if own.transfers}
     disordered = {g.label for together in sets for g in together if disagree(g)} - transfers
     aborted = candidates & {group.label for _, group, own in _each(job) if own.was_aborted}
-    allowed, shared = candidates - transfers - disordered - aborted, set()
+    raw = candidates & {group.label for _, group, own in _each(job) if own.raw_uses}
+    allowed, shared = candidates - transfers - disordered - aborted - raw, set()
     for together in sets:
         if len(labels := [group.label for group in together if group.label in allowed]) > 1:
             shared.update(labels)
-    reasons = {TRANSFERS: transfers, ORDER: disordered, ABORTED: aborted}
+    reasons = {TRANSFERS: transfers, ORDER: disordered, ABORTED: aborted, RAW: raw}
     return shared, {reason: sorted(labels) for reason, labels in reasons.items() if labels}
 
 

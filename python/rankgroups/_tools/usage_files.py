@@ -59,7 +59,8 @@ def _usage(line: str, path: Path) -> SavedUsage | None:
 def _as(kind: Any, value: Any) -> Any:
     """Raises unless the value has the type's shape. Counts fit 64 bits."""
     if is_dataclass(kind) and isinstance(kind, type):
-        return kind(**{field.name: _as(field.type, value[field.name]) for field in fields(kind)})
+        given = [field for field in fields(kind) if field.name in value]
+        return kind(**{field.name: _as(field.type, value[field.name]) for field in given})
     if isinstance(kind, types.UnionType):
         return None if value is None else _as(typing.get_args(kind)[0], value)
     if type(value) is not (typing.get_origin(kind) or kind) or (

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -179,6 +180,18 @@ def host_barrier(group: ProcessGroup) -> None:
         work.wait()
 
 
+def untraced(function: Callable[..., _Value]) -> Callable[..., _Value]:
+    """Wraps a function that C++ may call inside a compiled one, whose tracer would follow it."""
+
+    def call(*arguments: object) -> _Value:
+        is_traced = "torch._dynamo" in sys.modules
+        return cast(
+            _Value, (torch.compiler.disable(function) if is_traced else function)(*arguments)
+        )
+
+    return call
+
+
 def uses_torchcomms() -> bool:
     return bool(vars(c10d).get("_use_torchcomms_enabled", bool)())
 
@@ -291,6 +304,10 @@ def shares_resources(options: object) -> bool:
     """Whether an NCCL communicator with these options does so with those that are split from it."""
     by_options = getattr(getattr(options, "config", None), "split_share", None) == 1
     return by_options or os.environ.get("NCCL_COMM_SPLIT_SHARE_RESOURCES") == "1"
+
+
+def symmetric_memory() -> Any:
+    return private.require(bindings, "_SymmetricMemory")
 
 
 def has_completion_hooks(group: ProcessGroup) -> bool:

@@ -139,7 +139,8 @@ class Patch:
         assert self._original is not None
         return _binder(self._original), _forward.__code__.replace(co_name=self.name)
 
-    def remove(self) -> None:
+    def leave_to_torch(self) -> None:
+        """Has torch's own code take the calls, after ``prepare`` if there is one."""
         if self.prepare is not None:
             self.apply(lambda _, stock: stock())
         elif self._target is not None and self._original is not None:
@@ -262,19 +263,16 @@ def never_split(is_lazy: Callable[[Any], bool]) -> None:
     vars(meshes)["split_group"] = split_for_mesh
 
 
-RAW_USES = ("_comm_ptr", "comm_ptr", "register_mem_pool", "deregister_mem_pool")
-CAPTURES = ("capture_begin", "capture_end", "reset")
-
-
 @functools.cache
-def before_methods(owner: type, notice: Callable[..., None], names: tuple[str, ...]) -> None:
-    """``notice`` gets the name and the arguments, before each of these that the class has."""
+def before_methods(owner: type, notice: Callable[..., object], names: tuple[str, ...]) -> None:
+    """``notice`` gets the name and the arguments, before each of these methods that the class has.
+    If it returns true, it has done the method's work.
+    """
 
     def noticed(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
-            notice(name, *args, *kwargs.values())
-            return method(*args, **kwargs)
+            return None if notice(name, *args, *kwargs.values()) else method(*args, **kwargs)
 
         return call
 
@@ -295,7 +293,7 @@ def before_splitting(prepare: Callable[[Any], None]) -> None:
 
     split_group.prepare = prepare_parent
     if not split_group.is_applied:
-        split_group.remove()
+        split_group.leave_to_torch()
 
 
 _NAMES, _OWN_NAMES = "_dim_group_names", "_rankgroups_names"

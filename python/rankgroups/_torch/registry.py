@@ -16,8 +16,6 @@ from rankgroups._torch.private import bindings, c10d
 
 # Groups that rankgroups has entered in torch's tables, each with whether stock torch would have it.
 _ours: weakref.WeakKeyDictionary[ProcessGroup, bool] = weakref.WeakKeyDictionary()
-# Suspended groups whose backends had `use_pg_for_symm_mem_rendezvous` set.
-_meet_by_collectives: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 
 
 def store_of(group: ProcessGroup) -> Store:
@@ -103,19 +101,36 @@ def _attach_flight_recorder(group: ProcessGroup, backend: str, ranks: Sequence[i
 
 
 def detach_from_backends(group: ProcessGroup) -> None:
-    """Before they are replaced. The flight recorder's hook points into them."""
+    """Removes the flight recorder's hook, which points into backends that are to be replaced."""
     if hook := getattr(c10d._world, "pg_flight_recorder_hooks", {}).pop(group, None):
         hook.remove()
-    if getattr(group, "use_pg_for_symm_mem_rendezvous", False):
-        _meet_by_collectives.add(group)
 
 
-def attach_to_backends(group: ProcessGroup, backend: str) -> None:
-    c10d._world.pg_map[group] = (c10d._world.pg_map[group][0], store_of(group))
-    _attach_flight_recorder(group, backend, dist.get_process_group_ranks(group))
-    if group in _meet_by_collectives:
-        _meet_by_collectives.remove(group)
-        cast(Any, group).use_pg_for_symm_mem_rendezvous = True
+def attach_to_backends(group: ProcessGroup) -> None:
+    detach_from_backends(group)
+    if group in c10d._world.pg_map:
+        _attach_flight_recorder(group, backend_of(group), ranks_of(group))
+
+
+def notice_store(group: ProcessGroup) -> None:
+    """Enters the store that a group has been given."""
+    if entry := c10d._world.pg_map.get(group):
+        c10d._world.pg_map[group] = entry[0], store_of(group)
+
+
+def forget_batch(group: ProcessGroup) -> None:
+    """torch never ends a batch that has failed, and would queue later collectives in it."""
+    getattr(c10d._world, "pg_coalesce_state", {}).pop(group, None)
+
+
+def backend_of(group: ProcessGroup) -> str:
+    """Returns "fake", which holds nothing, for a group that has been destroyed."""
+    return str(c10d._world.pg_map.get(group, ["fake"])[0])
+
+
+def ranks_of(group: ProcessGroup) -> list[int]:
+    """Returns none for a group that has been destroyed."""
+    return list(c10d._world.pg_group_ranks.get(group, ()))
 
 
 def _list(group: ProcessGroup, backend: str, indices: dict[int, int], tags: list[str]) -> None:
@@ -162,8 +177,13 @@ def abort(group: ProcessGroup) -> None:
 
 
 def all_groups() -> list[ProcessGroup]:
-    """In the order made."""
+    """Returns the groups in the order made."""
     return list(getattr(getattr(c10d, "_world", None), "pg_names", ()))
+
+
+def jobs_groups() -> list[ProcessGroup]:
+    """Returns the default group and all others, except groups between jobs."""
+    return [group for group in all_groups() if not is_between_jobs(group)]
 
 
 def first_default() -> ProcessGroup | None:

@@ -6,6 +6,7 @@ ignored. ``tests/ranks/test_patched_torch.py`` derives the lists anew from torch
 
 import contextlib
 import importlib
+import inspect
 import operator
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NewType
@@ -15,6 +16,11 @@ from rankgroups._torch.private import bindings, c10d
 # torch.distributed has a function under this module's name.
 _rendezvous = importlib.import_module("torch.distributed.rendezvous")
 _BoundByPybind = type(vars(bindings.Store)["set"])
+#: It only catches an error that torch 2.10 and older raise on a gloo world.
+_DEEPSPEEDS_WRAPPER = (
+    "deepspeed.comm.torch",
+    "_ensure_gloo_subgroup_split.<locals>._new_process_group_helper",
+)
 
 
 def is_torchs(value: Any, name: str) -> bool:
@@ -24,9 +30,12 @@ def is_torchs(value: Any, name: str) -> bool:
     if type(value) is _BoundByPybind:
         value = value.__func__
     if type(value) is FunctionType:
-        if not value.__globals__.get("__name__", "").startswith("torch."):
+        if (value.__globals__.get("__name__"), value.__qualname__) == _DEEPSPEEDS_WRAPPER:
+            return is_torchs(inspect.getclosurevars(value).nonlocals.get("original"), name)
+        if not value.__globals__.get("__name__", "").startswith(("torch.", "rankgroups.")):
             return False
-        # The program may have put one of torch's decorators on a function of its own.
+        # The program may have put one of torch's decorators on a function of its own, and ours
+        # wrap torch's.
         return value.__code__.co_name == name or is_torchs(vars(value).get("__wrapped__"), name)
     if not issubclass(type(value), (type, BuiltinFunctionType, NewType)):
         return False

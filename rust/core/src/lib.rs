@@ -16,7 +16,7 @@ mod timing;
 pub use error::LayoutError;
 pub use layout::{Entry, Layout};
 pub use mesh::Mesh;
-pub use name::{Occurrences, digest, group_name};
+pub use name::{Counter, Occurrences, digest, group_name};
 pub use plan::{Plan, PlannedGroup};
 pub use ranks::{MAX_WORLD_SIZE, Members, Rank};
 pub use timing::Timing;

@@ -4,6 +4,7 @@
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::ranks::{self, Rank};
@@ -33,25 +34,75 @@ pub fn group_name(ranks: &[Rank], occurrence: u64) -> String {
     SetId::of(ranks).name(occurrence)
 }
 
+/// How many groups of one rank set have been built, and how many torch has split off.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counter {
+    /// Ascending.
+    pub ranks: Vec<Rank>,
+    pub groups: u64,
+    pub splits: u64,
+}
+
 /// How many names each rank set has used up. Counts only rise.
 #[derive(Debug, Clone, Default)]
-pub struct Occurrences(HashMap<SetId, u64>);
+pub struct Occurrences {
+    /// Both counts of every set that is not listed.
+    floor: u64,
+    sets: HashMap<SetId, Counter>,
+}
 
 impl Occurrences {
-    pub(crate) fn used(&self, set: SetId) -> u64 {
-        self.0.get(&set).copied().unwrap_or(0)
+    /// The set's counts of groups and of splits.
+    pub(crate) fn used(&self, set: SetId) -> (u64, u64) {
+        let listed = self.sets.get(&set);
+        listed.map_or((self.floor, self.floor), |own| (own.groups, own.splits))
     }
 
-    pub(crate) fn raise(&mut self, set: SetId, used: u64) {
-        let count = self.0.entry(set).or_default();
-        *count = used.max(*count);
+    fn counter(&mut self, set: SetId, ranks: &[Rank]) -> &mut Counter {
+        self.sets.entry(set).or_insert_with(|| Counter {
+            ranks: ranks::sorted(ranks),
+            groups: self.floor,
+            splits: self.floor,
+        })
     }
 
     /// Uses up the names of a plan whose call has committed.
     pub fn commit(&mut self, plan: &crate::Plan) {
-        for (&set, &used) in &plan.used.0 {
-            self.raise(set, used);
+        for group in &plan.groups {
+            let own = self.counter(group.set, &group.entry.ranks);
+            own.groups = (group.occurrence + 1 + u64::from(group.twin.is_some())).max(own.groups);
         }
+    }
+
+    pub fn count_split(&mut self, ranks: &[Rank]) {
+        self.counter(SetId::of(ranks), ranks).splits += 1;
+    }
+
+    /// Takes a survivor's counter in place of what this new process has counted.
+    pub fn adopt(&mut self, other: &Counter) {
+        self.sets.insert(SetId::of(&other.ranks), other.clone());
+    }
+
+    /// Raises all counts to `floor`, which brings ranks whose counts differ back in step.
+    pub fn level(&mut self, floor: u64) {
+        self.floor = self.floor.max(floor);
+        self.sets.retain(|_, own| {
+            (own.groups, own.splits) = (own.groups.max(floor), own.splits.max(floor));
+            own.groups.max(own.splits) > floor
+        });
+    }
+
+    pub(crate) fn floor(&self) -> u64 {
+        self.floor
+    }
+
+    pub(crate) fn highest(&self) -> u64 {
+        let counts = self.counters().map(|own| own.groups.max(own.splits));
+        counts.max().unwrap_or(self.floor)
+    }
+
+    pub(crate) fn counters(&self) -> impl Iterator<Item = &Counter> {
+        self.sets.values()
     }
 }
 

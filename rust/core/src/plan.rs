@@ -1,5 +1,7 @@
 //! What one rank builds: its groups, their names, and the order in which to connect them.
 
+use std::collections::HashMap;
+
 use crate::name::SetId;
 use crate::ranks::{self, Rank};
 use crate::{Entry, Layout, Occurrences};
@@ -8,6 +10,9 @@ use crate::{Entry, Layout, Occurrences};
 pub struct PlannedGroup {
     pub entry: Entry,
     pub occurrence: u64,
+    /// How many groups of its ranks precede it, counting those that torch has split off.
+    pub number: u64,
+    pub(crate) set: SetId,
     pub name: String,
     /// The name of the gloo twin. Mixed and host-only groups are a single communicator.
     pub twin: Option<String>,
@@ -17,7 +22,6 @@ pub struct PlannedGroup {
 pub struct Plan {
     /// In connection order.
     pub groups: Vec<PlannedGroup>,
-    pub(crate) used: Occurrences,
 }
 
 impl Plan {
@@ -32,22 +36,25 @@ impl Plan {
     }
 
     fn of(entries: Vec<Entry>, mixed: bool, before: &Occurrences) -> Self {
-        let mut used = Occurrences::default();
+        let mut next = HashMap::new();
         let named = entries.into_iter().map(|entry| {
             let set = SetId::of(&entry.ranks);
-            let occurrence = before.used(set).max(used.used(set));
+            let (groups, splits) = before.used(set);
+            let occurrence = next.get(&set).copied().unwrap_or(groups);
             let has_twin = !mixed && !entry.host_only;
-            used.raise(set, occurrence + 1 + u64::from(has_twin));
+            next.insert(set, occurrence + 1 + u64::from(has_twin));
             PlannedGroup {
                 entry,
                 occurrence,
+                number: occurrence + splits,
+                set,
                 name: set.name(occurrence),
                 twin: has_twin.then(|| set.name(occurrence + 1)),
             }
         });
         let mut groups: Vec<PlannedGroup> = named.collect();
         groups.sort_by_cached_key(connection_order);
-        Self { groups, used }
+        Self { groups }
     }
 }
 

@@ -88,12 +88,7 @@ timing! {
     /// For something that was begun just before the deadline.
     past_deadline = 1_000,
 
-    // Resuming.
-    /// Survivors that wait only for each other wait this much longer than those that wait for a new
-    /// rank, whose error names it.
-    recovery_margin = 5_000,
-    /// For a thread that is starting an operation to leave a group that has been aborted.
-    leave_group = 2_000,
+    // Aborting.
     /// For an abort to end NCCL's communicators.
     abort = 30_000,
 

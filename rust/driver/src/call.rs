@@ -16,6 +16,8 @@ use crate::{Clock, Engine, Fault, Opener, Session, Store, lock, sys};
 /// By call, for [`Request::failed_epoch`]. It outlasts a world that could not be made.
 static FAILED_EPOCHS: LazyLock<Mutex<HashMap<Keys, Epoch>>> = LazyLock::new(Mutex::default);
 
+pub type Log = Arc<dyn Fn(String) + Send + Sync>;
+
 /// What a call runs on.
 pub struct Setup {
     pub opener: Arc<dyn Opener>,
@@ -28,7 +30,7 @@ pub struct Setup {
     /// In the call that makes a world, one rank in so many serves a further store.
     pub ranks_per_store: u32,
     pub clock: Arc<Clock>,
-    pub log: Arc<dyn Fn(String) + Send + Sync>,
+    pub log: Log,
 }
 
 pub struct Ending {

@@ -1,9 +1,11 @@
 //! Carries out the check-in machine's actions on native threads, by a deadline and open to
 //! interruption. It reaches torch through the traits in `torch`, and knows no Python.
 
+pub mod abi;
 mod call;
 mod clock;
 mod dial;
+mod first_use;
 mod location;
 pub mod net;
 mod perform;
@@ -14,14 +16,14 @@ mod torch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use call::{Ending, RunningCall, Setup};
+pub use abi::Progress;
+pub use call::{Ending, Log, RunningCall, Setup};
 pub use clock::Clock;
 pub use dial::{Endpoint, TcpEndpoint};
+pub use first_use::FirstUse;
 pub use location::Location;
 pub use session::{Session, StoreKind};
-pub use torch::{
-    Answer, Engine, Fault, Opener, Opening, Progress, Query, Rendezvous, Store, summary,
-};
+pub use torch::{Answer, Engine, Fault, Opener, Opening, Query, Rendezvous, Store, summary};
 
 /// No value here is left half changed by a panic.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use rankgroups_core::checkin::{
-    self, Action, Epoch, Loss, Prepared, Refusal, Relay, Reply, Request, Server, store_for,
+    self, Action, Epoch, Loss, Port, Prepared, Refusal, Relay, Reply, Request, Server, store_for,
 };
 use rankgroups_core::exchange::AddressSet;
 
@@ -274,17 +274,7 @@ impl Performer {
             .zip(addresses);
         let world_size = self.session.world_size;
         let is_due = builds && checkin::serves(self.request.rank, world_size, *ranks_per_store);
-        let served = own.clone().filter(|_| is_due);
-        let (served, serves) = served
-            .and_then(|own| self.dialler.serve_further(own, world_size))
-            .unzip();
-        if is_due {
-            let mut stores = lock(&self.session.stores);
-            stores.served.swap(0, 1);
-            let earliest = std::mem::replace(&mut stores.served[0], served);
-            drop(stores);
-            drop(earliest);
-        }
+        let serves = (own.clone().filter(|_| is_due)).and_then(|own| self.serve_further(own));
         let (listener, liveness_port) = own.and_then(net::open_liveness_port).unzip();
         let prepared = Prepared {
             address,
@@ -296,6 +286,17 @@ impl Performer {
             host_problem: lock(&self.session.stores).host_problem.clone(),
         };
         Performed::Prepared(prepared, listener)
+    }
+
+    /// A resume keeps the server, which groups that have stayed connected may still need.
+    fn serve_further(&self, address: String) -> Option<Port> {
+        let running = lock(&self.session.stores).served.clone();
+        let running = running.filter(|(_, port)| port.address == address);
+        let size = self.session.world_size;
+        let served = running.or_else(|| self.dialler.serve_further(address, size))?;
+        let earlier = lock(&self.session.stores).served.replace(served.clone());
+        drop(earlier);
+        Some(served.1)
     }
 
     fn ask_store(&self, open: &OpenStore, action: Action) -> Result<Performed, Fault> {
@@ -386,6 +387,13 @@ impl Performer {
             let connection = self.further_store(index, &servers[index]);
             connection.map_err(|fault| self.unreachable(&servers[index], fault))
         };
+        if !relay.writes.is_empty() {
+            let keys = relay.writes.iter().map(|(i, key, _)| (*i, key.clone()));
+            let spent = std::mem::replace(&mut lock(&self.session.stores).relayed, keys.collect());
+            for (index, key) in spent.iter().filter(|(index, _)| *index < servers.len()) {
+                further(*index)?.store.ask(Query::Delete(key))?;
+            }
+        }
         for (index, key, value) in &relay.writes {
             further(*index)?.store.ask(Query::Set(key, value))?;
         }

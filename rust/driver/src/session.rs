@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rankgroups_core::checkin::{HostProblem, Server, StoreHost};
+use rankgroups_core::checkin::{Epoch, HostProblem, Port, Server, StoreHost};
 
 use crate::{Endpoint, Location, Query, Store, lock};
 
@@ -76,9 +76,10 @@ pub(crate) struct Stores {
     /// By their index in that list.
     pub further: HashMap<usize, Arc<Connection>>,
     pub lost_servers: Vec<usize>,
-    /// The further store that this process serves, and the one before a resume. A slow peer may
-    /// still be finishing a call there.
-    pub served: [Option<Arc<dyn Store>>; 2],
+    /// The further store that this process serves.
+    pub served: Option<(Arc<dyn Store>, Port)>,
+    /// The keys that the world's latest epoch has put on further stores, with their indices.
+    pub relayed: Vec<(usize, String)>,
 }
 
 pub struct Session {
@@ -91,6 +92,8 @@ pub struct Session {
     pub(crate) prefix: Option<String>,
     pub(crate) timeout: Duration,
     pub location: Mutex<Location>,
+    /// That of the call that has last made the world, if rankgroups has made it.
+    pub epoch: Mutex<Option<Epoch>>,
     /// A store may need Python's lock to go, so none is dropped while this one is held.
     pub(crate) stores: Mutex<Stores>,
 }
@@ -111,6 +114,7 @@ impl Session {
             prefix,
             timeout,
             location: location.into(),
+            epoch: Mutex::default(),
             stores: Mutex::default(),
         }
     }

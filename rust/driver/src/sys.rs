@@ -64,6 +64,12 @@ pub fn thread_id() -> u64 {
     unsafe { libc::pthread_self() as _ }
 }
 
+/// Whether this is the thread on which Python handles signals.
+pub fn is_main_thread() -> bool {
+    // SAFETY: it takes no argument.
+    unsafe { libc::syscall(libc::SYS_gettid) == std::process::id().into() }
+}
+
 /// From the kernel: a generator's state would be the same in processes forked from one parent.
 pub fn random() -> io::Result<u64> {
     let mut bytes = [0; 8];

@@ -4,10 +4,11 @@ use std::any::Any;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use rankgroups_core::checkin::Epoch;
+
+use crate::abi::Progress;
 
 /// Of a long message, in characters. NCCL's errors give their cause last.
 const KEPT_AT_EACH_END: usize = 300;
@@ -103,16 +104,6 @@ pub trait Opener: Send + Sync {
     fn open(&self, opening: Opening, prefix: Option<&str>) -> Result<Arc<dyn Store>, Fault>;
     /// Whether it opens a `TCPStore` without a reverse DNS query.
     fn avoids_look_ups(&self) -> bool;
-}
-
-/// What an engine tells of its work as it goes.
-#[derive(Debug, Default)]
-#[repr(C)]
-pub struct Progress {
-    /// The index of the step that it is in.
-    pub step: AtomicUsize,
-    /// Whether NCCL has kept a pointer into the thread's storage, so that the thread must not end.
-    pub needs_its_thread: AtomicBool,
 }
 
 /// Where a call's members have met.

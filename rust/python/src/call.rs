@@ -4,13 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use rankgroups_core::checkin::{
-    self, Epoch, HostList, Keys, Origin, Resumes, RoutedCall, Step, Terms,
-};
+use rankgroups_core::checkin::{self, HostList, Keys, Origin, RoutedCall, Step, Terms};
 use rankgroups_core::{Members, Rank, ranks};
-use rankgroups_driver::{self as driver, Setup, summary, sys};
+use rankgroups_driver::{self as driver, Log, Setup, lock, summary, sys};
 
 use crate::clock::Clock;
+use crate::holdings::Holdings;
 use crate::interpreted::{PythonEngine, describe};
 use crate::layout::Layout;
 use crate::native::Handle;
@@ -20,47 +19,91 @@ use crate::verdict::Verdict;
 
 type Pairs = Vec<(String, String)>;
 
-/// The attributes of `rankgroups._calls.request.Request` that the check-in goes by.
+/// `rankgroups._calls.requests.CheckIn`.
 #[derive(FromPyObject)]
-struct Request<'py> {
-    world: World<'py>,
+pub struct CheckIn<'py> {
     key: String,
     subject: String,
     members: Option<Vec<Rank>>,
     layout: Bound<'py, Layout>,
     terms: Pairs,
-    routed: Option<(String, Option<Vec<u64>>)>,
+    compared: Option<(String, Option<Vec<u64>>)>,
     makes_world: bool,
-    resumes: Option<Survivor>,
-    balance: Option<u64>,
+    holdings: Option<Holdings<'py>>,
     all_or_nothing: bool,
     is_local: bool,
     failure: Option<Bound<'py, PyAny>>,
     unrouted_key: Option<String>,
     init_timeout: Option<Duration>,
-    launch_ids: Pairs,
-    neighbours: Vec<Rank>,
-    host_list: Option<(Vec<String>, String)>,
     ranks_per_store: u32,
 }
 
+/// The attributes of `rankgroups._calls.world.World` that the check-in goes by.
 #[derive(FromPyObject)]
-struct World<'py> {
+pub struct World<'py> {
     rank: Rank,
     size: u32,
-    epoch: Option<Epoch>,
     job: Option<String>,
     host: String,
     status_command: Option<String>,
-    session: Bound<'py, Session>,
+    launch: Bound<'py, PyAny>,
+    pub session: Bound<'py, Session>,
 }
 
-#[derive(FromPyObject)]
-struct Survivor {
-    has_more: bool,
-    round: u64,
-    least_round: u64,
-    untold: Vec<Rank>,
+#[derive(Default, FromPyObject)]
+struct Launch {
+    ids: Pairs,
+    neighbours: Vec<Rank>,
+    hosts: Option<(Vec<String>, String)>,
+}
+
+impl CheckIn<'_> {
+    pub fn request(self, world: &World, clock: &Clock) -> PyResult<checkin::Request> {
+        let epoch = *lock(&world.session.get().session.epoch);
+        let within = epoch.filter(|_| !self.makes_world);
+        // Ranks that have made a world together need no second word about their launchers.
+        let launch: Launch = match within {
+            Some(_) => Launch::default(),
+            None => world.launch.extract()?,
+        };
+        let layout = self.layout.get().0.clone();
+        Ok(checkin::Request {
+            keys: within.map_or(Keys::new(&self.key), |own| Keys::in_world(own, &self.key)),
+            subject: self.subject,
+            members: (self.members).map_or(Members::World(world.size), |ranks| {
+                Members::Listed(ranks.into())
+            }),
+            rank: world.rank,
+            terms: Terms::new(&self.terms, &layout).into(),
+            origin: Origin {
+                job: world.job.clone(),
+                launch_ids: launch.ids,
+                routed: (self.compared).map(|(text, counts)| RoutedCall::new(&text, counts)),
+            },
+            layout: Some(layout),
+            makes_world: self.makes_world,
+            holdings: self.holdings.map(|own| Arc::new(own.into())),
+            last_epoch: epoch.filter(|_| self.makes_world),
+            all_or_nothing: self.all_or_nothing,
+            is_local: self.is_local,
+            failure: self.failure.as_ref().map(summarise),
+            unrouted_key: self.unrouted_key,
+            startup_timeout: Duration::from_secs_f64(clock.timeout),
+            init_timeout: self.init_timeout,
+            timing: clock.timing.clone(),
+            host: world.host.clone(),
+            neighbours: ranks::runs(&ranks::sorted(&launch.neighbours)),
+            host_list: (launch.hosts.filter(|_| self.makes_world))
+                .map(|(all, own)| HostList { all, own }),
+            status_command: world.status_command.clone(),
+            refuses_servers: self.ranks_per_store == 0,
+            ..checkin::Request::default()
+        })
+    }
+}
+
+pub fn logger(log: Py<PyAny>) -> Log {
+    Arc::new(move |message| drop(Python::try_attach(|py| log.call1(py, (message,)))))
 }
 
 type Labelled = (Option<String>, Group);
@@ -79,63 +122,24 @@ pub struct Call(driver::RunningCall);
 impl Call {
     #[new]
     fn new(
-        request: Request,
+        world: World,
+        check_in: CheckIn,
         engine: Option<Bound<PyAny>>,
         clock: &Clock,
         interface: Option<String>,
         log: Py<PyAny>,
     ) -> PyResult<Self> {
-        let world = request.world;
-        let members = request.members.map_or(Members::World(world.size), |ranks| {
-            Members::Listed(ranks.into())
-        });
-        let layout = request.layout.get().0.clone();
-        let mut checked_in = checkin::Request {
-            keys: match world.epoch.filter(|_| !request.makes_world) {
-                Some(epoch) => Keys::in_world(epoch, &request.key),
-                None => Keys::new(&request.key),
-            },
-            subject: request.subject,
-            members,
-            rank: world.rank,
-            terms: Terms::new(&request.terms, &layout).into(),
-            origin: Origin {
-                job: world.job,
-                launch_ids: request.launch_ids,
-                routed: (request.routed).map(|(text, counts)| RoutedCall::new(&text, counts)),
-            },
-            layout: Some(layout),
-            makes_world: request.makes_world,
-            resumes: request.resumes.map(|own| Resumes {
-                has_more: own.has_more,
-                round: own.round,
-                least_round: own.least_round,
-                untold: ranks::runs(&own.untold),
-            }),
-            balance: request.balance,
-            all_or_nothing: request.all_or_nothing,
-            is_local: request.is_local,
-            failure: request.failure.as_ref().map(summarise),
-            unrouted_key: request.unrouted_key,
-            startup_timeout: Duration::from_secs_f64(clock.timeout),
-            init_timeout: request.init_timeout,
-            timing: clock.timing.clone(),
-            host: world.host,
-            neighbours: ranks::runs(&ranks::sorted(&request.neighbours)),
-            host_list: (request.host_list).map(|(all, own)| HostList { all, own }),
-            status_command: world.status_command,
-            refuses_servers: request.ranks_per_store == 0,
-            ..checkin::Request::default()
-        };
+        let ranks_per_store = check_in.ranks_per_store;
+        let mut checked_in = check_in.request(&world, clock)?;
         let session = world.session.get();
         let mut setup = Setup {
             opener: session.opener(),
             engine: None,
             chooses_address: false,
             interface,
-            ranks_per_store: request.ranks_per_store,
+            ranks_per_store,
             clock: clock.clock.clone(),
-            log: Arc::new(move |message| drop(Python::try_attach(|py| log.call1(py, (message,))))),
+            log: logger(log),
         };
         if let Some(engine) = engine {
             take_engine(engine, &mut checked_in, &mut setup)?;
@@ -189,7 +193,7 @@ fn take_engine(
     Ok(())
 }
 
-fn summarise(error: &Bound<PyAny>) -> String {
+pub fn summarise(error: &Bound<PyAny>) -> String {
     let (class, message) = describe(error);
     summary(&class, &message)
 }

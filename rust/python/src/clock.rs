@@ -40,7 +40,7 @@ pub struct Clock {
 #[pymethods]
 impl Clock {
     #[new]
-    fn new(timeout: f64) -> Self {
+    pub fn new(timeout: f64) -> Self {
         let timing = lock(&TIMING).clone();
         let clock = Arc::new(rankgroups_driver::Clock::new(&timing));
         Self {

@@ -3,6 +3,8 @@
 mod background;
 mod call;
 mod clock;
+mod first_use;
+mod holdings;
 mod interpreted;
 mod layout;
 mod native;
@@ -11,6 +13,8 @@ mod plan;
 mod session;
 mod status;
 mod verdict;
+
+use std::ffi::OsString;
 
 use pyo3::prelude::*;
 
@@ -22,7 +26,7 @@ fn layout_error(error: rankgroups_core::LayoutError) -> PyErr {
 
 /// The variable's value, or else the empty text.
 #[pyfunction]
-fn getenv(name: &str) -> std::ffi::OsString {
+fn getenv(name: &str) -> OsString {
     std::env::var_os(name).unwrap_or_default()
 }
 
@@ -39,7 +43,10 @@ mod _core {
         background::Background,
         call::Call,
         clock::{Clock, seconds, set_seconds},
-        expand_hosts, getenv,
+        expand_hosts,
+        first_use::FirstUse,
+        getenv,
+        holdings::Resumption,
         interpreted::Rendezvous,
         layout::{Layout, Mesh, check_rank, rank_phrase},
         native::link,
@@ -47,11 +54,9 @@ mod _core {
         plan::{Exchange, Occurrences, Plan, PlannedGroup, group_name, group_title},
         session::Session,
         status::{CallStatus, read_status},
-        verdict::{Resumption, Verdict},
+        verdict::Verdict,
     };
 
-    #[pymodule_export]
-    const UNBALANCED: &str = rankgroups_core::checkin::UNBALANCED;
     #[pymodule_export]
     const MAX_WORLD_SIZE: u32 = rankgroups_core::MAX_WORLD_SIZE;
     #[pymodule_export]

@@ -1,112 +1,21 @@
-//! The driver's traits, over the functions of the C++ module. csrc/driver.h declares the same.
+//! The driver's traits, over the functions of the C++ module.
 #![allow(unsafe_code)]
 
 use std::any::Any;
 use std::ffi::c_void;
-use std::marker::PhantomData;
 use std::os::fd::IntoRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, OnceLock};
 
-use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use rankgroups_core::addresses;
 use rankgroups_core::checkin::Keys;
 use rankgroups_core::exchange::AddressSet;
-use rankgroups_driver::{
-    Answer, Engine, Fault, Opener, Opening, Progress, Query, Rendezvous, Store,
-};
+use rankgroups_driver::abi::{self, Callbacks, Functions, Meeting, Output, Sink, Slice};
+use rankgroups_driver::{Answer, Engine, Fault, Opener, Opening, Query, Rendezvous, Store};
 
-#[repr(C)]
-struct Slice<'a>(*const u8, usize, PhantomData<&'a [u8]>);
-
-impl<'a> Slice<'a> {
-    fn of(bytes: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
-        let bytes = bytes.as_ref();
-        Self(bytes.as_ptr(), bytes.len(), PhantomData)
-    }
-
-    fn bytes(&self) -> &'a [u8] {
-        match self.1 {
-            // An empty vector's pointer is null in C++.
-            0 => &[],
-            // SAFETY: whoever made it keeps the bytes alive for the call that it is passed to.
-            length => unsafe { std::slice::from_raw_parts(self.0, length) },
-        }
-    }
-}
-
-#[repr(C)]
-struct Sink(*mut c_void, extern "C" fn(*mut c_void, Slice));
-
-#[repr(C)]
-struct Output {
-    values: Sink,
-    number: i64,
-    handle: *mut c_void,
-}
-
-#[repr(C)]
-struct RawOpening<'a> {
-    place: Slice<'a>,
-    prefix: Slice<'a>,
-    timeout: i64,
-    file_users: u32,
-    listener: i32,
-    port: u16,
-    serves: bool,
-    is_counted: bool,
-    use_libuv: bool,
-}
-
-#[repr(u32)]
-enum RawQuery {
-    Set,
-    Append,
-    CompareSet,
-    Add,
-    Delete,
-    Check,
-    Wait,
-    MultiGet,
-    Timeout,
-    SetTimeout,
-    Reconnect,
-}
-
-#[repr(C)]
-struct Meeting<'a> {
-    store: *mut c_void,
-    home: *mut c_void,
-    ids: *const *mut c_void,
-    id_count: usize,
-    addresses: *const Slice<'a>,
-    address_count: usize,
-    store_name: Slice<'a>,
-    prefix: Slice<'a>,
-    later_prefix: Slice<'a>,
-    progress: &'a Progress,
-}
-
-#[repr(C)]
-struct Codec {
-    pack: extern "C" fn(*const Slice, usize, Sink),
-    unpack: extern "C" fn(Slice, Sink) -> bool,
-}
-
-/// Each is safe to call with handles of the kind that driver.h names.
-#[repr(C)]
-struct Functions {
-    open: extern "C" fn(&RawOpening, &mut Output) -> bool,
-    ask: extern "C" fn(*mut c_void, RawQuery, *const Slice, usize, i64, &mut Output) -> bool,
-    prepare: extern "C" fn(*mut c_void, Slice, &mut Output) -> bool,
-    connect: extern "C" fn(*mut c_void, &Meeting, &mut Output) -> bool,
-    release: extern "C" fn(*mut c_void),
-    set_codec: extern "C" fn(&'static Codec),
-    from_python: extern "C" fn(*mut PyObject) -> *mut c_void,
-    to_python: extern "C" fn(*mut c_void) -> *mut PyObject,
-}
+use crate::first_use;
 
 static FUNCTIONS: OnceLock<&Functions> = OnceLock::new();
 
@@ -116,30 +25,36 @@ fn functions() -> &'static Functions {
 
 #[pyfunction]
 pub fn link(functions: &Bound<PyCapsule>) -> PyResult<()> {
-    extern "C" fn pack(fields: *const Slice, count: usize, Sink(list, push): Sink) {
+    extern "C" fn pack(fields: *const Slice, count: usize, sink: Sink) {
         // SAFETY: the caller passes so many.
         let field = |index| unsafe { (*fields.add(index)).bytes() };
         let entries = (0..count).step_by(2).map(|i| (field(i), field(i + 1)));
-        push(list, Slice::of(&addresses::pack(entries)));
+        sink.push(&addresses::pack(entries));
     }
-    extern "C" fn unpack(packed: Slice, Sink(list, push): Sink) -> bool {
+    extern "C" fn unpack(packed: Slice, sink: Sink) -> bool {
         let entries = addresses::unpack(packed.bytes());
         for (key, value) in entries.iter().flatten() {
-            push(list, Slice::of(key));
-            push(list, Slice::of(value));
+            sink.push(key);
+            sink.push(value);
         }
         entries.is_some()
     }
     let pointer = functions.pointer_checked(Some(c"rankgroups.Functions"))?;
     // SAFETY: a capsule of that name points to a static of a module that is never unloaded.
     let functions: &Functions = unsafe { pointer.cast().as_ref() };
-    (functions.set_codec)(&Codec { pack, unpack });
+    (functions.set_callbacks)(&Callbacks {
+        pack,
+        unpack,
+        hold_first_use: first_use::hold,
+        release_first_use: first_use::release,
+        call_the_roll: first_use::call_the_roll,
+    });
     FUNCTIONS.get_or_init(|| functions);
     Ok(())
 }
 
 /// A store, a builder or an exception.
-pub struct Handle(*mut c_void);
+pub struct Handle(pub *mut abi::Handle);
 
 // SAFETY: all three may be used and dropped on any thread.
 unsafe impl Send for Handle {}
@@ -154,7 +69,7 @@ impl Drop for Handle {
 
 impl Handle {
     pub fn from_python(object: &Bound<PyAny>) -> PyResult<Self> {
-        let handle = (functions().from_python)(object.as_ptr());
+        let handle = (functions().from_python)(object.as_ptr().cast());
         match handle.is_null() {
             true => Err(PyErr::fetch(object.py())),
             false => Ok(Self(handle)),
@@ -164,10 +79,15 @@ impl Handle {
     /// An exception is the error.
     pub fn to_python<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         // SAFETY: it returns a new reference, or null with an error set.
-        unsafe { Bound::from_owned_ptr_or_err(py, (functions().to_python)(self.0)) }
+        unsafe { Bound::from_owned_ptr_or_err(py, (functions().to_python)(self.0).cast()) }
     }
 
-    fn query(&self, query: RawQuery, arguments: &[Slice], number: i64) -> Result<Returned, Fault> {
+    fn query(
+        &self,
+        query: abi::Query,
+        arguments: &[Slice],
+        number: i64,
+    ) -> Result<Returned, Fault> {
         let (first, count) = (arguments.as_ptr(), arguments.len());
         call(|output| (functions().ask)(self.0, query, first, count, number, output))
     }
@@ -188,7 +108,10 @@ fn call(function: impl FnOnce(&mut Output) -> bool) -> Result<Returned, Fault> {
     }
     let mut values: Vec<Vec<u8>> = Vec::new();
     let mut output = Output {
-        values: Sink((&raw mut values).cast(), push),
+        values: Sink {
+            list: (&raw mut values).cast(),
+            push_to: push,
+        },
         number: 0,
         handle: std::ptr::null_mut(),
     };
@@ -219,33 +142,34 @@ impl Store for Handle {
         }
         let returned = match query {
             Query::Set(key, value) => {
-                self.query(RawQuery::Set, &[Slice::of(key), Slice::of(value)], 0)
+                self.query(abi::Query::Set, &[Slice::of(key), Slice::of(value)], 0)
             }
             Query::Append(key, value) => {
-                self.query(RawQuery::Append, &[Slice::of(key), Slice::of(value)], 0)
+                self.query(abi::Query::Append, &[Slice::of(key), Slice::of(value)], 0)
             }
             Query::CompareSet(key, expected, desired) => self.query(
-                RawQuery::CompareSet,
+                abi::Query::CompareSet,
                 &[key.as_bytes(), expected, desired].map(Slice::of),
                 0,
             ),
-            Query::Add(key, amount) => self.query(RawQuery::Add, &[Slice::of(key)], amount),
-            Query::Delete(key) => self.query(RawQuery::Delete, &[Slice::of(key)], 0),
-            Query::Check(keys) => self.query(RawQuery::Check, &all(keys), 0),
+            Query::Add(key, amount) => self.query(abi::Query::Add, &[Slice::of(key)], amount),
+            Query::Delete(key) => self.query(abi::Query::Delete, &[Slice::of(key)], 0),
+            Query::Check(keys) => self.query(abi::Query::Check, &all(keys), 0),
             Query::Wait(keys, limit) => {
-                self.query(RawQuery::Wait, &all(keys), limit.as_millis() as i64)
+                self.query(abi::Query::Wait, &all(keys), limit.as_millis() as i64)
             }
-            Query::MultiGet(keys) => self.query(RawQuery::MultiGet, &all(keys), 0),
-            Query::Timeout => self.query(RawQuery::Timeout, &[], 0),
+            Query::MultiGet(keys) => self.query(abi::Query::MultiGet, &all(keys), 0),
+            Query::Timeout => self.query(abi::Query::Timeout, &[], 0),
             Query::SetTimeout(limit) => {
-                self.query(RawQuery::SetTimeout, &[], limit.as_millis() as i64)
+                self.query(abi::Query::SetTimeout, &[], limit.as_millis() as i64)
             }
         };
         Ok(returned?.0)
     }
 
     fn reconnect(&self) -> Result<Arc<dyn Store>, Fault> {
-        self.query(RawQuery::Reconnect, &[], 0).map(Returned::store)
+        self.query(abi::Query::Reconnect, &[], 0)
+            .map(Returned::store)
     }
 
     fn as_any(&self) -> &dyn Any {
@@ -267,7 +191,7 @@ impl Opener for NativeOpener {
                 is_counted,
                 use_libuv,
                 timeout,
-            } => RawOpening {
+            } => abi::Opening {
                 place: Slice::of(address),
                 prefix,
                 timeout: timeout.as_millis() as i64,
@@ -278,7 +202,7 @@ impl Opener for NativeOpener {
                 is_counted,
                 use_libuv,
             },
-            Opening::File { path, world_size } => RawOpening {
+            Opening::File { path, world_size } => abi::Opening {
                 place: Slice::of(path.as_os_str().as_bytes()),
                 prefix,
                 timeout: 0,
@@ -326,7 +250,7 @@ impl Engine for Handle {
             store_name: Slice::of(rendezvous.store_name),
             prefix: Slice::of(&prefix),
             later_prefix: Slice::of(&later_prefix),
-            progress: rendezvous.progress,
+            progress: Arc::as_ptr(rendezvous.progress).cast_mut(),
         };
         let Returned(keys, _) = call(|output| (functions().connect)(self.0, &meeting, output))?;
         Ok(Vec::from_iter(keys.values.iter().map(|key| text(key))))

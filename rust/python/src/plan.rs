@@ -4,6 +4,7 @@ use pyo3::types::{PyInt, PyTuple};
 use rankgroups_core::exchange::{self, AddressSet, Mode};
 use rankgroups_core::{self as core, Members, Rank, ranks};
 
+use crate::holdings::Resumption;
 use crate::layout::Layout;
 use crate::layout_error;
 
@@ -38,7 +39,7 @@ pub fn group_title(label: Option<&str>, ranks: Vec<Rank>) -> String {
 
 #[pyclass(module = "rankgroups._core")]
 #[derive(Default)]
-pub struct Occurrences(core::Occurrences);
+pub struct Occurrences(pub core::Occurrences);
 
 #[pymethods]
 impl Occurrences {
@@ -49,6 +50,15 @@ impl Occurrences {
 
     fn commit(&mut self, plan: &Plan) {
         self.0.commit(&plan.0);
+    }
+
+    fn count_split(&mut self, ranks: Vec<Rank>) {
+        self.0.count_split(&ranks);
+    }
+
+    fn catch_up(&mut self, resumption: &Resumption) {
+        self.0.level(resumption.floor);
+        resumption.counters.iter().for_each(|own| self.0.adopt(own));
     }
 }
 
@@ -96,6 +106,11 @@ impl PlannedGroup {
     #[getter]
     fn occurrence(&self) -> u64 {
         self.0.occurrence
+    }
+
+    #[getter]
+    fn _number(&self) -> u64 {
+        self.0.number
     }
 
     #[getter]

@@ -132,6 +132,15 @@ impl Session {
             .transpose()
     }
 
+    #[getter]
+    fn epoch(&self) -> Option<u64> {
+        *lock(&self.session.epoch)
+    }
+
+    fn begin_epoch(&self, epoch: u64) {
+        *lock(&self.session.epoch) = Some(epoch);
+    }
+
     fn servers(&self) -> Vec<(Rank, String, u16)> {
         let servers = self.session.servers();
         Vec::from_iter(

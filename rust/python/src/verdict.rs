@@ -5,6 +5,7 @@ use rankgroups_core::Rank;
 use rankgroups_core::checkin::{Epoch, Failure, FailureKind, Placement};
 use rankgroups_driver::Ending;
 
+use crate::holdings::Resumption;
 use crate::interpreted::{exception, store_object};
 
 #[pyclass(frozen, get_all, module = "rankgroups._core")]
@@ -22,15 +23,6 @@ pub struct Verdict {
     began_to_connect: bool,
     is_retryable: bool,
     threads: Vec<u64>,
-}
-
-#[derive(Clone)]
-#[pyclass(frozen, get_all, module = "rankgroups._core")]
-pub struct Resumption {
-    new: Vec<Rank>,
-    untold: Vec<Rank>,
-    has_more: bool,
-    round: u64,
 }
 
 impl Verdict {
@@ -52,12 +44,8 @@ impl Verdict {
             epoch: verdict.epoch,
             slowest: (verdict.slowest)
                 .map(|last| (last.rank, last.host, last.behind.as_secs_f64())),
-            resumption: (verdict.resumption).map(|own| Resumption {
-                new: own.new_ranks(),
-                untold: own.untold_ranks(),
-                has_more: own.has_more,
-                round: own.round,
-            }),
+            resumption: (verdict.resumption)
+                .map(|own| Resumption::new(own, verdict.handed, verdict.left_out)),
             further_store: further_store.transpose()?.map(Bound::unbind),
             message,
             missing_ranks,

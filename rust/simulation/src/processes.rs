@@ -8,8 +8,9 @@ use std::collections::{BinaryHeap, HashSet};
 use std::ops::Range;
 use std::time::Duration;
 
+use rankgroups_core::Rank;
 use rankgroups_core::checkin::{
-    Action, Epoch, Loss, Machine, Outcome, Port, Prepared, Refusal, Relay, Reply, Request,
+    Action, Epoch, Handed, Loss, Machine, Outcome, Port, Prepared, Refusal, Relay, Reply, Request,
     Resumption, Route, Time,
 };
 use rankgroups_core::exchange::AddressSet;
@@ -56,6 +57,8 @@ pub struct Trace {
     pub lost_the_store: bool,
     pub epoch: Option<Epoch>,
     pub resumption: Option<Resumption>,
+    pub handed: Vec<Handed>,
+    pub left_out: Vec<(String, Vec<Rank>)>,
     /// How long it ran.
     pub elapsed: Duration,
     /// The addresses that it was told to connect to, if `Simulation::keep_addresses`.
@@ -211,6 +214,8 @@ impl<Latency: FnMut() -> Duration> Simulation<Latency> {
                     outcome: verdict.outcome,
                     epoch: verdict.epoch,
                     resumption: verdict.resumption,
+                    handed: verdict.handed,
+                    left_out: verdict.left_out,
                     elapsed: self.now - process.start,
                     ..process.trace
                 });

@@ -1,23 +1,8 @@
 """Counts routed calls, so that the members of a group can tell whether they mean the same one."""
 
-from collections.abc import Sequence
-
-import rankgroups
 from rankgroups._calls.world import World
-from rankgroups._torch import features, registry
-
-
-def catch_up(world: World, members: Sequence[int]) -> None:
-    """A new process takes the survivors' counts once its start-up is over: when it has run an
-    operation, or asks for a group with a survivor that was not one of theirs.
-    """
-    if world.counts_to_reach is None:
-        return
-    _, new = world.counts_to_reach
-    groups = filter(rankgroups._host.is_ours, registry.our_groups())
-    has_run = any(rankgroups._host.tally_of(group).operations for group in groups)
-    if has_run or (world.rank in members and not new.issuperset(members)):
-        world.catch_up()
+from rankgroups._recovery import startup
+from rankgroups._torch import features
 
 
 def splits_world(world: World, backend: str, options: object) -> bool:
@@ -37,7 +22,7 @@ def new_group(world: World, is_ordinary: bool, splits: bool) -> tuple[int, ...] 
     counts = world.counts()[: 3 if splits else 2]
     world.ordinary_calls += is_ordinary
     world.world_splits += splits
-    if world.joining is not None:
+    if startup.is_joining(world):
         # It may leave out groups that the survivors have destroyed.
         return ()
     return counts if is_ordinary else None

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from types import NoneType
 from typing import Any, cast
 
@@ -10,9 +9,9 @@ import torch.distributed as dist
 
 from rankgroups._adapters.routes import counting, reasons, timeouts
 from rankgroups._api import subgroup
-from rankgroups._calls import pipeline
 from rankgroups._calls import world as worlds
-from rankgroups._calls.request import Request, Routed
+from rankgroups._calls.requests import NewGroups, Routed
+from rankgroups._recovery import startup
 from rankgroups._torch import features, patches, registry, stock_names
 from rankgroups.errors import LayoutError
 
@@ -40,7 +39,7 @@ def new_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons.R
     if type(ranks) not in (list, tuple) and isinstance(ranks, Iterator):
         ranks = given["ranks"] = list(ranks)
         stock = functools.partial(cast(Any, patches.new_group.original()), **given)
-    request: Request | tuple[int, ...] | None = None
+    request: NewGroups | tuple[int, ...] | None = None
     try:
         reason = _reason(world, given, backend)
     except ValueError:
@@ -56,9 +55,10 @@ def new_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons.R
         except LayoutError:
             reason = reasons.UNUSUAL
         # torch alone says what a group of no ranks is.
-        request = request or None
-    is_local, is_outsider = bool(given["use_local_synchronization"]), isinstance(request, tuple)
-    counting.catch_up(world, request.members or () if isinstance(request, Request) else ())
+        request = None if request == () else request
+    is_local, is_outsider = bool(given["use_local_synchronization"]), type(request) is tuple
+    if isinstance(request, NewGroups):
+        startup.join_before(world, request)
     if is_outsider and given["group_desc"]:
         world.labels.add(given["group_desc"])
     if is_outsider and is_local:
@@ -72,31 +72,40 @@ def new_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons.R
         group = stock()
         record(None if ranks is None else tuple(ranks), backend, None, reason or reasons.UNUSUAL)
         return group
-    if isinstance(request, tuple):
+    if not isinstance(request, NewGroups):
         stock_names.take(request, False)
         record()
         return registry.non_member(request)
     name = stock_names.take(request.members or (), is_local)
-    group = build(request, given["timeout"], given["group_desc"], f"{name}//cpu//0/", counts)
+    routed = as_routed(world, request, given["group_desc"], f"{name}//cpu//0/", counts)
+    group = startup.make(world, routed).first
     stock_names.remember(group.group_name, name)
     record(request.members, backend, group.group_name)
     return group
 
 
-def build(
-    request: Request,
-    timeout: timedelta | None,
+def as_routed(
+    world: worlds.World,
+    request: NewGroups,
     description: str | None,
     unrouted_key: str,
     counts: tuple[int, ...] | None,
-) -> dist.ProcessGroup:
-    """With torch's timeout, and its indifference to descriptions."""
-    if description is not None:
-        request.description, request.is_described = description, description not in _NO_LABEL
-    request.routed, request.all_or_nothing = Routed(request.description, counts), False
-    request.startup_timeout = timeouts.for_members(request.world, timeout, request.backend)
-    request.mark_routed(unrouted_key)
-    return pipeline.run(request).groups[0].first()
+) -> NewGroups:
+    """Gives a request torch's timeout, and its indifference to descriptions."""
+    backend, text = (
+        request.options.backend,
+        request.description if description is None else description,
+    )
+    limit = timeouts.for_members(world, request.options.timeout, backend)
+    routed = Routed(
+        None if world.is_routed else unrouted_key,
+        timeouts.for_init(world, backend, limit),
+        (text, counts),
+    )
+    is_described = description is not None and description not in _NO_LABEL
+    return request._replace(
+        startup_timeout=limit, routed=routed, description=text, is_described=is_described
+    )
 
 
 def _reason(world: worlds.World, given: dict[str, Any], backend: str) -> str | None:

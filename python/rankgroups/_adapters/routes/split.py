@@ -10,11 +10,14 @@ import torch.distributed as dist
 from rankgroups import _core
 from rankgroups._adapters.routes import counting, reasons, timeouts
 from rankgroups._adapters.routes.child import Child
-from rankgroups._calls import arguments, pipeline
+from rankgroups._calls import pipeline
 from rankgroups._calls import world as worlds
+from rankgroups._calls.aborts import AbortCheck
 from rankgroups._calls.engines import choice
+from rankgroups._calls.requests import RollCall, Routed
 from rankgroups._groups import records
 from rankgroups._layout import values
+from rankgroups._recovery import startup
 from rankgroups._torch import features, patches, registry, replaced
 
 _KNOWN = {"parent_pg", "split_ranks", "timeout", "pg_options", "group_desc", "backend"}
@@ -34,7 +37,9 @@ def split_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons
         or ("its parent has been reconfigured" if features.has_been_reconfigured(parent) else None)
         or reasons.in_torch(backend, replaced.SPLIT)
     )
-    counting.catch_up(world, own or ())
+    child = Child(world, parent, own or (), str(given.get("backend") or backend), given)
+    if own and not reason and startup.is_joining(world):
+        startup.join_before(world, child.request())
     if parent is dist.group.WORLD:
         world.world_splits += counting.splits_world(world, backend, None)
     if isinstance(given["group_desc"], str):
@@ -42,18 +47,17 @@ def split_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons
     if own is None or reason:
         record(own, backend, None, reason or reasons.UNUSUAL)
         return stock()
-    child = Child(world, parent, own, str(given.get("backend") or backend), given)
     on_nccl = features.uses_nccl(backend)
-    if _is_suspended(parent):
+    if records.is_suspended(parent) and not startup.is_joining(world):
         made = stock()
-    elif world.suspensions.has_replaced or (on_nccl and child.is_better_built_afresh()):
+    elif world.has_replaced_a_rank or (on_nccl and child.is_better_built_afresh()):
         # A new process's start-up cannot tell which splits the survivors are making now.
         made = child.build_afresh([everyone.index(rank) for rank in own])
     else:
         # NCCL's split blocks for the whole parent, and gloo's for the child alone.
         _call_the_roll(world, tuple(everyone) if on_nccl else own, backend, given)
         made = child.have_torch_split() if own else stock()
-        if parents := records.of(parent):
+        if parents := records.find(parent):
             parents.routed_splits += 1
     record(own, backend, getattr(made, "group_name", "no group of this rank's"))
     return made
@@ -84,12 +88,8 @@ def _call_the_roll(
         return
     subject = f"split_group of group {_core.group_title(None, members)}"
     series = f"split-{_core.group_name(members, 0)}"
-    request = arguments.for_roll_call(world, subject, members, backend, series)
-    request.unrouted_key = None if world.is_routed else ""
-    request.startup_timeout = timeouts.for_members(world, given["timeout"], backend)
-    pipeline.run(request)
-
-
-def _is_suspended(parent: dist.ProcessGroup) -> bool:
-    record = records.of(parent)
-    return record is not None and record.state != "live"
+    limit = timeouts.for_members(world, given["timeout"], backend)
+    request = RollCall(
+        subject, limit, members, series, routed=Routed(None if world.is_routed else "")
+    )
+    pipeline.roll_call(world, request, AbortCheck(subject))

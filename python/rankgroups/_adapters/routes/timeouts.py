@@ -7,6 +7,15 @@ from rankgroups._layout import environment
 from rankgroups._torch import features
 
 
+def for_init(world: World, backend: str, startup_timeout: timedelta) -> timedelta | None:
+    """Returns NCCL's own deadline, since torch lets its init take as long as it needs."""
+    if not features.uses_nccl(backend):
+        return None
+    own = world.startup_timeout if world.has_own_startup_timeout else None
+    usual = max(features.default_timeout(backend), startup_timeout)
+    return environment.startup_timeout() or own or usual
+
+
 def for_members(world: World, timeout: timedelta | None, backend: str) -> timedelta:
     """Under torch, only a gloo group that connects at once gives up after the call's ``timeout``.
     Without one it has the backend's default, however short the world's.

@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 
 from rankgroups._adapters.routes import reasons, timeouts
-from rankgroups._calls import arguments, pipeline
-from rankgroups._calls.request import Request
+from rankgroups._calls import arguments
+from rankgroups._calls.requests import NewWorld, Options, Routed
+from rankgroups._calls.spec import WORLD_NAME
 from rankgroups._calls.store import calls, endpoint
-from rankgroups._calls.world import WORLD_NAME
+from rankgroups._calls.world import World
+from rankgroups._recovery import startup
 from rankgroups._torch import devices, features, patches, registry, replaced, stock_names
 
 _KNOWN = {
@@ -41,24 +43,24 @@ def init_process_group(
         if registry.first_default() is not None:
             raise _LeftToTorch("an earlier default group has been set aside, and still lives")
         stock_names.forget()
-        request = _request(given)
+        world, request = _request(given)
     except _LeftToTorch as left:
         reason = str(left)
     else:
         count = dist.get_pg_count()
-        engine = pipeline.run(request).engine
+        engine = startup.make(world, request).engine
         registry.set_group_count(count)
         stock_names.remember(WORLD_NAME, stock_names.take((), False))
-        request.world.is_routed = True
-        if engine and engine.name == "torch":
-            request.world.native_unavailable = "the C++ module is not available"
-        record(None, request.backend, WORLD_NAME)
+        world.is_routed = True
+        if engine == "torch":
+            world.native_unavailable = "the C++ module is not available"
+        record(None, request.options.backend, WORLD_NAME)
         return
     record(None, str(given["backend"] or "undefined"), None, reason)
     stock()
 
 
-def _request(given: dict[str, Any]) -> Request:
+def _request(given: dict[str, Any]) -> tuple[World, NewWorld]:
     options, store = given["pg_options"], given["store"]
     init_method = given["init_method"]
     try:
@@ -81,28 +83,22 @@ def _request(given: dict[str, Any]) -> Request:
     except (ValueError, AssertionError):
         raise _LeftToTorch(reasons.UNUSUAL) from None
 
-    timeout, bound = given["timeout"], device is not None
-    request = arguments.for_new_world(
-        "init_process_group",
-        position,
+    world = arguments.new_world(position, backend, given["timeout"], None, follows_torch=True)
+    world.init_method = None if store is not None else init_method or "env://"
+    world.device, limit = device, world.startup_timeout
+    # The store that torch serves on rank 0 waits `timeout` for its clients, whatever the backend.
+    if not world.connection.rank_0_serves:
+        limit = timeouts.for_members(world, limit, backend)
+    asked = Options(
         backend,
         device or devices.CPU,
-        bound,
-        timeout,
-        None,
-        follows_torch=True,
+        device is not None,
+        given["timeout"],
+        world.settings,
+        pg_options=options if features.uses_nccl(backend) else None,
     )
-    if features.uses_nccl(backend):
-        request.pg_options = options
-    request.world.init_method = None if store is not None else init_method or "env://"
-    request.world.device = device
-    # The store that torch serves on rank 0 waits `timeout` for its clients, whatever the backend.
-    if not request.world.connection.rank_0_serves:
-        request.startup_timeout = timeouts.for_members(
-            request.world, request.startup_timeout, backend
-        )
-    request.mark_routed(f"{WORLD_NAME}//cpu//0/")
-    return request
+    routed = Routed(f"{WORLD_NAME}//cpu//0/", timeouts.for_init(world, backend, limit))
+    return world, NewWorld("init_process_group", limit, asked, routed=routed)
 
 
 def _device(device_id: object) -> torch.device | None:

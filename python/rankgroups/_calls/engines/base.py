@@ -6,8 +6,10 @@ from typing import NamedTuple, Protocol
 from torch.distributed import ProcessGroup
 
 from rankgroups import _core
+from rankgroups._calls.requests import Terms
 from rankgroups._calls.sharing import Assignment
 from rankgroups._calls.spec import GroupSpec, Step
+from rankgroups._calls.world import World
 
 
 class Built(NamedTuple):
@@ -17,6 +19,15 @@ class Built(NamedTuple):
     on_demand: bool
     by_extension: bool
     assignment: Assignment | None = None
+    #: How its call has exchanged gloo's addresses, under the native engine.
+    exchange: _core.Exchange | None = None
+
+
+def common_terms(engine: str, world: World) -> list[tuple[str, str]]:
+    return [
+        ("engine", engine),
+        ("TORCH_DISTRIBUTED_DEBUG is DETAIL", f"{world.checks_collectives}"),
+    ]
 
 
 class Engine(Protocol):
@@ -24,7 +35,7 @@ class Engine(Protocol):
 
     name: str
     #: What else the members must agree on.
-    terms: Sequence[tuple[str, str]]
+    terms: Terms
     #: What connecting goes through.
     steps: Sequence[Step]
     #: Whose addresses this rank needs.
@@ -36,7 +47,7 @@ class Engine(Protocol):
     placeholders: Sequence[ProcessGroup]
 
     def commit(self) -> dict[str, Built]:
-        """The groups by planned name, however often it is called."""
+        """Returns the groups by planned name, however often it is called."""
 
     def release(self) -> None:
         """Lets go of the committed groups, which must not live as long as the engine may."""

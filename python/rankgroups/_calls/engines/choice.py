@@ -4,13 +4,12 @@ import warnings
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 
 from rankgroups import _core
 from rankgroups._build import loader
 from rankgroups._calls.engines import nccl
-from rankgroups._calls.request import Request
-from rankgroups._groups import records
+from rankgroups._calls.requests import Options
+from rankgroups._calls.world import World
 from rankgroups._torch import devices, features, private
 from rankgroups.errors import LayoutError, NativeUnavailable
 
@@ -43,19 +42,18 @@ def load(backends: Sequence[str]) -> list[str]:
     return [reason] if reason else []
 
 
-def choose(request: Request) -> tuple[str, list[str]]:
-    """The engine's name, and the reasons for any fallback."""
-    asked = request.engine
-    if asked == "none":
-        return asked, []
-    backends, ignored = request.backends, []
-    devices.require(request.device)
+def choose(world: World, options: Options) -> tuple[str, list[str]]:
+    """Returns the engine's name, and the reasons for any fallback."""
+    asked, backends, ignored = options.engine, options.backends, []
+    devices.require(options.device)
     if features.uses_nccl(*backends):
         devices.require(torch.device("cuda"))
-        ignored += ["the torch engine has no lazy communicators"] * bool(request.lazy)
-        ignored += ["the torch engine shares no communicators"] * bool(request.share)
+        if options.settings.lazy:
+            ignored.append("the torch engine has no lazy communicators")
+        if options.settings.share:
+            ignored.append("the torch engine shares no communicators")
         if reason := forbids_fresh_inits():
-            _require_splits(request)
+            _require_splits(world, options)
             return "torch", [f"{reason}, so torch splits the groups from the world", *ignored]
     if asked == "torch":
         return asked, ignored
@@ -77,14 +75,14 @@ def forbids_fresh_inits() -> str | None:
     return "NCCL_COMM_ID gives every new communicator one address"
 
 
-def _require_splits(request: Request) -> None:
+def _require_splits(world: World, options: Options) -> None:
     """Only the torch engine splits, and only from a bound NCCL world that has connected."""
-    world = None if request.makes_world else dist.group.WORLD
-    backend = request.backend if world is None else dist.get_backend(world)
-    can_split = request.bound and features.uses_nccl(backend)
-    if world is not None and (world.bound_device_id is None or records.is_lazy(world)):
+    can_split = options.bound and features.uses_nccl(
+        world.backend if world.exists else options.backend
+    )
+    if world.exists and (world.bound_device is None or world.is_lazy):
         can_split = False
-    if request.engine == "native" or not can_split:
+    if options.engine == "native" or not can_split:
         raise LayoutError(
             f"NCCL_COMM_ID is {_core.getenv('NCCL_COMM_ID')!r}, so every new communicator has one "
             "address, where groups could reach each other's members; unset it, since the ids pass "

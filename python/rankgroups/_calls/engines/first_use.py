@@ -1,87 +1,56 @@
-"""The roll call before a lazy NCCL communicator's init, which torch starts by exchanging ids."""
+"""Prepares the roll call before a lazy NCCL communicator's init, which the C++ then makes."""
 
-import itertools
-import sys
 import weakref
-from collections import Counter
 from collections.abc import Callable
-from typing import cast
+from datetime import timedelta
 
-import torch
-from torch.distributed import ProcessGroup, Store
-
+from rankgroups import _core
+from rankgroups._calls import background, journal, verdicts
+from rankgroups._calls.requests import CheckIn
 from rankgroups._calls.spec import GroupSpec
+from rankgroups._calls.world import World
+from rankgroups._layout import environment
 from rankgroups._torch import features
-from rankgroups.errors import Error, StartupTimeout
-
-#: Calls the roll of these members of a lazy communicator, and returns the store that they met in.
-#: It also takes the count of their earlier roll calls, and a function that raises to end the wait.
-RollCall = Callable[[GroupSpec, tuple[int, ...], int, Callable[[], None]], Store]
+from rankgroups.errors import StartupTimeout
 
 _CURE = (
     "The group is lazy. If its members do not all start to use it together, leave it out of "
     "RANKGROUPS_LAZY, or call rankgroups.warm_up first."
 )
 
-_tokens = itertools.count()
 
+def prepare(
+    world: World, spec: GroupSpec, least_timeout: timedelta, is_resume: bool
+) -> _core.FirstUse:
+    members, made_in, is_on_request = tuple(spec.ranks), weakref.ref(world), spec.lazy
+    check_in = CheckIn(
+        "",
+        f"the first use of {spec.title}",
+        members,
+        terms=[] if list(members) == sorted(members) else [("the order of ranks", str(members))],
+        compared=spec.compared,
+        # A call that commits deletes its keys, which would otherwise pile up with each resume.
+        all_or_nothing=is_resume,
+    )
 
-class FirstUse:
-    def __init__(self, spec: GroupSpec, call_the_roll: RollCall) -> None:
-        self.spec, self._call_the_roll = spec, call_the_roll
-        self._groups: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
-        self._failure: str | None = None
-        self._is_aborted = False
-        self._roll_calls: Counter[frozenset[int]] = Counter()
+    def error_for(verdict: _core.Verdict) -> BaseException:
+        error = verdicts.error_for(verdict)
+        if is_on_request and isinstance(error, StartupTimeout):
+            error.args = (f"{error}\n  {_CURE}",)
+        return error
 
-    @property
-    def has_failed(self) -> bool:
-        return self._failure is not None
+    def enter(key: str, ranks: list[int], clock: _core.Clock) -> Callable[..., None]:
+        if (own := made_in()) is None:
+            return lambda _: None
+        call = check_in._replace(key=key, members=tuple(ranks))
+        return features.untraced(journal.enter(own, call, clock))
 
-    def abort(self) -> None:
-        self._is_aborted = True
-
-    def _watch(self) -> None:
-        if self._is_aborted:
-            raise Error("the group has been aborted; call rankgroups.resume() on its members")
-
-    def callback(self) -> tuple[Callable[[int, str], Store], int]:
-        """What the C++ is to call, and the number to call it with."""
-        _by_token[token := next(_tokens)] = self
-        return _meet, token
-
-    def attach(self, group: ProcessGroup) -> None:
-        self._groups.add(group)
-
-    def meet(self, pair: str) -> Store:
-        spec, group = self.spec, next(iter(self._groups), None)
-        if self._failure is not None:
-            # torch has counted the attempt, so this rank's ids would no longer be its peers'.
-            raise Error(f"this group's first use has failed, so make a new one: {self._failure}")
-        members = [spec.ranks[int(index)] for index in pair.split(":")] if pair else spec.ranks
-        # The program may have changed the timeout since.
-        timeout = (group and features.timeout_of(group)) or spec.timeout
-        number = self._roll_calls[frozenset(members)]
-        self._roll_calls[frozenset(members)] += 1
-        try:
-            return self._call_the_roll(
-                spec._replace(timeout=timeout), tuple(members), number, self._watch
-            )
-        except BaseException as error:
-            if spec.lazy and isinstance(error, StartupTimeout):
-                error.args = (f"{error}\n  {_CURE}",)
-            self._failure = str(error) or type(error).__name__
-            raise
-
-
-# The C++ holds only a number, since it cannot release a Python object wherever torch drops it.
-_by_token: weakref.WeakValueDictionary[int, FirstUse] = weakref.WeakValueDictionary()
-
-
-def _meet(token: int, pair: str) -> Store:
-    if (first_use := _by_token.get(token)) is None:
-        raise Error("this group has been destroyed, and cannot be used")
-    # A first use may come inside a compiled function, whose tracer would follow it here.
-    if "torch._dynamo" in sys.modules:
-        return cast(Store, torch.compiler.disable(first_use.meet)(pair))
-    return first_use.meet(pair)
+    return _core.FirstUse(
+        world,
+        check_in,
+        least_timeout,
+        environment.first_gloo_interface(),
+        background.warn,
+        features.untraced(error_for),
+        features.untraced(enter) if journal.is_kept() else None,
+    )

@@ -7,8 +7,9 @@ import torch
 from torch.distributed import Store
 
 from rankgroups._build import loader
-from rankgroups._calls.request import Request
+from rankgroups._calls.planning import Request
 from rankgroups._calls.spec import GroupSpec
+from rankgroups._calls.world import World
 from rankgroups._torch import devices, features
 from rankgroups.errors import NativeUnavailable
 
@@ -23,37 +24,51 @@ def fallback_reason() -> str | None:
     return None
 
 
-def device_for(request: Request, spec: GroupSpec) -> torch.device | None:
-    """The device that this group is bound to. Newer versions of torch always have one."""
-    if spec.device is not None or not features.binds_nccl_always():
-        return spec.device
-    if request.is_routed:
-        return features.torchs_gpu(request.world.rank)
-    asked = request.device if request.device.type == "cuda" else torch.device("cuda")
-    devices.require(device := devices.choose(asked, request.world.rank))
+def placed(world: World, request: Request, spec: GroupSpec) -> GroupSpec:
+    """Fills in what an NCCL group takes from the process as it is now: its device, which newer
+    versions of torch always choose, and NCCL's variables unless torch would connect it later.
+    """
+    if "nccl" not in spec.libraries:
+        return spec
+    device = spec.device
+    if device is None and features.binds_nccl_always():
+        device = features.torchs_gpu(world.rank) if request.routed else _our_gpu(world, request)
+    variables = None if is_lazy_anyway(spec) else loader.host.nccl_environment()
+    return spec._replace(device=device, environment=variables)
+
+
+def _our_gpu(world: World, request: Request) -> torch.device:
+    asked = request.options.device
+    device = devices.choose(asked if asked.type == "cuda" else torch.device("cuda"), world.rank)
+    devices.require(device)
     return device
 
 
-def is_lazy(spec: GroupSpec) -> bool:
-    """Whether its communicator is initialised at first use."""
+def is_lazy_anyway(spec: GroupSpec) -> bool:
+    """Whether torch would initialise its communicator at first use."""
     is_unbound = spec.device is None and not features.binds_nccl_always()
-    return spec.lazy or getattr(spec.options, "lazy_init", False) or is_unbound
+    return is_unbound or getattr(spec.options, "lazy_init", False)
 
 
-def maker(spec: GroupSpec, device: torch.device | None, timeout: timedelta) -> object:
-    """What the C++ has make this backend, which then waits for its peers for ``timeout``."""
-    options = features.nccl_options(spec.options, spec.name, spec.description, spec.ranks, timeout)
+def is_lazy(spec: GroupSpec) -> bool:
+    return spec.lazy or is_lazy_anyway(spec)
+
+
+def maker(spec: GroupSpec, timeout: timedelta, dumps: bool) -> object:
+    """Returns what the C++ has make this backend, which then waits for its peers for ``timeout``.
+    If it ``dumps``, it is the one of the process that dumps the flight recorder on a failure.
+    """
+    name = spec.torchs_name or spec.name
+    options = features.nccl_options(spec.options, name, spec.description, spec.ranks, timeout)
     if spec.lazy and hasattr(options, "lazy_init"):
         options.lazy_init = True
     if fallback_reason() is not None:
-        return _TorchsMaker(options, device)
-    from rankgroups import _nccl
-
-    return _nccl.maker(options, features.nccl_keeps_thread_state())
+        return _TorchsMaker(options, spec.device)
+    return loader.nccl.maker(options, features.nccl_keeps_thread_state(), dumps)
 
 
 class _TorchsMaker:
-    """As the C++'s ``NcclMaker``."""
+    """Does through torch's Python class what the C++'s ``NcclMaker`` does."""
 
     def __init__(self, options: object, device: torch.device | None) -> None:
         self._options, self._device = options, device

@@ -10,10 +10,12 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core
-from rankgroups._calls import spec as communicator
+from rankgroups._calls import planning
+from rankgroups._calls.engines import base
 from rankgroups._calls.engines.base import Built
-from rankgroups._calls.request import Request
+from rankgroups._calls.requests import NewWorld, Terms
 from rankgroups._calls.spec import GroupSpec, Step
+from rankgroups._calls.world import World
 from rankgroups._layout import environment
 from rankgroups._torch import devices, features, patches, registry
 from rankgroups.errors import Error, LayoutError
@@ -24,21 +26,25 @@ class StockEngine:
     exchange: _core.Exchange | None = None
     builder: object = None
 
-    def __init__(self, request: Request, everyones: Sequence[_core.PlannedGroup]) -> None:
-        """``everyones`` are the groups of all ranks, in connection order."""
-        self._request, rank = request, request.world.rank
+    def __init__(self, world: World, request: planning.Request, connect_timeout: timedelta) -> None:
+        world.connection.go_native()
+        self._world, self._connect_timeout = world, connect_timeout
+        options, rank = request.options, world.rank
+        self._of_world = (
+            planning.of_world(world, request) if isinstance(request, NewWorld) else None
+        )
         # On a bound world, even a rank outside a group takes part in NCCL's split for it.
-        self._splits = request.bound and request.device.type == "cuda"
+        self._splits = options.bound and options.device.type == "cuda"
         self._members_only: list[GroupSpec] = []
         self._collective: list[GroupSpec] = []
-        for group in everyones:
+        for group in _core.Plan(request.layout, None, options.mixed, world.occurrences).groups():
             _require_expressible(group.ranks)
-            first, *twin = communicator.of_group(request, group)
-            by_members = group.host_only and (self._splits or not request.mixed)
+            first, *twin = planning.of_group(request, group)
+            by_members = group.host_only and (self._splits or not options.mixed)
             (self._members_only if by_members else self._collective).append(first)
             self._members_only += twin
         entered = (
-            [communicator.of_world(request)] * request.makes_world
+            ([self._of_world] if self._of_world else [])
             + [spec for spec in self._members_only if rank in spec.ranks]
             + [spec for spec in self._collective if self._splits or rank in spec.ranks]
         )
@@ -51,16 +57,16 @@ class StockEngine:
         self._made: list[tuple[GroupSpec | None, ProcessGroup]] = []
         self._connecting = self._cancelled = False
         counters = registry.name_counters(bool(self._members_only))
-        self.terms: Sequence[tuple[str, str]] = (("torch's groups", counters),)
+        self.terms: Terms = [*base.common_terms(self.name, world), ("torch's groups", counters)]
         self.placeholders: Sequence[ProcessGroup] = ()
 
     def connect(self, rendezvous: _core.Rendezvous) -> None:
-        rank, store = self._request.world.rank, rendezvous.store
+        rank, store = self._world.rank, rendezvous.store
         self._rendezvous, self._connecting = rendezvous, True
         try:
             devices.select(self._callers_device)
-            if self._request.makes_world:
-                self._make_world(dist.PrefixStore(rendezvous.prefix, store))
+            if self._of_world is not None:
+                self._make_world(self._of_world, dist.PrefixStore(rendezvous.prefix, store))
             if self._splits and (world := dist.group.WORLD) and world.bound_device_id:
                 self._keep_thread_for(features.backend_of(world, world.bound_device_id))
             for spec in self._members_only:
@@ -88,20 +94,19 @@ class StockEngine:
     def _await_everyone(self, gate: Store, number: int, spec: GroupSpec) -> None:
         """torch holds the GIL in a split for others' groups, where no deadline could end it."""
         self._rendezvous.enter(self._step_of[spec.name])
-        if gate.add("entered", 1) == (number + 1) * self._request.world.size:
+        if gate.add("entered", 1) == (number + 1) * self._world.size:
             gate.delete_key(str(number - 1))
             gate.set(str(number), "")
         gate.wait([str(number)])
 
-    def _make_world(self, store: Store) -> None:
+    def _make_world(self, world: GroupSpec, store: Store) -> None:
         self._require_live_call()
-        world = communicator.of_world(self._request)
         with patches.unrouted():
             dist.init_process_group(
                 world.backend,
                 store=store,
-                rank=self._request.world.rank,
-                world_size=self._request.world.size,
+                rank=self._world.rank,
+                world_size=self._world.size,
                 timeout=self._timeout_to_connect(world),
                 device_id=world.device,
                 pg_options=copy.copy(world.options),
@@ -133,7 +138,7 @@ class StockEngine:
     def _timeout_to_connect(self, spec: GroupSpec) -> timedelta:
         """Only gloo and NCCL are known to take another timeout later."""
         can_change = spec.libraries <= {"gloo", "nccl"}
-        return max(spec.timeout, self._request.connect_timeout) if can_change else spec.timeout
+        return max(spec.timeout, self._connect_timeout) if can_change else spec.timeout
 
     def _finish(self, spec: GroupSpec, group: ProcessGroup) -> None:
         if "nccl" in spec.libraries and group.bound_device_id is not None:
@@ -148,7 +153,7 @@ class StockEngine:
             self._rendezvous.keep_thread()
 
     def commit(self) -> dict[str, Built]:
-        if self._splits and self._gate is not None and self._request.world.rank == 0:
+        if self._splits and self._gate is not None and self._world.rank == 0:
             with contextlib.suppress(dist.DistError):
                 for key in ("entered", str(len(self._collective) - 1)):
                     self._gate.delete_key(key)
@@ -165,7 +170,8 @@ class StockEngine:
         return built
 
     def release(self) -> None:
-        self._made = []
+        if not self._cancelled:
+            self._made = []
 
     def cancel(self) -> None:
         """torch registers each group as it is made, so they are taken back out: now, or by a

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed import Store
 
 from rankgroups import _core
+from rankgroups._build import loader
 from rankgroups._calls import background
 from rankgroups._calls.store import calls
 from rankgroups._calls.store.endpoint import (
@@ -68,6 +69,11 @@ class Connection:
         place = self._endpoint and self._place
         return isinstance(place, TcpEndpoint) and not place.agent
 
+    def go_native(self) -> None:
+        """Has the driver reach the stores through the C++ module from now on, if that is loaded."""
+        if loader.is_linked():
+            self.session.go_native()
+
     def forget(self) -> None:
         """Has the next call open the store afresh. Only for one that ``rank_0_serves``."""
         self.given = None
@@ -118,7 +124,7 @@ class Connection:
             self._take(self._from_handler(self._endpoint, rank, clock))
         if method := self.missing_method():
             # That is the name under which torch's C++ looks for it.
-            also = " under the name deleteKey too" * (method == "delete_key")
+            also = " under the name deleteKey too" if method == "delete_key" else ""
             raise LayoutError(
                 f"{self.where} has no {method}, which rankgroups needs; add that method{also}, or "
                 "pass a TCPStore or a FileStore"

@@ -11,7 +11,8 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from rankgroups import _core
-from rankgroups._calls import arguments, call
+from rankgroups._calls import arguments, pipeline
+from rankgroups._calls.requests import CheckIn
 from rankgroups._calls.store import endpoint
 from rankgroups._calls.store.calls import peek
 from rankgroups._calls.store.connection import Connection
@@ -22,7 +23,6 @@ from rankgroups._tools.bench.runners import ClusterRunner, LocalRunner, Runner
 from rankgroups._tools.selftest import facts
 from rankgroups._tools.selftest.facts import Facts
 from rankgroups._tools.selftest.results import Failed
-from rankgroups._torch import devices
 from rankgroups.errors import LayoutError
 
 _LEAST_LOCAL_RANKS = 4
@@ -104,10 +104,8 @@ class LaunchedJob:
             raise LayoutError("the job has 1 rank; start 2 or more, or leave out --init-method")
         self._place, self._timeout, self.reports = place, timeout, self._rank == 0
         limit, position = timedelta(seconds=timeout), (self._rank, self.world_size, place)
-        self._request = arguments.for_new_world(
-            "selftest", position, "gloo", devices.CPU, False, limit, limit
-        )
-        self._request.is_local, self._connection = True, self._request.world.connection
+        self._world = arguments.new_world(position, "gloo", limit, limit)
+        self._connection = self._world.connection
         self.connection: Connection | None = self._connection
         local = launchers.local_rank(self._rank)
         on_host = None if local is None else launchers.local_size(*own)
@@ -118,7 +116,8 @@ class LaunchedJob:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        call.run(self._request, None, Clock(self._timeout))
+        opening = CheckIn("", "selftest", makes_world=True, is_local=True)
+        pipeline.run(self._world, opening, None, Clock(self._timeout))
         # From here on the store is served, so every child is a client, as under torchrun.
         os.environ.update(
             RANK=str(self._rank),

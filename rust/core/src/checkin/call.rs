@@ -41,7 +41,7 @@ pub(super) async fn run(request: Arc<Request>, io: Io) {
         is_quick: request.keys.is_one_worlds() && request.failed_epoch.is_none(),
         signers: Signers::default(),
         nonce: request.nonce,
-        avoid: request.failed_epoch,
+        avoid: request.failed_epoch.or(request.last_epoch),
         has_rebound: false,
         own_failure: None,
     };

@@ -20,11 +20,14 @@ const STEPS_AHEAD: usize = 32;
 enum Task {
     Fetch(Vec<String>),
     Connect,
+    /// It has done its part, and has yet to say so.
+    Done,
     Commit,
     /// It has failed, and waits until then for its peers to say what they know.
     Verdict(ConnectError, Duration),
 }
 
+/// If `payload` has a resumption, the members exchange what that asks for instead of connecting.
 pub(super) async fn connect(
     member: &mut Member<'_>,
     head: &Head,
@@ -60,10 +63,14 @@ pub(super) async fn connect(
         keys if keys.is_empty() => Task::Connect,
         keys => Task::Fetch(keys),
     };
+    if let Some(resumption) = payload.resumption {
+        resumption.tell(member, head.epoch).await;
+        task = Task::Done;
+    }
     let commit = Keys::slot(head.epoch, Slot::Commit);
     let mut until = member.pace.next_poll();
     loop {
-        if member.attempt.must_stop()
+        if (member.attempt.must_stop() && !matches!(task, Task::Done))
             || matches!(task, Task::Verdict(_, end) if member.attempt.now() >= end)
         {
             let all_had_time = member.attempt.now() >= reported;
@@ -91,23 +98,26 @@ pub(super) async fn connect(
                     task = report(member, head, ConnectError { reason, step }, reported).await;
                     continue;
                 }
-                _ if !head.commits => {
-                    // For the diagnosis of a peer that does not get this far.
-                    member.note(head, Note::Connected).await;
-                    return Ok(Decision::Commit);
-                }
                 _ => {
-                    let tally = member.store.tally(head.epoch, TallyChange::Connected).await;
-                    if tally.connected() == head.size {
-                        return member
-                            .store
-                            .decide(head, Slot::Commit, Decision::Commit)
-                            .await;
-                    }
-                    task = Task::Commit;
+                    task = Task::Done;
                     continue;
                 }
             },
+            Task::Done if !head.commits => {
+                // For the diagnosis of a peer that does not get this far.
+                member.note(head, Note::Connected).await;
+                return Ok(Decision::Commit);
+            }
+            Task::Done => {
+                let tally = member.store.tally(head.epoch, TallyChange::Connected).await;
+                if tally.connected() == head.size {
+                    return (member.store)
+                        .decide(head, Slot::Commit, Decision::Commit)
+                        .await;
+                }
+                task = Task::Commit;
+                continue;
+            }
             Task::Commit => match member.waits.wait(&commit, until).await {
                 true => return member.store.decision(head.epoch, Slot::Commit).await,
                 false => Note::Connected,

@@ -109,6 +109,16 @@ impl Keys {
         format!("{}{rank}", Self::address_prefix(epoch, set))
     }
 
+    /// Where survivors tell a new process of its groups.
+    pub(super) fn handover(epoch: Epoch, rank: Rank) -> String {
+        format!("{}/handover/{rank}", Self::prefix(epoch))
+    }
+
+    /// Where the ranks that have brought a group to the call list themselves.
+    pub(super) fn holders(epoch: Epoch, group: &str) -> String {
+        format!("{}/holders/{group}", Self::prefix(epoch))
+    }
+
     pub(super) fn head(&self) -> String {
         format!("rankgroups/{}/head", self.name)
     }

@@ -13,7 +13,7 @@ use super::diagnosis::Diagnosis;
 use super::keys::Keys;
 use super::pace::Pace;
 use super::store::Store;
-use super::wire::Head;
+use super::wire::{Head, Status};
 use super::{Failure, Identity, Request};
 use crate::Rank;
 
@@ -32,7 +32,7 @@ pub(super) struct Liveness<'a> {
     /// Whether any port has refused.
     pub has_suspected: bool,
     /// Since when each has refused, and its status then.
-    suspects: BTreeMap<Rank, (Duration, Option<Vec<u8>>)>,
+    suspects: BTreeMap<Rank, (Duration, Option<Status>)>,
 }
 
 impl<'a> Liveness<'a> {
@@ -106,19 +106,19 @@ impl<'a> Liveness<'a> {
             .iter()
             .zip(answers)
             .filter(|(_, a)| *a == Some(false));
-        let refusing: Vec<Rank> = refusing.map(|(&(rank, _), _)| rank).collect();
+        let refusing = Vec::from_iter(refusing.map(|(&member, _)| member));
 
         self.has_suspected |= !refusing.is_empty();
         let mut earlier = std::mem::take(&mut self.suspects);
         let mut dead = Vec::new();
-        for &rank in refusing.iter().take(SUSPECTS) {
-            let (now, status) = (
-                self.attempt.now(),
-                self.store.peek_bytes(Keys::status(rank)).await,
-            );
+        for &(rank, peer) in refusing.iter().take(SUSPECTS) {
+            let now = self.attempt.now();
+            let status = self.store.peek(Keys::status(rank)).await.ok().flatten();
+            // A process that has come to replace it writes under the same key.
+            let status = status.filter(|own: &Status| own.pid == peer.pid && own.host == peer.host);
             match earlier.remove(&rank) {
                 // It is alive behind a firewall, and its place goes to another.
-                Some((_, then)) if then != status => {}
+                Some((_, then)) if status.is_some() && then != status => {}
                 Some((since, _)) if now > since + self.pace.time_to_die(poll_interval) => {
                     dead.push(rank)
                 }

@@ -98,8 +98,15 @@ impl<'a> Member<'a> {
         }
         self.reporter.log_latecomer(payload.slowest.as_ref()).await;
         self.attempt.io.mailbox().verdict.slowest = payload.slowest.take();
-        self.attempt.io.mailbox().verdict.resumption = payload.resumption.take();
-        connect::connect(self, &head, *payload).await
+        self.attempt.io.mailbox().verdict.resumption = payload.resumption.clone();
+        payload.resumption.take_if(|resumption| resumption.builds());
+        let exchange = payload.resumption.clone();
+        let decision = connect::connect(self, &head, *payload).await?;
+        if let (Decision::Commit, Some(resumption)) = (&decision, exchange) {
+            resumption.hear(self, head.epoch).await?;
+            self.withdraw(head.epoch, false).await;
+        }
+        Ok(decision)
     }
 
     /// An aborted member will not come back to a call that has only one try, so it leaves word for
@@ -255,8 +262,7 @@ impl<'a> Member<'a> {
                 (self.attempt.carried().iter()).map(|(set, value)| (*set, value.clone().into())),
             ),
             serves: self.attempt.serves.clone(),
-            resumes: self.request.resumes.clone(),
-            balance: self.request.balance,
+            survivor: (self.request.holdings.as_ref()).map(|own| own.on_roster(rank)),
         }));
         self.store
             .append(Keys::slot(head.epoch, Slot::Roster), &record)
@@ -307,7 +313,9 @@ impl<'a> Member<'a> {
             keys,
             ..
         } = self.request;
-        for set in [AddressSet::Now, AddressSet::Later] {
+        // Groups of the last epoch may have stayed connected, and their peers may yet read these.
+        let later = (self.request.last_epoch != Some(previous)).then_some(AddressSet::Later);
+        for set in [AddressSet::Now].into_iter().chain(later) {
             self.store
                 .delete(Keys::addresses(previous, set, *rank))
                 .await;

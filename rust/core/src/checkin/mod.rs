@@ -59,16 +59,13 @@ pub use hosts::{HostList, Placement};
 pub use keys::Keys;
 pub use machine::{Machine, Time};
 pub use request::{Request, StoreHost};
-pub use resumption::{Resumes, Resumption};
+pub use resumption::{Handed, HeldGroup, History, Holdings, Resumption};
 pub use servers::{RANKS_PER_STORE, Relay, Server, serves, store_for};
 pub use status::{CallStatus, State, read_status};
 pub use terms::{Origin, RoutedCall, Terms};
 pub use verdict::{Failure, FailureKind, Outcome, Verdict};
 
 pub type Epoch = u64;
-
-/// The whole message of a call whose members' balances do not add up.
-pub const UNBALANCED: &str = "the ranks disagree on which groups this call takes.";
 
 /// Who a process is, for diagnoses, and where it listens.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -12,7 +12,7 @@ use super::member::Member;
 use super::roster::Roster;
 use super::terms::out_of_step;
 use super::wire::{Decision, Go, Head, Note};
-use super::{Failure, FailureKind, Identity, Origin};
+use super::{Failure, FailureKind, Identity, Origin, Resumption};
 
 /// Those that signed a quick check-in and had not left it. One that then never comes to the full
 /// check-in may have died, which its liveness port shows.
@@ -106,7 +106,6 @@ fn quick_payload(member: &Member<'_>, head: &Head, roster: Roster) -> Option<Go>
         && roster.dissenters(head.digest).is_empty()
         && roster.mixed_families().is_none()
         && !roster.strands_loopback()
-        && roster.is_balanced()
         && roster.records.iter().all(|record| record.failure.is_none())
         && origins.iter().all(|own| own.agrees_with(&request.origin))
         && out_of_step(&origins).is_empty();
@@ -116,8 +115,8 @@ fn quick_payload(member: &Member<'_>, head: &Head, roster: Roster) -> Option<Go>
     Some(Go {
         lead: Some((leader.identity.clone(), head.poll_interval, head.commits)),
         slowest: roster.slowest(),
+        resumption: Resumption::of(&roster),
         addresses: roster.into_addresses(),
         servers: Vec::new(),
-        resumption: None,
     })
 }

@@ -44,6 +44,7 @@ impl<'a> Reporter<'a> {
             place: (self.request.keys.head(), epoch),
             subject: self.request.subject.clone(),
             host: self.attempt.identity.host.clone(),
+            pid: self.attempt.identity.pid,
             awaits,
             written: self.attempt.started + time.running + time.suspended,
         };

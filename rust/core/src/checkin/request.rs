@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Epoch, HostList, Keys, Origin, Resumes, Server, Step, Terms};
+use super::{Epoch, Holdings, HostList, Keys, Origin, Server, Step, Terms};
 use crate::exchange::AddressSet;
 use crate::{Layout, Members, Rank, Timing};
 
@@ -35,11 +35,10 @@ pub struct Request {
     /// Later jobs meet at the keys of such a call, so the next one sweeps its epoch away. Otherwise
     /// the leader does, once every member has left.
     pub makes_world: bool,
-    /// For such a call, if this member had the world before.
-    pub resumes: Option<Resumes>,
-    /// For a call in which each member has other groups: a number such that all members' add up to
-    /// 0, with wrapping, if every group is named by all of its members.
-    pub balance: Option<u64>,
+    /// Only in a call that suspends or resumes groups.
+    pub holdings: Option<Arc<Holdings>>,
+    /// In a call that makes a world again: the epoch that this member's world is in.
+    pub last_epoch: Option<Epoch>,
     /// Without it a member has finished once it has connected, and a failed call is not made again
     /// under the same keys, as under torch.
     pub all_or_nothing: bool,

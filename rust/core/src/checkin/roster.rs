@@ -147,13 +147,6 @@ impl Roster {
         positions.collect()
     }
 
-    /// Also if a member has given no balance.
-    pub fn is_balanced(&self) -> bool {
-        let mut balances = self.records.iter().map(|record| record.balance);
-        let sum = balances.try_fold(0u64, |sum, own| Some(sum.wrapping_add(own?)));
-        sum.unwrap_or(0) == 0
-    }
-
     /// Whether some members listen on loopback although the job spans hosts.
     pub fn strands_loopback(&self) -> bool {
         let mut identities = self.identities().map(|(_, identity)| identity);

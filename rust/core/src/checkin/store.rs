@@ -126,7 +126,7 @@ impl<'a> Store<'a> {
         self.attempt.ask(Action::Exists { key }).await == Reply::Found(true)
     }
 
-    pub async fn peek_bytes(&self, key: String) -> Option<Vec<u8>> {
+    async fn peek_bytes(&self, key: String) -> Option<Vec<u8>> {
         self.attempt.ask(Action::Peek { key }).await.value()
     }
 
@@ -135,13 +135,24 @@ impl<'a> Store<'a> {
         bytes.map(|bytes| wire::decode(&key, &bytes)).transpose()
     }
 
+    /// Reads all the values that have been appended under a key.
+    pub async fn peek_all<T: DeserializeOwned>(&self, key: String) -> Result<Vec<T>, Failure> {
+        wire::decode_all(
+            &key,
+            &self.peek_bytes(key.clone()).await.unwrap_or_default(),
+        )
+    }
+
     pub async fn set(&self, key: String, value: &impl Serialize) {
         let value = wire::encode(value);
         self.attempt.ask(Action::Set { key, value }).await;
     }
 
     pub async fn append(&self, key: String, value: &impl Serialize) {
-        let value = wire::encode(value);
+        self.append_bytes(key, wire::encode(value)).await;
+    }
+
+    pub async fn append_bytes(&self, key: String, value: Vec<u8>) {
         self.attempt.ask(Action::Append { key, value }).await;
     }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Epoch, Placement, Resumption, Slowest};
+use super::{Epoch, Handed, Placement, Resumption, Slowest};
 use crate::{Rank, ranks};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +75,10 @@ pub struct Verdict {
     pub epoch: Option<Epoch>,
     pub slowest: Option<Slowest>,
     pub resumption: Option<Resumption>,
+    /// In a new process: its groups and counters, as the survivors have them.
+    pub handed: Vec<Handed>,
+    /// By name, this member's groups that other members have not brought to the call, and who.
+    pub left_out: Vec<(String, Vec<Rank>)>,
     /// Whether this member is one of the few that should print a failure in full.
     pub speaks: bool,
     /// Whether gloo or NCCL has been given peers, and so may be holding on to a thread.

@@ -6,13 +6,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use super::resumption::{Resumption, Survivor};
 use super::{Epoch, Failure, FailureKind, Identity, Origin, Port, Server, Slowest};
-use super::{Resumes, Resumption};
 use crate::Rank;
 use crate::exchange::AddressSet;
 
 /// Changes with the protocol, so that different releases refuse each other.
-const MAGIC: &[u8; 4] = b"RGv9";
+const MAGIC: &[u8; 4] = b"RGvA";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Head {
@@ -77,8 +77,7 @@ pub(super) struct Record {
     pub failure: Option<String>,
     pub addresses: Addresses,
     pub serves: Option<Port>,
-    pub resumes: Option<Resumes>,
-    pub balance: Option<u64>,
+    pub survivor: Option<Survivor>,
 }
 
 /// What members append to the roster.
@@ -128,6 +127,7 @@ pub(super) struct Status {
     pub place: (String, Option<Epoch>),
     pub subject: String,
     pub host: String,
+    pub pid: u32,
     /// Nobody in particular, once it is connecting.
     pub awaits: Option<Rank>,
     /// By the writer's wall clock. A waiting rank renews its status at every poll interval.

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rankgroups_core::Rank;
-use rankgroups_core::checkin::{Epoch, FailureKind, Keys, Outcome, Request, Resumes};
+use rankgroups_core::checkin::{
+    Epoch, FailureKind, Handed, HeldGroup, Holdings, Keys, Outcome, Request,
+};
 use rankgroups_core::exchange::AddressSet;
 use rankgroups_simulation::{Fault, Simulation, Trace};
 
@@ -29,6 +31,15 @@ fn shared_part(outcome: &Outcome) -> Outcome {
         failure.message.truncate(end.unwrap_or(usize::MAX));
         failure
     })
+}
+
+fn the_world(size: u32) -> HeldGroup {
+    HeldGroup {
+        name: "0".into(),
+        ranks: (0..size).collect(),
+        state: Some("released".into()),
+        recipe: "its recipe".into(),
+    }
 }
 
 /// One seeded history: troubled jobs, then a healthy one, all on one store.
@@ -91,9 +102,12 @@ impl History {
         let request = Request {
             wanted: peers.map(|peer| (self.set, peer)).collect(),
             makes_world: self.makes_world,
-            resumes: (self.is_resumed && rng.u8(..4) > 0).then(|| Resumes {
-                has_more: rng.u8(..3) == 0,
-                ..Resumes::default()
+            holdings: (self.is_resumed && rng.u8(..4) > 0).then(|| {
+                Holdings {
+                    groups: vec![the_world(self.size)],
+                    ..Holdings::default()
+                }
+                .into()
             }),
             failed_epoch: avoid,
             keys: match self.later {
@@ -246,20 +260,23 @@ impl History {
             }
         }
         for trace in self.traces.iter().filter(|t| t.outcome == Some(Ok(()))) {
-            let seated = |rank| self.started[seats[&(trace.epoch, rank)]].0.resumes.as_ref();
-            let new = Vec::from_iter((0..self.size).filter(|&rank| seated(rank).is_none()));
-            let has_more = (0..self.size)
-                .filter_map(seated)
-                .map(|own| own.has_more)
-                .max();
-            let told = trace
-                .resumption
-                .as_ref()
-                .map(|own| (own.new_ranks(), own.has_more));
+            let told = trace.resumption.as_ref().map(|own| &own.new);
+            let is_new = |rank| {
+                told.is_none_or(|runs| runs.iter().any(|run| (run.0..=run.1).contains(&rank)))
+            };
+            // A member that has crashed in a call that connects nothing has left no trace.
+            for rank in 0..self.size {
+                if let Some(&process) = seats.get(&(trace.epoch, rank)) {
+                    let holdings = &self.started[process].0.holdings;
+                    assert_eq!(is_new(rank), holdings.is_none(), "seed {seed}: who is new");
+                }
+            }
+            let is_joining = told.is_some() && is_new(self.started[trace.process].0.rank);
+            let handed = is_joining.then(|| Handed::Group(the_world(self.size)));
             assert_eq!(
-                told,
-                has_more.map(|more| (new, more)),
-                "seed {seed}: who is new"
+                trace.handed,
+                Vec::from_iter(handed),
+                "seed {seed}: the hand-over"
             );
         }
     }

@@ -5,6 +5,7 @@ mod culprits;
 mod fallbacks;
 mod histories;
 mod hosts;
+mod resumptions;
 mod scale;
 
 use std::sync::Arc;

@@ -79,7 +79,9 @@ impl Diagnosis<'_> {
         let (members, rank) = (self.request.members.clone(), self.request.rank);
         let leader = members.lowest();
         let mut culprits = vec![leader];
-        if found.is_none() && members.size() <= REACH {
+        // A survivor expects to find the attempt that has made its world, or one that has failed.
+        let strange = found.filter(|_| self.request.last_epoch.is_none());
+        if strange.is_none() && members.size() <= REACH {
             for peer in members
                 .iter()
                 .filter(|&peer| peer != leader && peer != rank)
@@ -110,7 +112,7 @@ impl Diagnosis<'_> {
             self.request.subject,
             super::seconds(self.attempt.timeout)
         )];
-        if let Some(epoch) = found {
+        if let Some(epoch) = strange {
             lines.push(format!(
                 "The store holds one that has no place left for rank {rank}: that is an earlier \
                  attempt, or a duplicate rank {rank} took the place."
@@ -166,7 +168,10 @@ impl Diagnosis<'_> {
         if others_are_unseen {
             unseen.extend(others);
         }
-        if chain_ends.contains(&None) {
+        let is_resume = self.request.last_epoch.is_some();
+        if chain_ends.contains(&None) && is_resume {
+            lines.push("Call abort on the ranks that wait elsewhere, and then resume.".into());
+        } else if chain_ends.contains(&None) {
             lines.push("Create groups in one order on all their members, or pass them to init_dist as one layout.".into());
         } else if let Some(Some(end)) = chain_ends.first() {
             lines.push(format!("Look at rank {end}, where that chain ends."));
@@ -197,7 +202,11 @@ impl Diagnosis<'_> {
                 [] => (self.groups_needing(*first), "its process"),
                 _ => (String::new(), "their processes"),
             };
-            lines.push(format!("{}: never arrived{needs}.", ranks::phrase(&unseen)));
+            let who = ranks::phrase(&unseen);
+            lines.push(match is_resume {
+                true => format!("{who}: has not called resume, and no new process has come."),
+                false => format!("{who}: never arrived{needs}."),
+            });
             lines.extend(hosts_of_absent(&unseen, hosts));
             let strangers = Vec::from_iter(unseen.iter().copied().filter(|&r| !hosts.knows(r)));
             if !hosts.silent.is_empty() && !strangers.is_empty() {

@@ -6,7 +6,7 @@ use crate::checkin::keys::{Keys, Slot};
 use crate::checkin::roster::Roster;
 use crate::checkin::terms::only_in;
 use crate::checkin::wire::{self, Head, Record};
-use crate::checkin::{Failure, FailureKind, Resumption, Route, UNBALANCED};
+use crate::checkin::{Failure, FailureKind, Resumption, Route};
 use crate::{Rank, ranks};
 
 impl Diagnosis<'_> {
@@ -25,9 +25,6 @@ impl Diagnosis<'_> {
         }
         if let Some(record) = Resumption::outsider(roster) {
             return Some(replaced(record));
-        }
-        if !roster.is_balanced() {
-            return Some(failure(FailureKind::Mismatch, vec![UNBALANCED.into()]));
         }
         if let Some([v4, v6]) = roster.mixed_families() {
             return Some(mixed_families(v4, v6));

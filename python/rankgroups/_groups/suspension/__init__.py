@@ -1,1 +1,0 @@
-"""Groups that give up their communicators, and get new ones behind the same handles."""
