@@ -10,7 +10,9 @@ inline Group& ours(const GroupPtr& group) { return dynamic_cast<Group&>(*group);
 // Makes a function that takes torch's class of one of our methods.
 template <class Result, class... Arguments>
 auto on_group(Result (Group::*method)(Arguments...)) {
-  return [method](const GroupPtr& group, Arguments... given) { return (ours(group).*method)(given...); };
+  return [method](const GroupPtr& group, Arguments... given) {
+    return (ours(group).*method)(given...);
+  };
 }
 
 template <class Result>
@@ -60,9 +62,11 @@ inline void bind_groups(py::module_& module) {
       .def_property_readonly("pair_count", &Communicator::pair_count)
       .def_property_readonly("groups", &Communicator::groups)
       .def_property_readonly("device", &Communicator::device)
-      .def_property_readonly("environment", [](Communicator& own) { return as_bytes(own.environment()); })
+      .def_property_readonly("environment",
+                             [](Communicator& own) { return as_bytes(own.environment()); })
       .def_property_readonly("memory", &Communicator::memory)
-      .def("delete_keys", [](Communicator& own) { own.keys->delete_all(); }, NoGil())
+      .def(
+          "delete_keys", [](Communicator& own) { own.keys->delete_all(); }, NoGil())
       .def("set_paused", [](CommunicatorPtr own, bool is_paused) {
         return Job([=] { own->set_paused(is_paused); });
       });
@@ -94,8 +98,9 @@ inline void bind_groups(py::module_& module) {
   module.def("end_communicator", on_group(&Group::end_communicator), NoGil());
   module.def("end_backends", on_group(&Group::end_backends));
   module.def("drop_backends", on_group(&Group::drop_backends));
-  module.def("take_over",
-             [](const GroupPtr& group, const GroupPtr& fresh) { ours(group).take_over(ours(fresh)); });
+  module.def("take_over", [](const GroupPtr& group, const GroupPtr& fresh) {
+    ours(group).take_over(ours(fresh));
+  });
 }
 
 }  // namespace rankgroups

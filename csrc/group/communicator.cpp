@@ -222,7 +222,8 @@ void Communicator::set_paused(bool is_paused) {
 }
 
 void Communicator::shut_down(const BackendPtr& backend) {
-  // A paused communicator has no work left, and could be shut down only once it had its memory back.
+  // A paused communicator has no work left, and could be shut down only once it had its memory
+  // back.
   if (is_paused_) {
     return abort(backend);
   }
@@ -231,13 +232,15 @@ void Communicator::shut_down(const BackendPtr& backend) {
     for (const auto& each : pairs_and(backend)) {
       each->shutdown();
     }
+    is_freed_ = true;
     drop_pairs();
   }
 }
 
 void Communicator::abort(const BackendPtr& backend) {
   std::lock_guard lock(abort_mutex_);
-  if (is_aborted_.exchange(true)) {
+  // The older class would free it again. A shutdown that is stuck can still be aborted.
+  if (is_aborted_.exchange(true) || is_freed_) {
     return;
   }
   // Each abort waits for the whole device, which another's stuck operation may hold.

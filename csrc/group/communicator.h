@@ -102,7 +102,7 @@ class Communicator {
   std::optional<std::string> first_use_failure_;
   std::atomic<int> groups_ = 0, pair_count_ = 0;
   std::atomic<bool> is_whole_ = false, is_paused_ = false;
-  std::atomic<bool> is_shut_down_ = false, is_aborted_ = false;
+  std::atomic<bool> is_shut_down_ = false, is_freed_ = false, is_aborted_ = false;
   // Held throughout an abort, so that a second caller does not return before it is over.
   std::recursive_mutex abort_mutex_;
 };

@@ -8,7 +8,8 @@ namespace {
 // Stands for the parts of a batch that have gone through different backends.
 class AllOf : public ForwardedWork {
  public:
-  explicit AllOf(std::vector<WorkPtr> works) : ForwardedWork(works.back()), all_(std::move(works)) {}
+  explicit AllOf(std::vector<WorkPtr> works)
+      : ForwardedWork(works.back()), all_(std::move(works)) {}
 
   bool wait(Millis timeout) override {
     return std::ranges::all_of(all_, [&](const auto& work) { return work->wait(timeout); });
@@ -136,7 +137,8 @@ WorkPtr Group::listed(c10::function_ref<WorkPtr()> start_on_gloo) {
   return substitute.of(start_on_gloo());
 }
 
-WorkPtr Group::run_transfer(bool sends, Tensors& tensors, int peer, int tag, c10::function_ref<WorkPtr()> start) {
+WorkPtr Group::run_transfer(bool sends, Tensors& tensors, int peer, int tag,
+                            c10::function_ref<WorkPtr()> start) {
   const auto call = admit();
   if (!enter(is_on_gpu(tensors))) {
     return listed(start);

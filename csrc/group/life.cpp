@@ -32,7 +32,9 @@ bool Group::change(Event event, std::string reason) {
   std::lock_guard lock(mutex_);
   const State from = state_;
   const auto to = [&]() -> std::optional<State> {
-    const auto only_if = [](bool may, State next) { return may ? std::optional(next) : std::nullopt; };
+    const auto only_if = [](bool may, State next) {
+      return may ? std::optional(next) : std::nullopt;
+    };
     switch (event) {
       case Event::kPause:
         return only_if(from == State::kLive, State::kPaused);
@@ -191,9 +193,10 @@ Job Group::end_backends(bool aborts, std::optional<Job> after) {
       }
       own->shut_down(backend);
       // The newer class swallows an error that it finds as it shuts down.
-      TORCH_CHECK_WITH(DistBackendError,
-                       own->is_aborted() || unwrapped(backend)->getError() == c10d::ErrorType::SUCCESS,
-                       "one of its operations has failed, so its results are not valid");
+      TORCH_CHECK_WITH(
+          DistBackendError,
+          own->is_aborted() || unwrapped(backend)->getError() == c10d::ErrorType::SUCCESS,
+          "one of its operations has failed, so its results are not valid");
     });
   }
   return Job([works] { side_by_side(works); });
@@ -206,8 +209,8 @@ Job Group::drop_backends() {
   has_backends_ = false;
   for (const auto type : {GLOO, NCCL}) {
     if (const auto backend = dropped[type] = backend_of(type)) {
-      const BackendPtr placeholder =
-          c10::make_intrusive<Placeholder>(backend->getRank(), backend->getSize(), kNoTimeout, false);
+      const BackendPtr placeholder = c10::make_intrusive<Placeholder>(
+          backend->getRank(), backend->getSize(), kNoTimeout, false);
       placeholder->setGroupUid(*name_);
       placeholder->setBoundDeviceId(unwrapped(backend)->getBoundDeviceId());
       replace_backend(type, placeholder);

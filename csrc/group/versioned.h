@@ -69,7 +69,8 @@ class Versioned : public Base {
     const auto name = sends ? c10d::HookOpName::SEND : c10d::HookOpName::RECV;
     if constexpr (requires { this->firePreHook(name, true, peer, tensors, tensors); }) {
       const std::vector<at::Tensor> none;
-      const auto id = this->firePreHook(name, true, peer, sends ? tensors : none, sends ? none : tensors);
+      const auto id =
+          this->firePreHook(name, true, peer, sends ? tensors : none, sends ? none : tensors);
       const auto work = start();
       this->firePostHook(name, true, id, work);
       return work;

@@ -38,11 +38,13 @@ Ids ids_for(const NcclSpec& nccl, std::optional<at::Device> device, const StoreP
     }
     const auto communicator = own.lock();
     TORCH_CHECK(communicator, "this group has been destroyed, and cannot be used");
-    const auto store = met_in && pair.empty() ? met_in : communicator->meet(roll_call, prefix, pair);
+    const auto store =
+        met_in && pair.empty() ? met_in : communicator->meet(roll_call, prefix, pair);
     communicator->init_begins(pair.empty(), device);
     return store;
   };
-  return [=, keys = nccl.communicator->keys, timeout = nccl.peer_timeout](const std::string& pair, int index) {
+  return [=, keys = nccl.communicator->keys, timeout = nccl.peer_timeout](const std::string& pair,
+                                                                          int index) {
     // A lazy backend of the older class may connect pairs by itself, and names them in its keys.
     return id_store(home, index, timeout, [=](const std::string& in_key) {
       return keys->noting(prefix + "ids/" + pair, meet(pair + in_key));

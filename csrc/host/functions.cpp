@@ -182,8 +182,12 @@ CallTheRoll roll_call_of(py::handle first_use) {
     const auto take = [](void* out, Handle* met_in) {
       *static_cast<StorePtr*>(out) = held_by<StorePtr>(met_in);
     };
-    const RollCall asked{Slice::of(prefix), Slice::of(pair), static_cast<uint64_t>(timeout.count()),
-                         &is_aborted, take, &store};
+    const RollCall asked{Slice::of(prefix),
+                         Slice::of(pair),
+                         static_cast<uint64_t>(timeout.count()),
+                         &is_aborted,
+                         take,
+                         &store};
     if (auto* error = callbacks->call_the_roll(held.get(), &asked)) {
       py::gil_scoped_acquire gil;
       const auto own = py::reinterpret_steal<py::object>(error);

@@ -35,9 +35,17 @@ NcclSpec nccl_spec(const py::object& maker, Millis peer_timeout, bool is_lazy,
                    bool hides_device, CommunicatorPtr communicator, bool is_shared,
                    bool is_deferred, std::string agreement) {
   const bool is_native = PyCapsule_IsValid(maker.ptr(), NcclMaker::kCapsule);
-  return {is_native ? *py::capsule(maker).get_pointer<NcclMakerPtr>() : std::make_shared<PythonMaker>(maker),
-          peer_timeout, is_lazy, first_use.is_none() ? nullptr : roll_call_of(first_use), reconnects_on,
-          hides_device, std::move(communicator), is_shared, is_deferred, std::move(agreement)};
+  return {is_native ? *py::capsule(maker).get_pointer<NcclMakerPtr>()
+                    : std::make_shared<PythonMaker>(maker),
+          peer_timeout,
+          is_lazy,
+          first_use.is_none() ? nullptr : roll_call_of(first_use),
+          reconnects_on,
+          hides_device,
+          std::move(communicator),
+          is_shared,
+          is_deferred,
+          std::move(agreement)};
 }
 
 using NcclFields = std::tuple<py::object, Millis, bool, py::object, std::optional<at::Device>, bool,

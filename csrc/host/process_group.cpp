@@ -22,8 +22,8 @@ void bind_unconnected(const GroupPtr& group, at::Device device) {
 }
 
 std::function<BackendPtr(int)> pair_maker(const GroupSpec& spec, const Ids& ids) {
-  return [ids, maker = spec.nccl->maker, name = spec.name, description = spec.description, own = spec.index,
-          device = *spec.device](int peer) {
+  return [ids, maker = spec.nccl->maker, name = spec.name, description = spec.description,
+          own = spec.index, device = *spec.device](int peer) {
     const auto pair = c10::str(std::min(own, peer), ":", std::max(own, peer));
     const auto backend = maker->create(ids(pair, own > peer), own > peer, 2);
     backend->setGroupUid(name + ":" + pair);
@@ -114,7 +114,8 @@ GroupPtr assemble(const GroupSpec& spec, const StorePtr& store, BackendPtr gloo,
   } else if (spec.nccl->is_shared) {
     add_shared_nccl(*group, spec, needs_its_thread);
   } else {
-    spec.nccl->communicator->initialising([&] { add_new_nccl(group, spec, ids, needs_its_thread); });
+    spec.nccl->communicator->initialising(
+        [&] { add_new_nccl(group, spec, ids, needs_its_thread); });
   }
   return group;
 }
@@ -128,7 +129,8 @@ GroupPtr assemble_released(const GroupSpec& spec, const StorePtr& store, std::st
   std::map<BackendType, BackendPtr> placeholders;
   for (const auto& [kind, type] : spec.served.bindings) {
     const bool coalesces = before_use && type == BackendType::NCCL;
-    const BackendPtr made = c10::make_intrusive<Placeholder>(spec.index, size, spec.timeout, coalesces);
+    const BackendPtr made =
+        c10::make_intrusive<Placeholder>(spec.index, size, spec.timeout, coalesces);
     group->setBackend(kind.type(), type, placeholders.emplace(type, made).first->second);
   }
   name(*group, spec);

@@ -45,7 +45,8 @@ struct GroupSpec : GlooSpec {
   std::optional<Callback> wrap;
 };
 
-// Opens the store for NCCL's ids: those of the whole group, or of a pair of its ranks such as "0:2".
+// Opens the store for NCCL's ids: those of the whole group, or of a pair of its ranks such as
+// "0:2".
 using Ids = std::function<StorePtr(const std::string& pair, int index)>;
 
 // `gloo` is connected already, if the group has it. NCCL's init blocks here unless it is lazy.

@@ -35,7 +35,8 @@ class Dumping : public NcclBackend {
   // A monitor that found the signal of an earlier failure would dump, and then end the process.
   static const StorePtr& without_signal(const StorePtr& store) {
     shouldDump_ = false;
-    static_cast<c10d::PrefixStore&>(*store).getUnderlyingNonPrefixStore()->deleteKey(c10d::kStoreDumpKey);
+    static_cast<c10d::PrefixStore&>(*store).getUnderlyingNonPrefixStore()->deleteKey(
+        c10d::kStoreDumpKey);
     return store;
   }
 

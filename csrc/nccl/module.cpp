@@ -72,7 +72,8 @@ PYBIND11_MODULE(_nccl, module) {
 #endif
   module.attr("nccl_version") = py::make_tuple(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH);
   module.def("maker", [](c10::intrusive_ptr<Options> options, bool keeps_thread_state, bool dumps) {
-    auto* maker = new NcclMakerPtr(std::make_shared<Maker>(std::move(options), keeps_thread_state, dumps));
+    auto* maker =
+        new NcclMakerPtr(std::make_shared<Maker>(std::move(options), keeps_thread_state, dumps));
     return py::capsule(maker, NcclMaker::kCapsule,
                        [](void* own) { delete static_cast<NcclMakerPtr*>(own); });
   });

@@ -3,14 +3,16 @@
 import os
 import signal
 import sys
+from datetime import timedelta
 
 import harness
 import pytest
 import torch
 import torch.distributed as dist
-from checks import SPLITS_ON_CPU, all_are, check_sum, raised
+from checks import SPLITS_ON_CPU, all_are, check_sum, meet, raised
 
 import rankgroups as rg
+from rankgroups._calls import building
 
 SIZE = 4
 
@@ -38,6 +40,11 @@ def use_all():
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_after_the_hand_over():
+    rebuild = building.rebuild
+    building.rebuild = lambda *arguments: (rebuild(*arguments), die())
 
 
 def notice_the_death():
@@ -143,19 +150,14 @@ def test_whoever_is_still_missing_is_named(job):
 def test_a_death_during_a_recovery_takes_another(job, dies):
     def survive(rank):
         if rank == 3 and dies == "a survivor":
-            from rankgroups._groups.suspension.rebuild import Rebuild
-
-            build = Rebuild.build
-            Rebuild.build = lambda self, request, specs: (
-                build(self, request, specs) if request.makes_world else die()
-            )
+            die_after_the_hand_over()
         error = raised(rg.resume, startup_timeout=8)
         harness.side_store().set(f"failed {rank}", "")
         return error, carry_on(start_routed)(rank)
 
     def fail(rank):
         if dies == "a survivor":
-            return raised(start_routed)
+            return start_routed(), raised(rg.resume)
         rg.install()
         dist.init_process_group("gloo")
         dist.new_group([0, 1])
@@ -177,16 +179,16 @@ def test_a_death_during_a_recovery_takes_another(job, dies):
 
 
 @pytest.mark.parametrize(
-    ("deed", "text"),
+    ("action", "text"),
     [
-        (lambda: dist.new_group([0, 1, 2]), "rank 1 asked for group (0, 1, 2) while the other"),
+        (lambda: (dist.new_group([0, 1, 2]), rg.resume()), "still wait for it to make group"),
         (lambda: dist.all_reduce(torch.ones(1)), "rank 1 ran an operation while the other"),
         (rg.resume, "rank 1 called resume while the other"),
-        (sys.exit, "rank 1 exited while the other ranks still wait for it to make group ("),
+        (sys.exit, "rank 1 exited while the other ranks still wait for it to make group"),
     ],
     ids=["other group", "collective", "resume", "exit"],
 )
-def test_a_replacement_that_strays_fails_all_at_once(job, deed, text):
+def test_a_replacement_that_strays_fails_all_at_once(job, action, text):
     def survive(rank):
         error = raised(rg.resume, startup_timeout=300)
         assert all(each.suspended for each in rg.usage())
@@ -196,12 +198,12 @@ def test_a_replacement_that_strays_fails_all_at_once(job, deed, text):
         rg.install()
         dist.init_process_group("gloo")
         with pytest.raises((RuntimeError, SystemExit)) as error:
-            deed()
-        assert text in str(error.value) or deed is sys.exit
+            action()
+        assert text in str(error.value) or action is sys.exit
 
     ranks = start_all(job, first_life(start_routed, [1], survive), [1])
     *errors, _ = harness.results([*ranks, job.start(stray, 1, SIZE)], 60)
-    all_are(errors, rg.PlanMismatch, text)
+    all_are(errors, rg.PeerFailed, text)
 
 
 def test_a_replacement_with_another_layout_is_refused(job):
@@ -228,7 +230,7 @@ def test_a_process_that_has_been_replaced_cannot_come_back(job):
 
     ranks = [job.start(main, rank, 2) for rank in range(2)]
     job.store.wait(["all gathered"])
-    new = job.start(lambda _: rg.init_dist([]).engine, 1, 2)
+    new = job.start(lambda _: (rg.init_dist([]).engine, rg.resume()), 1, 2)
     (_, survivors), (pid, own), _ = harness.results([*ranks, new])
     all_are([survivors, own], rg.PlanMismatch, f"pid {pid}, has come back", "End that process")
 
@@ -239,25 +241,21 @@ def test_a_new_rank_is_reported_after_a_recovery_that_failed_late(job):
         rg.new_group([0, 1])
 
     def main(rank):
-        from rankgroups._groups.suspension import itinerary
-
         start()
         harness.gather_ranks(3)
         if rank == 1:
             die()
         rg.abort()
         if rank == 2:
-            exchange = itinerary.exchange
-            itinerary.exchange = lambda *a: (exchange(*a), store().wait(["joined"]), die())
+            die_after_the_hand_over()
         raised(rg.resume, startup_timeout=5)
         store().set("failed", "")
         return rg.resume()
 
     def first_replacement(rank):
         start()
-        store().set("joined", "")
+        raised(rg.resume, startup_timeout=5)
         store().wait(["failed"])
-        rg.abort()
         return rg.resume()
 
     store = harness.side_store
@@ -310,3 +308,80 @@ def test_a_replacement_meets_the_groups_that_are_left(job, history):
     survivor, victim = (job.start(main, rank, 2) for rank in range(2))
     victim.exit_status(60)
     harness.results([survivor, job.start(replacement, 1, 2)])
+
+
+def lose_rank_1(job, size, start, before_death, finish):
+    """`start` gets whether the process is the first of its rank. `finish` gets what that returns."""
+
+    def main(rank):
+        made = start(True)
+        meet("started")
+        before_death(rank)
+        if rank == 1:
+            die()
+        rg.abort()
+        assert rg.resume() == [1]
+        return finish(made)
+
+    def replacement(rank):
+        made = start(False)
+        assert rg.resume() == [1]
+        return finish(made)
+
+    ranks = [job.start(main, rank, size) for rank in range(size)]
+    ranks[1].exit_status(60)
+    ranks[1] = job.start(replacement, 1, size)
+    return harness.results(ranks)
+
+
+def route():
+    rg.install()
+    dist.init_process_group("gloo")
+
+
+@pytest.mark.parametrize("makes_it_too", [False, True])
+def test_a_replacement_may_leave_out_a_destroyed_group(job, makes_it_too):
+    def start(is_first):
+        route()
+        if is_first or makes_it_too:
+            passing = dist.new_group([0, 1, 2])
+            if is_first:
+                meet("made")
+            dist.destroy_process_group(passing)
+        return [dist.new_group([0, 1]) for _ in range(2)]
+
+    def finish(groups):
+        for group in groups * (dist.get_rank() < 2):
+            check_sum(group, [0, 1])
+        check_sum(dist.new_group(), range(3))
+
+    lose_rank_1(job, 3, start, lambda _: None, finish)
+
+
+def test_names_agree_after_a_death_that_only_some_have_met_in_new_group(job):
+    def before_death(rank):
+        if rank == 0:
+            raised(dist.new_group, timeout=timedelta(seconds=2))
+        meet("failed")
+
+    def finish(_):
+        check_sum(group := dist.new_group(), range(3))
+        return group.group_name
+
+    assert len(set(lose_rank_1(job, 3, lambda _: route(), before_death, finish))) == 1
+
+
+def test_the_programs_keys_outlive_a_replacement(job):
+    def start(is_first):
+        route()
+        groups = dist.group.WORLD, dist.new_group()
+        for group in groups * is_first:
+            dist.distributed_c10d._get_process_group_store(group).set("note", group.group_name)
+        return groups
+
+    def finish(groups):
+        for group in groups:
+            store = dist.distributed_c10d._get_process_group_store(group)
+            assert store.get("note").decode() == group.group_name
+
+    lose_rank_1(job, 2, start, lambda _: None, finish)

@@ -77,7 +77,7 @@ def test_a_routed_job_is_lazy_on_request_and_its_calls_wait_for_nobody(gpu_job):
     def main(rank):
         rg.install()
         dist.init_process_group("nccl", device_id=gpu.device())
-        unused = dist.new_group([0, 1]) if rank == 0 else None
+        unused = dist.new_group([0, 1], use_local_synchronization=True) if rank == 0 else None
         halves = dist.split_group(split_ranks=[[0, 2], [1, 3]])
         mesh = init_device_mesh("cuda", (1, 4))
         assert (sizes(), unused is None) == ([], rank != 0)

@@ -215,8 +215,8 @@ def test_an_abort_ends_a_stuck_pair_and_a_group_that_torch_has_built(run):
         use(torchs := dist.new_group())
         meet("connected")
         if rank == 1:
-            dist.irecv(number(), 2, group).wait()
             dist.all_reduce(number(), group=torchs, async_op=True)
+            dist.irecv(number(), 2, group).wait()
             rg.abort()
             torch.cuda.synchronize()
         meet("aborted")
@@ -238,7 +238,7 @@ def test_an_abort_that_does_not_end_says_so(run):
 def test_torchs_own_aborts_free_each_communicator_once(run, how):
     def main(rank):
         route()
-        groups = [dist.group.WORLD, dist.new_group(), dist.new_group()]
+        groups = [dist.group.WORLD, *(dist.new_group(timeout=timedelta(seconds=60)) for _ in "ab")]
         for group in groups:
             use(group)
         meet("used")
@@ -284,6 +284,9 @@ def test_symmetric_memory_finds_the_communicator_and_keeps_it(run, history):
         route()
         group = dist.split_group(split_ranks=[[0, 1]], group_desc="tp")
         symmetric.set_backend("NCCL")
+        if torch.__version__ < "2.11":
+            for each in (dist.group.WORLD, group):
+                symmetric.enable_symm_mem_for_group(each.group_name)
         if history != "lazy":
             rg.suspend()
         if history == "resumed":
@@ -330,7 +333,7 @@ def test_a_group_that_had_connected_takes_a_batch_of_some_members_after_a_resume
             assert box.cpu().item() == 5
         meet("exchanged")
 
-    run(3, main)
+    run(3, main, sets_device=False)
 
 
 def test_a_timeout_after_a_resume_dumps_the_flight_recorder(run, tmp_path):
@@ -399,3 +402,21 @@ def test_pairs_are_recorded_and_their_batch_leaves_the_compute_stream_free(run, 
         rg.abort()
 
     run(3, main, RANKGROUPS_LAZY="pp", TORCH_FR_BUFFER_SIZE="100")
+
+
+def test_a_death_in_a_resume_is_named_although_a_new_process_has_the_rank(run):
+    def main(rank):
+        if rank == 1 and (child := os.fork()):
+            os.waitpid(child, 0)
+            route(seconds=600)
+            return rg.resume()
+        if rank == 1:
+            os.environ["STANDIN_STALL"] = "init 2 600"
+        route(seconds=600)
+        rg.suspend()
+        if rank == 1:
+            threading.Timer(1.5, os._exit, [0]).start()
+        assert "rank 1" in str(raised(rg.resume))
+        return rg.resume()
+
+    assert run(2, main, sets_device=False) == [[1]] * 2

@@ -171,7 +171,7 @@ def test_an_aborted_or_retimed_communicator_is_not_shared_again(gpu_job, nccl_cl
         route()
         first, second = (dist.new_group(timeout=timedelta(seconds=50)) for _ in range(2))
         dist.distributed_c10d._abort_process_group(first)
-        with pytest.raises(dist.DistBackendError, match="a group that has been aborted"):
+        with pytest.raises(dist.DistBackendError, match="a communicator that has been aborted"):
             use(second)
         use(third := dist.new_group(timeout=timedelta(seconds=50)))
         dist.distributed_c10d._abort_process_group(second)

@@ -37,16 +37,19 @@ def open_communicators():
     return made - len(gpu.calls("destroy")) - len(gpu.calls("abort"))
 
 
-def test_lazy_groups_stay_lazy_and_shared_ones_shared(gpu_job, nccl_class):
+def test_lazy_groups_come_back_as_they_were_and_shared_ones_shared(gpu_job, nccl_class):
     def main(rank):
         options = dist.ProcessGroupNCCL.Options()
         options.config.max_ctas = 4
-        layout = rg.Layout(a=PAIRS, b=PAIRS, own=PAIRS, late=[(0, 2), (1, 3)])
-        groups = rg.init_dist(layout, lazy=["late"], share=["a", "b"], pg_options={"own": options})
+        layout = rg.Layout(a=PAIRS, b=PAIRS, own=PAIRS, late=[(0, 2), (1, 3)], idle=PAIRS)
+        groups = rg.init_dist(
+            layout, lazy=["late", "idle"], share=["a", "b"], pg_options={"own": options}
+        )
         handles = [dist.group.WORLD, *(group.device_group for group in groups)]
+        handles.remove(groups["idle"].device_group)
         kind = type(handles[1]._get_backend(gpu.device()))
+        assert sizes() == [4, 2, 2]
         for _ in range(2):
-            assert sizes()[-3:] == [4, 2, 2]
             for group in handles:
                 use(group)
             before = len(sizes())
@@ -56,15 +59,16 @@ def test_lazy_groups_stay_lazy_and_shared_ones_shared(gpu_job, nccl_class):
             with pytest.raises(dist.DistBackendError, match="has been suspended"):
                 use(handles[1])
             rg.resume()
-            assert len(sizes()) == before + 3
+            assert sizes()[before:] == [4, 2, 2, 2]
             assert type(handles[1]._get_backend(gpu.device())) is kind
         by_label = {each.label: each for each in rg.usage()}
-        assert (by_label["b"].shares, by_label["late"].connected) == (by_label["a"].name, False)
+        assert by_label["b"].shares == by_label["a"].name
+        assert (by_label["late"].connected, by_label["idle"].connected) == (True, False)
         assert groups["own"].device_group._get_backend(gpu.device()).options.config.max_ctas == 4
         with rg.suspended(["a"]) as freed:
             use(groups["b"].device_group)
         use(groups["a"].device_group)
-        assert (freed.communicators, len(sizes())) == (0, before + 3)
+        assert (freed.communicators, len(sizes())) == (0, before + 4)
         assert {call["device"] for call in gpu.calls("init")} == {str(gpu.device().index)}
         groups.destroy()
 
@@ -158,7 +162,7 @@ def test_what_could_reach_a_freed_communicator_is_refused(gpu_job, nccl_class):
         # The keyword differs between torch's classes.
         keyword = re.search(r", (\w+):", backend.register_mem_pool.__doc__)[1]
         backend.register_mem_pool(symm=False, **{keyword: pool})
-        assert "memory is registered with it" in str(raised(rg.abort))
+        assert "memory is registered with it" in str(raised(rg.suspend))
         backend.deregister_mem_pool(pool)
         with rg.suspended():
             pass

@@ -110,6 +110,20 @@ def test_an_abort_ends_a_call_that_waits(job, call):
     job.run(2, main)
 
 
+@pytest.mark.parametrize("delay", [0.02, 0.2])
+@pytest.mark.parametrize("early", [0, 1])
+def test_an_abort_early_in_a_call_leaves_the_store_usable(job, early, delay):
+    def main(rank):
+        route()
+        if rank == early:
+            threading.Timer(delay, rg.abort).start()
+            assert raised(rg.new_group).retryable
+        dist.distributed_c10d._get_default_store().set("note", "")
+        meet("aborted")
+
+    job.run(2, main, deadline=30)
+
+
 def test_an_abort_beside_a_destroy_raises_nothing(job):
     def main(rank):
         route()

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import harness
 import observe
@@ -430,20 +431,11 @@ def test_auto_is_eager_on_a_torch_that_has_not_been_tested(job, version, asked, 
 def test_a_transport_that_cannot_connect_late_is_asked_for_an_eager_device(job):
     def main(rank):
         # With no certificate, or no TLS in this build, torch then refuses for that reason instead.
-        return str(raised(rg.init_dist, [], connect="on_demand")), _engine_mode()
+        with mock.patch.object(_core, "Exchange", wraps=_core.Exchange) as exchange:
+            return str(raised(rg.init_dist, [], connect="on_demand")), exchange.call_args.args[2]
 
-    def _engine_mode():
-        from rankgroups._calls import arguments
-        from rankgroups._calls import spec as communicator
-        from rankgroups._calls.engines.native import NativeEngine
-
-        request = arguments.for_all_ranks("", device="cpu", world_size=70)
-        request.connect = "on_demand"
-        return NativeEngine(request, [communicator.of_world(request)], None).exchange.reads_later()
-
-    for message, on_demand in job.run(2, main, GLOO_DEVICE_TRANSPORT="TCP_TLS"):
-        assert "lazy" not in message.lower()
-        assert not on_demand
+    for message, connect in job.run(2, main, GLOO_DEVICE_TRANSPORT="TCP_TLS"):
+        assert ("lazy" in message.lower(), connect) == (False, "eager")
 
 
 def test_a_group_of_more_than_64_reads_further_addresses_at_first_use(job):

@@ -189,7 +189,6 @@ def test_what_cannot_be_rebuilt_is_refused_on_all_before_anything_goes(job):
         error = raised(rg.suspend)
         check_groups(groups)
         if rank == 0:
-            assert "abort cannot take" in str(raised(rg.abort))
             dist.destroy_process_group(own)
         with rg.suspended():
             check_sum(between, range(2))

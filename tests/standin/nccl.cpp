@@ -192,9 +192,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int size, ncclUniqueId id, 
   cudaGetDevice(&device);
   const char* collnet = std::getenv("NCCL_COLLNET_ENABLE");
   record(std::string("init id=") + (id.internal + kNameOffset) + " size=" + to_string(size) +
-         " rank=" + to_string(rank) + " device=" + to_string(device) +
-         " max_ctas=" + to_string(config ? config->maxCTAs : 0) +
-         " collnet=" + (collnet ? collnet : "unset"));
+         " rank=" + to_string(rank) + " device=" + to_string(device) + " max_ctas=" +
+         to_string(config ? config->maxCTAs : 0) + " collnet=" + (collnet ? collnet : "unset"));
   return open(out, id, size, rank, Origin::kInit, !config || config->blocking != 0);
 }
 

@@ -65,7 +65,8 @@ def _raw_use(group: ProcessGroup, cure_for_a_pointer: str) -> str | None:
             f"a CUDA graph has captured its operations; delete or reset the graph, or {_LEAVE_OUT}"
         )
     if comm.pools:
-        return f"memory is registered with it; call deregister_mem_pool, or {_LEAVE_OUT}"
+        cure = f"call deregister_mem_pool on the backend that took it, or {_LEAVE_OUT}"
+        return f"memory is registered with it; {cure}"
     if comm.symmetric_memory:
         return f"symmetric memory uses its communicator; delete those tensors, or {_LEAVE_OUT}"
     if comm.has_given_pointer:

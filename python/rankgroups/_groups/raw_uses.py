@@ -53,18 +53,20 @@ def _on_pointer(_method: str, backend: object) -> None:
         comm.has_given_pointer = True
 
 
-def _on_pool(method: str, backend: object, *arguments: Any) -> None:
+def _on_pool(method: str, backend: object, *arguments: Any) -> bool:
+    """Returns true in place of torch's error for a pool that an abort has deregistered already."""
     pools = {each.id for each in arguments if isinstance(each, torch.cuda.MemPool)}
-    if method == "deregister_mem_pool":
-        # Its groups may have been aborted since, and hold it no longer.
-        for comm in _comms().values():
-            if comm.pools_backend is backend:
-                comm.pools -= pools
-                comm.pools_backend = backend if comm.pools else None
-        return
-    for group, comm in _holders(backend).items():
-        _use(group)
-        comm.pools, comm.pools_backend = comm.pools | pools, backend
+    if method == "register_mem_pool":
+        for group, comm in _holders(backend).items():
+            _use(group)
+            comm.pools, comm.pools_backend = comm.pools | pools, backend
+        return False
+    for comm in _comms().values():
+        if comm.pools_backend is backend:
+            comm.pools -= pools
+            comm.pools_backend = backend if comm.pools else None
+            return not comm.native.groups
+    return False
 
 
 def _on_end(method: str, backend: object) -> bool:

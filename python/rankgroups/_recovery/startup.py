@@ -79,7 +79,7 @@ class _Joining:
             break
         error = PlanMismatch(
             f"the new process of rank {self.world.rank} {action} while the other ranks still wait "
-            f"for it to {awaited}. A replacement must first make the groups that they have."
+            f"for it to {awaited}. It must make the groups that they have, and then resume."
         )
         request = Rebuild(timedelta(seconds=_core.seconds("notice")), None, [], None, error)
         building.rebuild(self.world, request, lambda *_: None, lambda: None)

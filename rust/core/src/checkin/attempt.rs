@@ -83,6 +83,16 @@ impl Attempt<'_> {
         self.io.mailbox().abort.clone()
     }
 
+    /// Brings `until` forward once the call is interrupted. A wait that outlasted the call would
+    /// block the job's connection to the store for good.
+    pub fn unless_interrupted(&self, until: Duration) -> Duration {
+        let is_interrupted = self.io.mailbox().is_interrupted;
+        match is_interrupted {
+            true => until.min(self.now() + self.request.timing.after_interrupt / 3),
+            false => until,
+        }
+    }
+
     pub fn must_stop(&self) -> bool {
         self.abort_reason().is_some() || self.now() >= self.deadline()
     }

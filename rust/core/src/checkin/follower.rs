@@ -19,13 +19,13 @@ struct LeaderSeen {
 /// Returns the epoch that took this member in, with its *go* decision.
 pub(super) async fn follow(member: &mut Member<'_>) -> Result<(Head, Decision), Failure> {
     // A member that failed beforehand comes only to say so, and does not wait long to.
-    let notice_until = member
+    let mut notice_until = member
         .attempt
         .abort_reason()
         .map(|_| member.attempt.now() + member.pace.timing.linger);
     let mut spent = member.attempt.avoid;
     loop {
-        let head = next_head(member, spent, notice_until).await?;
+        let head = next_head(member, spent, &mut notice_until).await?;
         let go = join(member, &head).await?;
         if go != Decision::Superseded || (member.head.is_some() && member.attempt.must_stop()) {
             return Ok((head, go));
@@ -40,7 +40,7 @@ pub(super) async fn follow(member: &mut Member<'_>) -> Result<(Head, Decision), 
 async fn next_head(
     member: &mut Member<'_>,
     spent: Option<Epoch>,
-    notice_until: Option<Duration>,
+    notice_until: &mut Option<Duration>,
 ) -> Result<Head, Failure> {
     let leader = member.request.members.lowest();
     let (mut woken, mut pause) = (false, member.pace.timing.shortest_poll);
@@ -64,6 +64,7 @@ async fn next_head(
             }
             head => head.map(|head| head.epoch),
         };
+        *notice_until = notice_until.map(|until| member.attempt.unless_interrupted(until));
         let limit = notice_until
             .unwrap_or(Duration::MAX)
             .min(member.attempt.deadline());
@@ -183,13 +184,14 @@ async fn await_go(member: &mut Member<'_>, head: &Head) -> Result<Decision, Fail
 /// The epoch failed before this member came. If its leader is alive it says so again soon.
 async fn await_late_verdict(member: &mut Member<'_>, head: &Head) -> Result<Decision, Failure> {
     let commit = Keys::slot(head.epoch, Slot::Commit);
-    let until = (member.attempt.now()
+    let mut until = (member.attempt.now()
         + member.pace.timing.linger
         + member.pace.timing.linger.max(member.pace.grace()))
     .min(member.attempt.deadline());
     // One that came only to tell of its own failure must not tell the leader's next attempt.
     let came_failed = member.attempt.abort_reason().is_some();
     while member.attempt.now() < until && (came_failed || !member.attempt.must_stop()) {
+        until = member.attempt.unless_interrupted(until);
         if member
             .waits
             .wait(&commit, member.pace.next_poll().min(until))

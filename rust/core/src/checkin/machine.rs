@@ -47,6 +47,8 @@ pub(super) struct Mailbox {
     /// How long the store has lately taken to answer.
     pub lag: Duration,
     pub abort: Option<String>,
+    /// Whether the driver has aborted the call, and will soon stop running it.
+    pub is_interrupted: bool,
     pub attempt: AttemptState,
     pub verdict: Verdict,
 }
@@ -181,7 +183,9 @@ impl Machine {
 
     /// This member cannot go on. The machine tells its peers why, unless they have committed.
     pub fn abort(&mut self, reason: String) {
-        self.io.mailbox().abort.get_or_insert(reason);
+        let mut mailbox = self.io.mailbox();
+        mailbox.abort.get_or_insert(reason);
+        mailbox.is_interrupted = true;
     }
 
     /// A commit is known before the last actions, which only tidy up, and stands without them.

@@ -52,7 +52,7 @@ impl Diagnosis<'_> {
             lines.push(format!("Then {} lost a peer.", ranks::phrase(&who)));
         }
         let advice = match (causes.is_empty(), silent.is_empty()) {
-            (false, _) => "Mend the cause there, then start every member again.",
+            (false, _) => "Mend the cause there, then try again on every member.",
             (true, false) => "Look for a crash, a stopped process or a lost link there.",
             (true, true) => {
                 "No member has reported a cause. Check that these hosts can reach each other on \

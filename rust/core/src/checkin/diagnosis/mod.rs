@@ -159,7 +159,7 @@ impl<'a> Diagnosis<'a> {
         let subject = &self.request.subject;
         let lines = vec![
             format!("{} failed in {subject}: {reason}", locate(rank, identity)),
-            "Mend the cause there, then start every member again.".into(),
+            "Mend the cause there, then try again on every member.".into(),
         ];
         failure(FailureKind::PeerFailed, lines)
     }

@@ -58,7 +58,7 @@ impl Diagnosis<'_> {
             format!("{} died in {}.", locate_all(roster, dead), self.request.subject),
             "It checked in and then fell silent, and its host says that its ports are closed.".into(),
             "A rank whose store fails in the middle of a call looks the same.".into(),
-            "Look at its log and at the kernel's out-of-memory killer, then start every member again.".into(),
+            "Look at its log and at the kernel's out-of-memory killer, then try again on every member.".into(),
         ];
         failure(FailureKind::PeerFailed, lines)
     }
