@@ -154,7 +154,7 @@ test-asan: $(INSTALLED)
 	$(ASAN) $(BIN)/pytest --numprocesses $(JOBS) -m "not nccl" \
 		$(addprefix tests/faults/test_,failures.py interpreter.py pauses.py replacement.py) \
 		$(addprefix tests/ranks/test_,on_demand.py parity.py new_group.py ordinary.py workers.py \
-		suspension.py)
+		suspension.py group_life.py)
 	$(ASAN) $(BIN)/python $(SHORT_SOAK)
 
 # The sanitizer sees Rust's locks only if Rust's standard library is instrumented too. Without them
@@ -168,7 +168,7 @@ TSAN_RUST = PATH="$(abspath $(dir $(RUST_WITH_SOURCE))):$$PATH" RUSTC_BOOTSTRAP=
 test-tsan: $(RUST_WITH_SOURCE)
 	$(TSAN_RUST) $(MAKE) .venv-tsan/.installed VENV=.venv-tsan
 	$(TSAN) .venv-tsan/bin/pytest --numprocesses $(JOBS) tests/ranks/test_on_demand.py \
-		tests/ranks/test_suspension.py
+		tests/ranks/test_suspension.py tests/ranks/test_group_life.py
 	$(TSAN) .venv-tsan/bin/python $(SHORT_SOAK)
 
 # An sdist, and from it one wheel for every Python and torch. zig links it against an old glibc.
@@ -199,6 +199,7 @@ test-bundle: offline-bundle
 
 soak: $(INSTALLED)
 	$(BIN)/python scripts/soak.py
+	RANKGROUPS_TEST_PROGRAMS=500 $(BIN)/pytest --numprocesses 3 tests/faults/test_random_programs.py
 
 lint: $(INSTALLED) $(VENV)/.no-warnings
 	$(BIN)/ruff check

@@ -20,8 +20,8 @@ from rankgroups import _core
 
 KEEPS_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
 SPLITS_ON_CPU = "No device associated with" not in inspect.getsource(dist.split_group)
-#: Of suspending and resuming, in the tests for leaks.
-CYCLES = int(os.environ.get("RANKGROUPS_TEST_CYCLES", 12))
+#: Of suspending and resuming, in the tests for leaks. One key or 10 kB in each exceeds the noise.
+CYCLES = int(os.environ.get("RANKGROUPS_TEST_CYCLES", 48))
 #: In bytes.
 HEAP_NOISE = 200_000
 #: torch keeps about 170 bytes of every gloo backend that it has had, on stock groups too.

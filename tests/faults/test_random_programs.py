@@ -40,7 +40,7 @@ class Player:
             RANKGROUPS_LAZY="lazy,lazy-shared" + ",world" * program.has_lazy_world,
             RANKGROUPS_SHARE="shared,lazy-shared",
             RANKGROUPS_CONNECT=program.connect,
-            RANKGROUPS_STARTUP_TIMEOUT="40",
+            RANKGROUPS_STARTUP_TIMEOUT="20",
         )
         if program.is_routed:
             rg.install()
