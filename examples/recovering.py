@@ -1,82 +1,131 @@
-"""A DDP job under a small supervisor, which replaces a rank that dies.
+"""A trainer that survives the loss of a rank, and a small supervisor that keeps a warm spare.
 
-python examples/recovering.py 29500       # undisturbed
-python examples/recovering.py 29500 0     # rank 0 dies, and the loss is the same
+    python examples/recovering.py FOLDER
+
+Kill or stop any of its ranks, and it ends with the same loss. Under a launcher that sets RANK it is
+only the trainer.
 """
 
+import logging
 import multiprocessing
 import multiprocessing.connection
 import os
+import signal
 import sys
+from pathlib import Path
 
 import torch
+import torch._dynamo  # The optimizer would import it later, and the spare should be warm.
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import rankgroups as rg
 
-RANKS, STEPS, FATAL_STEP = 3, 8, 4
+RANKS, STEPS = 4, int(os.environ.get("STEPS", 12))
+#: For how many seconds a rank may be silent.
+WATCH = float(os.environ.get("WATCH", 60))
 
 
-def catch_up(model: torch.nn.Module, step: int) -> int:
-    """A survivor may be one step ahead, so all take the state of the one that has come furthest."""
-    steps = [0] * RANKS
-    dist.all_gather_object(steps, step)
-    for parameter in model.parameters():
-        dist.broadcast(parameter.detach(), src=steps.index(max(steps)))
-    return max(steps)
-
-
-def train(rank: int, port: str, dies: bool) -> None:
-    rg.install()
-    dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=RANKS)
+@rg.restartable(watch=WATCH)
+def train(folder: Path) -> None:
+    dist.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", "tp"))
     torch.manual_seed(0)
-    model, step = torch.nn.Linear(4, 1), 0
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    while True:
-        try:
-            # It does nothing at first, and waits for the replacement after a death.
-            if (new := rg.resume()) and rank == new[0]:
-                print(f"rank {rank} is new")
-            step = catch_up(model, step)
-            wrapped = torch.nn.parallel.DistributedDataParallel(model)
-            while step < STEPS:
-                if dies and step == FATAL_STEP:
-                    os._exit(1)
-                torch.manual_seed(step * RANKS + rank)
-                optimizer.zero_grad()
-                (loss := wrapped(torch.randn(8, 4)).square().mean()).backward()
-                optimizer.step()
-                step += 1
-            break
-        except RuntimeError:
-            # Without this the old wrapper would go on reducing the model's gradients.
-            wrapped = loss = None
-            rg.abort()
-    if rank == 0:
-        print(f"loss {loss.item():.6f}")
+    model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Linear(16, 8))
+    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    fully_shard(model, mesh=mesh["dp"])
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+
+    def state() -> dict:
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    # A checkpoint is whole once it has its metadata.
+    first = max((int(path.parent.name) for path in folder.glob("*/.metadata")), default=0)
+    saved = state()
+    if first:
+        dcp.load(saved, checkpoint_id=folder / str(first))
+        set_state_dict(
+            model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
+        )
+    say(f"rank {dist.get_rank()} is pid {os.getpid()}, after step {first}")
+
+    seed = torch.Generator().manual_seed(mesh["dp"].get_local_rank())
+    data = torch.randn(STEPS, 4, 8, generator=seed)[first:]
+    loader = torch.utils.data.DataLoader(data, batch_size=None, num_workers=1)
+    for step, batch in enumerate(loader, first + 1):
+        optimizer.zero_grad()
+        loss = (model(batch) - batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        rg.confirm()
+        if dist.get_rank() == 0:
+            say(f"step {step}: loss {loss.item()!r}")
+        if step % 2 == 0 and step < STEPS:
+            dcp.save(state(), checkpoint_id=folder / str(step))
     dist.destroy_process_group()
 
 
-def supervise(port: str, victim: int | None) -> None:
-    def start(rank: int, dies: bool) -> multiprocessing.Process:
-        process = multiprocessing.Process(target=train, args=(rank, port, dies))
-        process.start()
-        return process
+def say(line: str) -> None:
+    os.write(1, f"{line}\n".encode())
 
-    running = {start(rank, rank == victim): rank for rank in range(RANKS)}
-    replacements = 1
-    while running:
-        multiprocessing.connection.wait([process.sentinel for process in running])
-        for process in [process for process in running if not process.is_alive()]:
-            rank = running.pop(process)
-            if process.exitcode and replacements:
-                running[start(rank, False)] = rank
-                replacements -= 1
-            elif process.exitcode:
-                for other in running:
-                    other.kill()
-                sys.exit(f"rank {rank} has failed too")
+
+class EndTheSilent(logging.Handler):
+    """A rank that has been declared dead may only be frozen. Here all are on one host."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        failure = getattr(record, "failure", None)
+        if failure and failure.is_dead and failure.pid in siblings():
+            os.kill(failure.pid, signal.SIGKILL)
+
+
+def siblings() -> list[int]:
+    parent = os.getppid()
+    return list(map(int, Path(f"/proc/{parent}/task/{parent}/children").read_text().split()))
+
+
+def be_a_spare(orders: multiprocessing.connection.Connection, folder: Path) -> None:
+    torch.set_num_threads(1)
+    rg.load_native()
+    for handler in (logging.StreamHandler(), EndTheSilent()):
+        logging.getLogger("rankgroups").addHandler(handler)
+    os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(orders.recv())
+    train(folder)
+
+
+def supervise(folder: Path, replacements: int = 1000) -> None:
+    os.environ.update(WORLD_SIZE=str(RANKS), MASTER_ADDR="127.0.0.1")
+    os.environ.setdefault("MASTER_PORT", "29500")
+
+    def new_spare() -> tuple[multiprocessing.Process, multiprocessing.connection.Connection]:
+        theirs, ours = multiprocessing.Pipe(duplex=False)
+        process = multiprocessing.get_context("fork").Process(
+            target=be_a_spare, args=(theirs, folder)
+        )
+        process.start()
+        return process, ours
+
+    spare, running, vacant = new_spare(), {}, list(range(RANKS))
+    try:
+        while vacant or running:
+            while vacant:
+                spare[1].send(rank := vacant.pop())
+                running[spare[0]], spare = rank, new_spare()
+            # A loader's worker keeps its parent's sentinel open, so that cannot be waited for.
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+            for process in [each for each in running if not each.is_alive()]:
+                rank, replacements = running.pop(process), replacements - 1
+                if process.exitcode > 0 or replacements < 0:
+                    sys.exit(f"rank {rank} has failed")
+                if process.exitcode < 0:
+                    vacant.append(rank)
+    finally:
+        for process in (spare[0], *running):
+            process.kill()
 
 
 if __name__ == "__main__":
-    supervise(sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else None)
+    (train if "RANK" in os.environ else supervise)(Path(sys.argv[1]))

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/empty.h>
 
+#include <torch/csrc/distributed/c10d/ProcessGroupWrapper.hpp>
+
 #include "gloo/forwarded_work.h"
 #include "gloo/on_demand/backend.h"
 #include "timing.h"
@@ -31,11 +33,13 @@ struct WorkInsides : c10d::Work {
 
 // An explicit instantiation may name a private member.
 auto future_member();
-template <auto Member>
+auto checker_member();
+template <auto Future, auto Checker>
 struct Exposing {
-  friend auto future_member() { return Member; }
+  friend auto future_member() { return Future; }
+  friend auto checker_member() { return Checker; }
 };
-template struct Exposing<&AsyncWork::future_>;
+template struct Exposing<&AsyncWork::future_, &c10d::ProcessGroupWrapper::glooBackend_>;
 
 // gloo does not wake a worker whose message was half read. That one ends at its timeout, and must
 // then find a future that has not been completed.
@@ -62,6 +66,11 @@ void time_out(c10d::ProcessGroupGloo& backend, int interface) {
 }
 
 }  // namespace
+
+BackendPtr checker_of(const BackendPtr& backend) {
+  const auto* wrapper = dynamic_cast<c10d::ProcessGroupWrapper*>(backend.get());
+  return wrapper ? wrapper->*checker_member() : BackendPtr();
+}
 
 bool is_idle(c10d::ProcessGroupGloo& backend) { return Insides::unfinished(backend).empty(); }
 

@@ -12,4 +12,8 @@ bool is_idle(c10d::ProcessGroupGloo& backend);
 // whether it has come to be idle. If not, destroying it blocks until a collective's timeout.
 bool hang_up(c10d::ProcessGroupGloo& backend, const std::string& reason);
 
+// The gloo backend in which a wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL compares each collective.
+// Null for any other backend.
+BackendPtr checker_of(const BackendPtr& backend);
+
 }  // namespace rankgroups

@@ -128,6 +128,13 @@ void LeanGloo::add_worker() {
 }
 
 WorkPtr LeanGloo::with_worker(WorkPtr queued) {
+  queued->getFuture()->addCallback(
+      [has_failed = has_failed_](c10::ivalue::Future& own) {
+        if (own.hasError()) {
+          *has_failed = true;
+        }
+      },
+      /*uses_future=*/false);
   if (!has_all_workers_) {
     ++uses_;
     add_worker();

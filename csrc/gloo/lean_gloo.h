@@ -13,6 +13,8 @@ namespace rankgroups {
 // that run in turn.
 class LeanGloo : public c10d::ProcessGroupGloo {
  public:
+  // Whether a collective has ended with an error.
+  bool has_failed() const { return *has_failed_; }
   using Tensors = std::vector<at::Tensor>;
   using TensorLists = std::vector<Tensors>;
 
@@ -71,6 +73,7 @@ class LeanGloo : public c10d::ProcessGroupGloo {
 
   // How many collectives one worker serves by itself, if they do not overlap.
   static constexpr int kFirstUses = 8;
+  const std::shared_ptr<std::atomic<bool>> has_failed_ = std::make_shared<std::atomic<bool>>();
   Millis exchange_timeout_ = kForever;
   std::atomic<int> uses_ = 0;
   std::atomic<bool> has_all_workers_ = false;

@@ -91,6 +91,7 @@ inline void bind_groups(py::module_& module) {
   module.def("pause", on_group(&Group::pause));
   module.def("wake", on_group(&Group::wake));
   module.def("release", on_group(&Group::release));
+  module.def("has_failed", on_group(&Group::has_failed));
   module.def("is_called", on_group(&Group::is_called));
   module.def("has_backends", on_group(&Group::has_backends));
   module.def("finish_on_gloo", on_group(&Group::finish_on_gloo), NoGil());

@@ -141,8 +141,7 @@ StorePtr Communicator::meet(const CallTheRoll& call, const std::string& prefix,
   lock.unlock();
   try {
     const auto store = call(prefix, pair, timeout, is_aborted_);
-    TORCH_CHECK_WITH(DistBackendError, store,
-                     "the group has been aborted; call rankgroups.resume() on its members");
+    TORCH_CHECK_WITH(DistBackendError, store, abort_reason_);
     return store;
   } catch (const std::exception& error) {
     auto failure = without_backtrace(error);
@@ -237,8 +236,11 @@ void Communicator::shut_down(const BackendPtr& backend) {
   }
 }
 
-void Communicator::abort(const BackendPtr& backend) {
+void Communicator::abort(const BackendPtr& backend, std::string reason) {
   std::lock_guard lock(abort_mutex_);
+  if (!is_aborted_) {
+    abort_reason_ = std::move(reason);
+  }
   // The older class would free it again. A shutdown that is stuck can still be aborted.
   if (is_aborted_.exchange(true) || is_freed_) {
     return;

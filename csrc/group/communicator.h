@@ -72,7 +72,7 @@ class Communicator {
   void set_paused(bool is_paused);
   // These take the backend, since the parts have gone by then. Each acts at most once.
   void shut_down(const BackendPtr& backend);
-  void abort(const BackendPtr& backend);
+  void abort(const BackendPtr& backend, std::string reason = "the group has been aborted");
   bool is_aborted() const { return is_aborted_; }
   bool has_ended() const { return is_aborted_ || is_shut_down_; }
 
@@ -100,6 +100,7 @@ class Communicator {
   std::optional<Environment> environment_;
   std::optional<int64_t> memory_;
   std::optional<std::string> first_use_failure_;
+  std::string abort_reason_;
   std::atomic<int> groups_ = 0, pair_count_ = 0;
   std::atomic<bool> is_whole_ = false, is_paused_ = false;
   std::atomic<bool> is_shut_down_ = false, is_freed_ = false, is_aborted_ = false;

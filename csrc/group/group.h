@@ -51,6 +51,8 @@ class Group : public Watched<c10d::ProcessGroup> {
   // For a group that has only placeholders. It calls `before_use`, if any, before it refuses.
   void start_released(std::string reason, std::function<void()> before_use);
 
+  // Whether it has been aborted, or an operation on its present backends has failed.
+  bool has_failed() const;
   // Whether a thread is starting an operation.
   bool is_called() const { return calls_ > 0; }
   // In any group. A signal handler or a hook may run inside one.
@@ -149,10 +151,10 @@ class Group : public Watched<c10d::ProcessGroup> {
   std::function<void()> before_use_;
   // Once it has left its communicator: whether that is to end with it.
   std::atomic<bool> ends_communicator_ = false;
-  std::atomic<bool> has_backends_ = true;
+  std::atomic<bool> has_backends_ = true, is_aborted_ = false;
 };
 
 // Ends the operations of a group that torch has built, as far as its backends allow.
-Job abort_foreign(GroupPtr group);
+Job abort_foreign(GroupPtr group, std::string reason);
 
 }  // namespace rankgroups

@@ -1,5 +1,8 @@
 // A group's states, and how it gives up its backends and takes new ones.
+#include <set>
+
 #include "gloo/ending.h"
+#include "gloo/lean_gloo.h"
 #include "group/group.h"
 #include "group/placeholder.h"
 #include "timing.h"
@@ -7,10 +10,17 @@
 namespace rankgroups {
 namespace {
 
-constexpr auto kAborted = "the group has been aborted";
-
 c10d::ProcessGroupGloo* as_gloo(const BackendPtr& backend) {
   return dynamic_cast<c10d::ProcessGroupGloo*>(unwrapped(backend).get());
+}
+
+// Closes the connections of a gloo backend, and those of any backend's checking wrapper.
+void hang_up_all(const BackendPtr& backend, const std::string& reason) {
+  for (const auto& each : {checker_of(backend), backend}) {
+    if (auto* gloo = as_gloo(each)) {
+      hang_up(*gloo, reason);
+    }
+  }
 }
 
 bool holds_communicator(State state) { return state == State::kLive || state == State::kPaused; }
@@ -65,6 +75,8 @@ bool Group::change(Event event, std::string reason) {
   }
   refusal_ = std::move(reason);
   state_ = *to;
+  is_aborted_ =
+      event == Event::kAbort || event == Event::kCut || (is_aborted_ && *to != State::kLive);
   if (communicator_ && holds_communicator(from) && !holds_communicator(*to)) {
     const void* own = this;
     if (event != Event::kCut) {
@@ -79,6 +91,16 @@ State Group::state() const {
   const State own = state_;
   const bool has_ended = holds_communicator(own) && communicator_ && communicator_->has_ended();
   return has_ended ? State::kEnded : own;
+}
+
+bool Group::has_failed() const {
+  if (is_aborted_ || state_ != State::kLive) {
+    return is_aborted_;
+  }
+  const auto gloo = backend_of(GLOO);
+  const auto* lean = dynamic_cast<LeanGloo*>(as_gloo(gloo));
+  return (lean && lean->has_failed()) || transfers_.has_failed() ||
+         (communicator_ && (communicator_->is_aborted() || communicator_->has_failed()));
 }
 
 bool Group::release(std::string reason, bool aborts) {
@@ -106,7 +128,8 @@ void Group::refuse() {
     batch->abandon();
   }
   std::lock_guard lock(mutex_);
-  TORCH_CHECK_WITH(DistBackendError, false, refusal_.empty() ? kAborted : refusal_);
+  TORCH_CHECK_WITH(DistBackendError, false,
+                   refusal_.empty() ? "the group has been aborted" : refusal_);
 }
 
 BackendPtr Group::backend_of(BackendType type) const {
@@ -169,24 +192,26 @@ bool Group::finish_on_gloo(Millis timeout) {
 }
 
 void Group::cut_gloo(const std::string& reason) {
-  if (const auto backend = backend_of(GLOO); auto* gloo = as_gloo(backend)) {
-    hang_up(*gloo, reason);
-    transfers_.cut(reason);
-  }
+  hang_up_all(backend_of(GLOO), reason);
+  hang_up_all(backend_of(NCCL), reason);
+  transfers_.cut(reason);
 }
 
 Job Group::end_backends(bool aborts, std::optional<Job> after) {
   const auto self = c10::intrusive_ptr<Group>::reclaim_copy(this);
   std::vector<std::function<void()>> works;
-  if (backend_of(GLOO)) {
-    works.emplace_back([=] { self->cut_gloo(aborts ? kAborted : "the group has been suspended"); });
+  std::unique_lock lock(mutex_);
+  const auto reason = refusal_;
+  lock.unlock();
+  if (backend_of(GLOO) || checker_of(backend_of(NCCL))) {
+    works.emplace_back([=] { self->cut_gloo(reason); });
   }
   if (ends_communicator_) {
     works.emplace_back([=, own = communicator_, backend = backend_of(NCCL)] {
       if (aborts) {
         // NCCL cannot be aborted safely under a thread that is only enqueuing an operation.
         within(kLeaveNccl, [&] { return !self->is_called() && !own->coalescing; });
-        return own->abort(backend);
+        return own->abort(backend, reason);
       }
       if (after) {
         after->await_end();
@@ -241,6 +266,7 @@ void Group::take_over(Group& fresh) {
     std::swap(spent, before_use_);
     ends_communicator_ = false;
     has_backends_ = true;
+    transfers_.forget_failures();
     if (tally_->closed.exchange(0)) {
       order_ = nullptr;
     }
@@ -249,13 +275,14 @@ void Group::take_over(Group& fresh) {
   change(Event::kTakeOver);
 }
 
-Job abort_foreign(GroupPtr group) {
+Job abort_foreign(GroupPtr group, std::string reason) {
   std::vector<std::function<void()>> works{[group] { group->abort(); }};
+  std::set<BackendPtr> backends;
   for (const auto& device : group->getDeviceTypes()) {
-    if (const auto backend = group->getBackend(device.type()); as_gloo(backend)) {
-      works.emplace_back([backend] { hang_up(*as_gloo(backend), kAborted); });
-      break;
-    }
+    backends.insert(group->getBackend(device.type()));
+  }
+  for (const auto& backend : backends) {
+    works.emplace_back([=] { hang_up_all(backend, reason); });
   }
   return Job([works] { side_by_side(works); });
 }

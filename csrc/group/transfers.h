@@ -13,7 +13,7 @@ class Transfers {
  public:
   // Returns what the program is to have in its place.
   WorkPtr add(WorkPtr work) {
-    auto transfer = c10::make_intrusive<Transfer>(std::move(work));
+    auto transfer = c10::make_intrusive<Transfer>(std::move(work), has_failed_);
     std::lock_guard lock(mutex_);
     if (all_.size() == all_.capacity()) {
       std::erase_if(all_, [](const auto& each) { return each.expired(); });
@@ -21,6 +21,10 @@ class Transfers {
     all_.emplace_back(transfer);
     return transfer;
   }
+
+  // Whether a wait has raised, among those added since `forget_failures`.
+  bool has_failed() const { return *has_failed_; }
+  void forget_failures() { has_failed_ = std::make_shared<std::atomic<bool>>(); }
 
   // Returns whether all have ended, giving each so long. The others stay as they were.
   bool finish(Millis timeout) {
@@ -37,7 +41,8 @@ class Transfers {
  private:
   class Transfer : public ForwardedWork {
    public:
-    using ForwardedWork::ForwardedWork;
+    Transfer(WorkPtr work, std::shared_ptr<std::atomic<bool>> has_failed)
+        : ForwardedWork(std::move(work)), has_failed_(std::move(has_failed)) {}
 
     bool wait(Millis timeout) override {
       std::unique_lock lock(turn_);
@@ -90,11 +95,17 @@ class Transfers {
 
    private:
     bool await(Millis timeout) {
-      const bool has_ended = ForwardedWork::wait(timeout);
-      TORCH_CHECK(has_ended || !is_cut_, reason_);
-      return has_ended;
+      try {
+        const bool has_ended = ForwardedWork::wait(timeout);
+        TORCH_CHECK(has_ended || !is_cut_, reason_);
+        return has_ended;
+      } catch (const std::exception&) {
+        *has_failed_ = true;
+        throw;
+      }
     }
 
+    const std::shared_ptr<std::atomic<bool>> has_failed_;
     std::mutex turn_;
     // Whether the program has begun to wait for it, and whether `end_in` has kept its end.
     bool is_programs_ = false, is_kept_ = false;
@@ -113,6 +124,7 @@ class Transfers {
     return found;
   }
 
+  std::shared_ptr<std::atomic<bool>> has_failed_ = std::make_shared<std::atomic<bool>>();
   std::mutex mutex_;
   std::vector<c10::weak_intrusive_ptr<Transfer>> all_;
 };

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         init_worker,
         resolve_dist_timeout,
     )
+    from rankgroups._adapters.restartable import restartable
     from rankgroups._adapters.routing import (
         Routing,
         RoutingReport,
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from rankgroups._api.between import connect_group
     from rankgroups._api.comm_group import CommGroup
     from rankgroups._api.groups import Groups
+    from rankgroups._api.recovery import Watch, confirm, watch
     from rankgroups._api.startup import init_dist, load_native
     from rankgroups._api.subgroup import new_group
     from rankgroups._api.suspension import Freed, abort, resume, suspend, suspended
@@ -69,8 +71,10 @@ __all__ = [
     "RoutingReport",
     "Slowest",
     "StartupTimeout",
+    "Watch",
     "WorkerParallelGroups",
     "abort",
+    "confirm",
     "connect_group",
     "group_name",
     "init_device_mesh",
@@ -81,6 +85,7 @@ __all__ = [
     "new_group",
     "plan",
     "resolve_dist_timeout",
+    "restartable",
     "resume",
     "routing_report",
     "suspend",
@@ -88,6 +93,7 @@ __all__ = [
     "uninstall",
     "usage",
     "warm_up",
+    "watch",
 ]
 
 # These import torch, so they load on first use: planning must not pay for that.
@@ -95,10 +101,12 @@ _NEED_TORCH = {
     "_adapters.device_mesh": ("init_device_mesh",),
     "_adapters.mstar.topology": ("GlobalParallelConfig", "JointGroups", "WorkerParallelGroups"),
     "_adapters.mstar.worker": ("DIST_TIMEOUT_ENV", "init_worker", "resolve_dist_timeout"),
+    "_adapters.restartable": ("restartable",),
     "_adapters.routing": ("Routing", "RoutingReport", "install", "routing_report", "uninstall"),
     "_api.between": ("connect_group",),
     "_api.comm_group": ("CommGroup",),
     "_api.groups": ("Groups",),
+    "_api.recovery": ("Watch", "confirm", "watch"),
     "_api.startup": ("init_dist", "load_native"),
     "_api.subgroup": ("new_group",),
     "_api.suspension": ("Freed", "abort", "resume", "suspend", "suspended"),

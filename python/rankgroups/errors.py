@@ -43,7 +43,14 @@ class StartupTimeout(Error):
 
 
 class PeerFailed(Error):
-    """A member, or the store, failed during the call."""
+    """A member, or the store, failed during the call. One that comes from ``watch`` or ``confirm``
+    has the ``rank``, ``host`` and ``pid`` at fault, and says whether that process ``is_dead``.
+    """
+
+    rank: int | None = None
+    host: str | None = None
+    pid: int | None = None
+    is_dead: bool = False
 
 
 class NativeUnavailable(Error):

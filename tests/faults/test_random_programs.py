@@ -129,7 +129,7 @@ class Player:
             assert box.cpu().item() == self.message(before).cpu().item()
 
     def destroy(self, own):
-        for group in own:
+        if own:
             dist.destroy_process_group(self.handles.pop(self.step.groups[0]))
 
     def suspend(self, own, close=True):

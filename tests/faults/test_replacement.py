@@ -6,10 +6,12 @@ import sys
 from datetime import timedelta
 
 import harness
+import lives
 import pytest
 import torch
 import torch.distributed as dist
 from checks import SPLITS_ON_CPU, all_are, check_sum, meet, raised
+from lives import die
 
 import rankgroups as rg
 from rankgroups._calls import building
@@ -36,10 +38,6 @@ def start_ours():
 def use_all():
     for group in dist.distributed_c10d._world.pg_map:
         check_sum(group, dist.get_process_group_ranks(group))
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def die_after_the_hand_over():
@@ -311,7 +309,7 @@ def test_a_replacement_meets_the_groups_that_are_left(job, history):
 
 
 def lose_rank_1(job, size, start, before_death, finish):
-    """`start` gets whether the process is the first of its rank. `finish` gets what that returns."""
+    """`start` gets whether the process is its rank's first. `finish` gets what that returns."""
 
     def main(rank):
         made = start(True)
@@ -385,3 +383,45 @@ def test_the_programs_keys_outlive_a_replacement(job):
             assert store.get("note").decode() == group.group_name
 
     lose_rank_1(job, 2, start, lambda _: None, finish)
+
+
+@pytest.mark.parametrize("history", ["last", "first", "first, and alike", "made again, and alike"])
+def test_a_replacement_that_makes_destroyed_groups_gets_the_right_ones_or_an_error(job, history):
+    def main(rank, life):
+        route()
+        names = ["same"] * 3 if "alike" in history else ["passing", "kept", "later"]
+        passing, kept = (dist.new_group(group_desc=name) for name in names[:2])
+        if history == "last":
+            passing, kept = kept, passing
+        if life == 0:
+            meet("made")
+        if life == 0 or "again" in history:
+            dist.destroy_process_group(passing)
+        groups = [kept, *([dist.new_group(group_desc=names[2])] if "again" in history else [])]
+        if life == 0:
+            meet("started")
+            die() if rank else rg.abort()
+        rg.resume()
+        for group in groups:
+            check_sum(group, range(2))
+
+    if "alike" in history:
+        errors = job.run(2, lives.of(lambda rank, life: str(raised(main, rank, life))))
+        assert all("give the two different descriptions" in error for error in errors)
+    else:
+        job.run(2, lives.of(main))
+
+
+def test_a_new_process_that_an_operation_has_joined_learns_who_is_new(job):
+    def main(rank, life):
+        route()
+        if life == 0:
+            meet("started")
+            die() if rank else rg.abort()
+        new = [] if life else rg.resume()
+        dist.barrier()
+        with rg.suspended():
+            pass
+        return new + rg.resume()
+
+    assert job.run(2, lives.of(main)) == [[1]] * 2

@@ -1,4 +1,4 @@
-"""NCCL groups that are suspended, aborted and resumed while something else goes on or goes wrong."""
+"""NCCL groups that are suspended, aborted and resumed while something else goes on or fails."""
 
 import contextlib
 import os

@@ -1,6 +1,7 @@
 """Suspending, aborting, resuming and destroying, mixed with each other and with failures."""
 
 import contextlib
+import signal
 import sys
 import threading
 import time
@@ -10,7 +11,7 @@ import harness
 import pytest
 import torch
 import torch.distributed as dist
-from checks import all_are, check_sum, meet, raised
+from checks import SPLITS_ON_CPU, all_are, check_sum, logged, meet, raised
 
 import rankgroups as rg
 
@@ -212,3 +213,72 @@ def test_a_rank_that_has_not_called_resume_is_named_as_such(job):
     all_are([error], rg.StartupTimeout, "not called resume")
     assert 0 in error.missing_ranks
     assert not any(word in str(error) for word in ("duplicate", "cycle"))
+
+
+def test_an_abort_ends_a_collective_that_torch_is_checking(job):
+    def main(rank):
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        route(seconds=600)
+        child = dist.split_group(split_ranks=[[0, 1]]) if SPLITS_ON_CPU else dist.new_group()
+        kind = type(child._get_backend(torch.device("cpu")))
+        meet("made")
+        if rank == 0:
+            (timer := threading.Timer(0.5, rg.abort)).start()
+            with pytest.raises(RuntimeError):
+                check_sum(None, range(2))
+            timer.join()
+        meet("aborted")
+        rg.abort()
+        rg.resume()
+        check_sum(None, range(2))
+        assert type(child._get_backend(torch.device("cpu"))) is kind
+
+    job.run(2, main)
+
+
+def test_a_collective_that_fails_while_a_suspend_waits_for_it_suspends_nothing(job):
+    def main(rank):
+        route()
+        group = dist.new_group(timeout=timedelta(seconds=3))
+        meet("made")
+        if rank == 0:
+            dist.barrier(group, async_op=True)
+        return str(raised(rg.suspend)), suspended_labels()
+
+    for text, suspended in job.run(2, main):
+        assert ("has failed, so its results are not valid" in text, suspended) == (True, set())
+
+
+def test_members_agree_on_what_is_suspended_wherever_ctrl_c_comes(job):
+    def main(rank):
+        route()
+        for _ in range(3):
+            dist.new_group()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        seen = []
+        for attempt in range(30):
+            meet(f"attempt {attempt}")
+            with contextlib.suppress(KeyboardInterrupt, rg.Error):
+                signal.setitimer(signal.ITIMER_REAL, (0.0002 * attempt + 0.0005) * rank)
+                rg.suspend()
+                time.sleep(rank * 5)
+            seen.append([each.suspended for each in rg.usage()])
+            meet(f"seen {attempt}")
+            rg.abort()
+            rg.resume()
+        return seen
+
+    first, second = job.run(2, main, deadline=200, RANKGROUPS_STARTUP_TIMEOUT="4")
+    assert first == second
+
+
+def test_a_long_wait_for_a_resume_after_a_suspend_is_not_logged(job):
+    def main(rank):
+        route()
+        rg._core.set_seconds("first_log", 0.5)
+        lines = logged()
+        with rg.suspended():
+            time.sleep(3 * rank)
+        return lines
+
+    assert job.run(2, main) == [[], []]

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import threading
 import time
 from datetime import timedelta
@@ -257,7 +258,7 @@ def test_a_group_that_only_some_members_name_is_named(job, how):
 
     errors = job.run(3, main)
     all_are(errors, rg.PlanMismatch, "disagree on which groups")
-    assert 'group "odd" (0, 1): left out or destroyed by rank 1.' in str(errors[0])
+    assert re.search(r'group "odd" \(0, 1\): left out.* or destroyed by rank 1', str(errors[0]))
 
 
 def test_an_inner_block_leaves_the_outer_ones_groups_suspended(job):

@@ -4,7 +4,9 @@ import json
 import re
 
 import harness
+import lives
 import programs
+from checks import meet, raised
 
 import rankgroups as rg
 from rankgroups._tools import cli
@@ -22,13 +24,11 @@ def test_a_trainer_suspends_while_its_engine_works():
     assert re.findall(r"step (\d): [1-9]\d* threads freed, reward \d", text) == ["0", "1", "2"]
 
 
-def test_a_job_that_loses_a_rank_reaches_the_same_loss():
-    plain, *disturbed = (
-        example("recovering.py", harness.free_port(), *victim) for victim in ((), (0,), (2,))
-    )
-    (loss,) = re.findall(r"loss \S+", plain)
-    assert [re.findall(r"loss \S+", text) for text in disturbed] == [[loss]] * 2
-    assert [re.findall(r"rank (\d) is new", text) for text in disturbed] == [["0"], ["2"]]
+def test_a_trainer_that_loses_ranks_reaches_the_same_loss(tmp_path):
+    script = harness.ROOT / "scripts/strike_ranks.py"
+    result = programs.run(script, "--faults", "4", "--seed", "1", timeout=280)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "the same losses" in result.stdout
 
 
 def test_status_and_report_show_a_resume(job, tmp_path, capsys):
@@ -49,4 +49,33 @@ def test_status_and_report_show_a_resume(job, tmp_path, capsys):
     job.store.set("seen", "")
     harness.results(ranks)
     assert cli.main(["report", str(tmp_path)]) == 0
-    assert "resume: ok" in capsys.readouterr().out
+    assert "1 resume of the default group succeeded" in capsys.readouterr().out
+
+
+def test_report_shows_the_start_failures_and_new_processes_and_counts_the_rest(
+    job, tmp_path, capsys
+):
+    def main(rank, life):
+        rg.init_dist([])
+        for step in range(20 * (life == 0)):
+            rg.suspend()
+            if step == 2:
+                if rank == 0:
+                    raised(rg.resume, startup_timeout=1)
+                meet("failed")
+            rg.resume()
+        if life == 0:
+            meet("stepped")
+            lives.die() if rank else rg.abort()
+        rg.resume()
+
+    job.run(2, lives.of(main), RANKGROUPS_REPORT_DIR=str(tmp_path))
+    cli.main(["report", str(tmp_path)])
+    text = capsys.readouterr().out
+    for part in (
+        "init_dist: ok",
+        "resume: StartupTimeout",
+        "replaced",
+        "21 resumes of the default",
+    ):
+        assert part in text

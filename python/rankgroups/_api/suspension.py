@@ -95,9 +95,15 @@ def resume(
         groups: As for ``suspend``. A new process can join if they include the world.
         startup_timeout: One deadline for the whole call; by default the world's.
     """
-    limit = values.duration(startup_timeout, "startup_timeout") or environment.startup_timeout()
+    limit = values.duration(startup_timeout, "startup_timeout")
+    return startup.take_new_ranks(_resume(groups, limit))
+
+
+def _resume(groups: chosen.Chosen, limit: timedelta | None) -> World:
     world, found = _resolve(groups, "resume")
-    return startup.resume(world, found, Clock((limit or world.startup_timeout).total_seconds()))
+    limit = limit or environment.startup_timeout() or world.startup_timeout
+    startup.resume(world, found, Clock(limit.total_seconds()))
+    return world
 
 
 def abort(groups: chosen.Chosen = None) -> None:
@@ -145,4 +151,4 @@ def suspended(
         if not is_leaving and world.exists:
             left = registry.jobs_groups()
             wanted = set(left if groups is None else found) - held
-            resume([group for group in left if group in wanted], startup_timeout=limit)
+            _resume([group for group in left if group in wanted], limit)

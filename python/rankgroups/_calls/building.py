@@ -93,7 +93,9 @@ def rebuild(world: World, request: Rebuild, keep: Keep, check: pipeline.Check) -
         assert world.first_call is not None
         check_in = world.first_call._replace(subject="resume", unrouted_key=None, init_timeout=None)
         world.session.forget_further_stores()
-    check_in = check_in._replace(holdings=request.holdings)
+    check_in = check_in._replace(
+        holdings=request.holdings, expects_latecomers=request.follows_suspend
+    )
     with journal.recording(world, check_in, clock):
         with _telling_peers(world, check_in, clock):
             if request.failure is not None:

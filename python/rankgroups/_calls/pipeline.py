@@ -94,7 +94,10 @@ def next_in_series(world: World, series: str) -> tuple[str, Callable[[], None]]:
     return f"{series}-{number}", lambda: calls.update({series: number + 1})
 
 
-def roll_call(world: World, request: RollCall, check: Check) -> None:
+def roll_call(
+    world: World, request: RollCall, check: Check, agreed: Callable[[], None] = lambda: None
+) -> None:
+    """Like a ``Commit``, ``agreed`` runs in spite of Ctrl-C, and may be called again."""
     routed, clock = request.routed, Clock(request.startup_timeout.total_seconds())
     with world.turn(request.series, request.subject, routed is None):
         key, count = next_in_series(world, request.series)
@@ -108,6 +111,12 @@ def roll_call(world: World, request: RollCall, check: Check) -> None:
             is_local=request.members == (world.rank,),
             unrouted_key=routed.unrouted_key if routed else None,
         )
+
+        def commit(verdict: Verdict) -> None:
+            count()
+            if verdict.resumption is None or verdict.resumption.groups_agree:
+                agreed()
+
         if routed is not None:
             # torch counts a call that fails too, so a late member's is not taken for the next.
             count()
@@ -116,4 +125,4 @@ def roll_call(world: World, request: RollCall, check: Check) -> None:
                 tell_peers(world, check_in, clock, request.failure)
                 raise request.failure
             world.connection.go_native()
-            run(world, check_in, None, clock, lambda _: count(), check)
+            run(world, check_in, None, clock, commit, check)

@@ -144,6 +144,8 @@ class Rebuild(NamedTuple):
     specs: list[GroupSpec]
     holdings: Holdings | None
     failure: Exception | None = None
+    #: Whether nothing has failed, so that members may well be doing other work first.
+    follows_suspend: bool = False
 
 
 class CheckIn(NamedTuple):
@@ -163,3 +165,5 @@ class CheckIn(NamedTuple):
     unrouted_key: str | None = None
     init_timeout: timedelta | None = None
     ranks_per_store: int = 0
+    #: Whether a long wait is usual, so that it is logged only from half the deadline on.
+    expects_latecomers: bool = False

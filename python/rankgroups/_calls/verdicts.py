@@ -45,8 +45,9 @@ def _abridge(error: Error) -> None:
 
 def disagreement(subject: str, holdings: Holdings, resumption: _core.Resumption) -> PlanMismatch:
     """Returns the error of members that have brought different groups to a call."""
+    how = "left out or destroyed" if subject == "resume" else "left out, aborted or destroyed"
     disputes = [
-        f"{holdings.specs[name].title}: left out or destroyed by {_core.rank_phrase(ranks)}."
+        f"{holdings.specs[name].title}: {how} by {_core.rank_phrase(ranks)}."
         for name, ranks in resumption.left_out
     ]
     lines = [

@@ -1,5 +1,6 @@
 """Groups give up their backends: in step with their other members, or by an abort."""
 
+import math
 import threading
 import time
 import weakref
@@ -19,17 +20,28 @@ from rankgroups._layout import values
 from rankgroups._torch import features, registry
 from rankgroups.errors import Error
 
+Jobs = dict[ProcessGroup, "host.Job"]
+
 #: Held while groups change backends, and never while anything is waited for.
 changing = threading.RLock()
 #: The groups that torch has built by itself, and that have been aborted.
 aborted_foreign: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
+#: Each is told of the groups that the program is about to abort.
+before_abort: list[Callable[[list[ProcessGroup]], None]] = []
 
 #: The libraries whose abort ends blocked operations. A fake group has none.
 _CAN_ABORT = {"gloo", "nccl", "xccl", "fake"}
 
 
 def refusal(group: ProcessGroup, how: str) -> str:
-    return f"{records.title(group)} has been {how}; call rankgroups.resume() on its members first"
+    is_apart = registry.is_between_jobs(group)
+    cure = "connect it again" if is_apart else "call rankgroups.resume() on its members first"
+    return f"{records.title(group)} has been {how}; {cure}"
+
+
+def announce_abort(groups: list[ProcessGroup]) -> None:
+    for listener in list(before_abort):
+        listener(groups)
 
 
 def await_job(job: "host.Job", clock: Clock, check: Callable[[], None] = lambda: None) -> bool:
@@ -41,62 +53,69 @@ def await_job(job: "host.Job", clock: Clock, check: Callable[[], None] = lambda:
     return True
 
 
-def close(groups: list[ProcessGroup], clock: Clock, check: Callable[[], None]) -> None:
-    """Shuts down groups that have no pending work. All their members call it."""
-    jobs: list[tuple[ProcessGroup, host.Job]] = []
+def release(groups: list[ProcessGroup], jobs: Jobs) -> None:
+    """Starts to shut down groups that have no pending work, as all their members do."""
     on_nccl = None
     with changing:
         # Backwards through the order that all ranks share, since NCCL's teardown is collective.
         for group in reversed(groups):
-            if host.release(group, refusal(group, "suspended"), False):
-                jobs.append((group, job := host.end_backends(group, False, on_nccl)))
-                on_nccl = job if records.comm_of(group) else on_nccl
+            host.release(group, refusal(group, "suspended"), False)
+            if group not in jobs:
+                jobs[group] = host.end_backends(group, False, on_nccl)
+            on_nccl = jobs[group] if records.comm_of(group) else on_nccl
+
+
+def await_release(jobs: Jobs, clock: Clock, check: Callable[[], None]) -> None:
     problems = _await_all(jobs, clock, check, "all its members had come, but it did not shut down")
-    _drop_backends(groups, clock)
+    _drop_backends(list(jobs), clock)
     if problems:
         raise _error("the groups are suspended, but not cleanly.", problems)
 
 
-def abort(world: World | None, chosen: list[ProcessGroup]) -> None:
+def abort(world: World | None, chosen: list[ProcessGroup], cause: Error | None = None) -> None:
     """Aborts these groups, whoever has built them, and those that share their communicators."""
     if not chosen:
         return
     loader.load_host()
-    # Groups between jobs are never resumed, so they are treated like torch's own.
-    foreign = [
-        group for group in chosen if not records.is_ours(group) or registry.is_between_jobs(group)
-    ]
-    if world is None:
-        discard([], foreign)
-        return
-    ours = records.ours_among(world, set(chosen).difference(foreign))
-    comms = {records.comm_of(group) for group in ours if host.state(group) != "released"} - {None}
-    sharers = [group for group in registry.all_groups() if records.comm_of(group) in comms]
-    ours = records.ours_among(world, {*ours, *sharers})
-    if dist.group.WORLD in ours:
-        world.history = world.history._replace(was_aborted=True)
-    discard(ours, foreign)
+    ours = [group for group in chosen if records.find(group)]
+    if world is not None:
+        ours = records.ours_among(world, chosen)
+        comms = {records.comm_of(g) for g in ours if host.state(g) != "released"} - {None}
+        sharers = [group for group in registry.all_groups() if records.comm_of(group) in comms]
+        ours = records.ours_among(world, {*ours, *sharers})
+        if dist.group.WORLD in ours:
+            world.history = world.history._replace(was_aborted=True)
+    foreign = [group for group in chosen if not records.find(group)]
+    if cause is None:
+        announce_abort([*(g for g in ours if host.state(g) != "released"), *foreign])
+    discard(ours, foreign, f"aborted, since {cause}" if cause else "aborted")
 
 
-def discard(ours: list[ProcessGroup], foreign: Iterable[ProcessGroup] = ()) -> None:
+def discard(
+    ours: list[ProcessGroup],
+    foreign: Iterable[ProcessGroup] = (),
+    how: str = "aborted",
+    seconds: float = math.inf,
+) -> None:
     """Ends the groups' operations and backends side by side, and waits for no peer."""
-    clock, jobs, problems = Clock(_core.seconds("abort")), [], []
+    clock, problems = Clock(min(seconds, _core.seconds("abort"))), []
+    jobs: Jobs = {}
     with changing:
         for group in ours:
             record = records.of(group)
-            if host.release(group, refusal(group, "aborted"), True):
+            if host.release(group, refusal(group, how), True):
                 record.abort = host.end_backends(group, True, None)
             if record.abort is not None:
-                jobs.append((group, record.abort))
+                jobs[group] = record.abort
         for group in foreign:
             if others := features.libraries(registry.backend_of(group)) - _CAN_ABORT:
                 problems.append(f"{records.title(group)}: {min(others)} may have no way to abort.")
             if group not in aborted_foreign:
                 aborted_foreign.add(group)
-                jobs.append((group, host.abort_foreign(group)))
+                jobs[group] = host.abort_foreign(group, f"the group has been {how}")
     stuck = "its abort, which waits for all the GPU's work, did not end"
     problems += _await_all(jobs, clock, lambda: None, stuck)
-    for group, job in jobs:
+    for group, job in jobs.items():
         if (record_now := records.find(group)) and record_now.abort is job:
             record_now.abort = None
     if ours:
@@ -122,12 +141,10 @@ def _called(groups: list[ProcessGroup]) -> list[ProcessGroup]:
     ]
 
 
-def _await_all(
-    jobs: list[tuple[ProcessGroup, "host.Job"]], clock: Clock, check: Callable[[], None], stuck: str
-) -> list[str]:
+def _await_all(jobs: Jobs, clock: Clock, check: Callable[[], None], stuck: str) -> list[str]:
     """Returns a line for each that has failed or is stuck."""
     problems = []
-    for group, job in jobs:
+    for group, job in jobs.items():
         try:
             if not await_job(job, clock, check):
                 problems.append(f"{records.title(group)}: {stuck} within {clock.timeout:g} s.")

@@ -29,14 +29,14 @@ def make(world: World, request: Request) -> Result:
     request, aborted = arguments.checked(world, request), AbortCheck(request.subject)
     world.labels.update(request.layout.labels())
     keep = functools.partial(_keep, world, request)
-    is_new_world, has_met_survivors = isinstance(request, NewWorld), False
+    is_new_world, has_committed = isinstance(request, NewWorld), False
     try:
         result = building.build(
             world, request, keep, (lambda: None) if world.is_between_jobs else aborted
         )
-        has_met_survivors = not result.built
+        has_committed = True
     finally:
-        if is_new_world and not (world.exists or has_met_survivors):
+        if is_new_world and not (world.exists or has_committed):
             world.session.close()
     if aborted.has_come and not world.is_between_jobs:
         # It came too late to end the call, and too early to find the groups.
@@ -95,7 +95,7 @@ def register(
     spec = record.spec
     records.add(world, group, record)
     if is_native and world.is_between_jobs:
-        record.store = world.connection.given
+        record.own_world = world
         registry.register_between_jobs(group, spec.backend)
     elif is_native:
         if world.first_call is not None:

@@ -11,9 +11,12 @@ from rankgroups._torch import registry
 from rankgroups.errors import Error
 
 
-def pause(world: World, groups: list[ProcessGroup], clock: Clock, check: AbortCheck) -> None:
+def refuse_operations(groups: list[ProcessGroup]) -> None:
     for group in groups:
         host.pause(group, ending.refusal(group, "suspended"))
+
+
+def pause(world: World, groups: list[ProcessGroup], clock: Clock, check: AbortCheck) -> None:
     live = [group for group in registry.all_groups() if not records.is_suspended(group)]
     in_use = set(map(records.comm_of, live))
     _set_paused(world, [g for g in groups if records.comm_of(g) not in in_use], True, clock, check)

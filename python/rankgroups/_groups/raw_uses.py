@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from rankgroups._build.loader import host
 from rankgroups._calls.sharing import Communicator
-from rankgroups._groups import records
+from rankgroups._groups import ending, records
 from rankgroups._torch import features, patches, registry
 
 # For each graph that is being captured, how many operations each group had run before.
@@ -72,6 +72,8 @@ def _on_pool(method: str, backend: object, *arguments: Any) -> bool:
 def _on_end(method: str, backend: object) -> bool:
     """Ends a backend through its communicator, which does so once and with its pairs."""
     for group in _holders(backend):
+        if method == "abort":
+            ending.announce_abort([group])
         host.end_communicator(group, method == "abort")
         return True
     return False

@@ -16,6 +16,7 @@ from rankgroups import _core
 from rankgroups._build import loader
 from rankgroups._build.loader import host
 from rankgroups._calls import sharing
+from rankgroups._calls import world as worlds
 from rankgroups._calls.sharing import Assignment, Communicator
 from rankgroups._calls.spec import GroupSpec
 from rankgroups._calls.world import World
@@ -30,8 +31,8 @@ class Record:
     assignment: Assignment | None = None
     #: The store and the key from which peers may read this rank's address for on-demand groups.
     address: tuple[Store, str] | None = None
-    #: The store of a group between jobs. One of the program's own class must outlive the group.
-    store: Store | None = None
+    #: Only for a group between jobs. A store of the program's own class must outlive the group.
+    own_world: World | None = None
     #: How many of its splits could have been built afresh.
     routed_splits: int = 0
     #: How often the program has used its NCCL communicator without passing through the group.
@@ -75,6 +76,11 @@ def find(group: ProcessGroup) -> Record | None:
 
 def of(group: ProcessGroup) -> Record:
     return _records[group]
+
+
+def world_of(group: ProcessGroup) -> World | None:
+    record = _records.get(group)
+    return (record and record.own_world) or worlds.current()
 
 
 def comm_of(group: ProcessGroup) -> Communicator | None:

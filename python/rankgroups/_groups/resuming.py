@@ -20,13 +20,16 @@ from rankgroups._calls.engines import nccl
 from rankgroups._calls.engines.base import Built
 from rankgroups._calls.requests import Holdings, Members, Rebuild
 from rankgroups._calls.spec import GroupSpec
+from rankgroups._calls.store import calls
 from rankgroups._calls.world import World
 from rankgroups._core import Clock, Verdict
 from rankgroups._groups import ending, making, obstacles, parts, pausing, records
 from rankgroups._groups.records import Record
-from rankgroups._torch import devices, registry
+from rankgroups._torch import devices, features, leftovers, registry
 
 _log = logging.getLogger("rankgroups")
+#: A failed backend of the older class leaves it. A new one that found it would end its process.
+_DUMP_REQUEST = "exception_dump"
 
 
 class Recipe(NamedTuple):
@@ -49,11 +52,13 @@ def resume(world: World, chosen: list[ProcessGroup], clock: Clock) -> list[int]:
     failure: Exception | None = None
     try:
         # Another thread's abort may be under way, and torch's own leaves the backends in place.
-        ending.discard([group for group in groups if host.state(group) != "paused"])
+        ended = [group for group in groups if host.state(group) != "paused"]
+        ending.discard(ended, seconds=clock.timeout)
         obstacles.require_none("resume", chosen, obstacles.to_resuming)
     except Exception as error:
         failure = error
     new: list[int] = []
+    aborted = {group.group_name for group in groups if host.has_failed(group)}
     for members, own in parts.of(groups):
         try:
             new = _Resume(world, members, own, clock, check).run(failure)
@@ -62,6 +67,10 @@ def resume(world: World, chosen: list[ProcessGroup], clock: Clock) -> list[int]:
             failure = error
     if failure is not None:
         raise failure
+    if aborted:
+        leftovers.drop_interrupted_steps(aborted)
+    if new:
+        leftovers.forget_peers()
     return new
 
 
@@ -87,6 +96,10 @@ class _Resume:
         """Makes the call until its members agree. All see the same verdicts, and so act alike."""
         world, has_aborted_paused = self._world, False
         follows_abort = self._members is None and world.history.was_aborted
+        if follows_abort and features.uses_nccl(world.backend) and not features.uses_nccl2():
+            with contextlib.suppress(NoAnswer, dist.DistError):
+                store = calls.root_store(world.connection.store)
+                by_deadline(lambda: store.delete_key(_DUMP_REQUEST), Clock(0))
         if follows_abort and world.rank != 0 and world.connection.rank_0_serves:
             # Its host may have vanished without closing the connection.
             world.connection.forget()
@@ -113,9 +126,11 @@ class _Resume:
     def _call(self, failure: Exception | None) -> _core.Resumption | None:
         released = [group for group in self._groups if host.state(group) != "paused"]
         specs = [self._spec_of(group) for group in released]
-        request = Rebuild(
-            arguments.time_left(self._clock), self._members, specs, self._holdings(), failure
+        follows_suspend = (
+            not any(map(host.has_failed, self._groups)) and not self._world.history.replaced
         )
+        left = arguments.time_left(self._clock)
+        request = Rebuild(left, self._members, specs, self._holdings(), failure, follows_suspend)
 
         def keep(verdict: Verdict, built: dict[str, Built]) -> None:
             self._take_over(released, verdict, built)

@@ -1,5 +1,6 @@
 """``suspend``: prepare, agree with the other members, and only then change anything."""
 
+import functools
 from datetime import timedelta
 
 from torch.distributed import ProcessGroup
@@ -34,13 +35,21 @@ def suspend(
         failure = error
     for members, own in parts.of(groups):
         try:
-            pipeline.roll_call(world, _roll_call(members, own, closes, clock, failure), check)
+            jobs: ending.Jobs = {}
+            change = (
+                functools.partial(ending.release, own, jobs)
+                if closes
+                else functools.partial(pausing.refuse_operations, own)
+            )
+            pipeline.roll_call(
+                world, _roll_call(members, own, closes, clock, failure), check, change
+            )
             if not closes:
                 pausing.pause(world, own, clock, check)
                 continue
             if members is None:
                 world.session.forget_further_stores()
-            ending.close(own, Clock(arguments.time_left(clock).total_seconds()), check)
+            ending.await_release(jobs, Clock(arguments.time_left(clock).total_seconds()), check)
         except Exception as error:
             # The members of the remaining parts hear of it at once.
             failure = error
@@ -78,6 +87,8 @@ def _finish_pending_work(groups: list[ProcessGroup], clock: Clock, check: AbortC
             "was suspended; have the other members match that work, or call abort"
         )
 
+    # On gloo, an operation that has failed by now has raised, or will when it is waited for.
+    had_failed = {g for g in groups if host.has_failed(g) and not records.comm_of(g)}
     for group in groups:
         while not host.finish_on_gloo(group, timedelta(seconds=_core.seconds("signal_poll"))):
             check()
@@ -90,9 +101,12 @@ def _finish_pending_work(groups: list[ProcessGroup], clock: Clock, check: AbortC
         if device is not None and not ending.await_job(host.await_device(device), clock, check):
             raise unfinished(f"this rank's GPU, {device},")
     check()
-    for group, native in comms.items():
-        if native.has_failed or native.is_coalescing:
-            what = "an operation" if native.has_failed else "a batch of operations"
+    for group in groups:
+        has_failed = (
+            host.state(group) == "live" and host.has_failed(group) and group not in had_failed
+        )
+        if has_failed or (group in comms and comms[group].is_coalescing):
+            what = "an operation" if has_failed else "a batch of operations"
             raise Error(
                 f"{what} of {records.title(group)} has failed, so its results are not valid and "
                 "nothing was suspended; call abort, and then resume"

@@ -93,7 +93,7 @@ def shell_word(text: str) -> str:
     return shlex.quote(printable(text))
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0]
 
 

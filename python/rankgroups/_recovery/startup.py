@@ -31,6 +31,7 @@ from rankgroups._core import Clock
 from rankgroups._groups import making, parts, resuming
 from rankgroups._groups.records import Record
 from rankgroups._groups.resuming import Recipe
+from rankgroups._recovery import links, restarting
 from rankgroups._torch import features, meshes, patches, registry
 from rankgroups.errors import PlanMismatch
 
@@ -53,34 +54,46 @@ class _Joining:
 
     def record_for(self, request: Request, spec: GroupSpec) -> Record:
         """Gives a group the name that it has on the survivors, who may have destroyed others."""
-        fitting = {
-            name: recipe
-            for name, (ranks, recipe) in self.missing().items()
+        # torch lets members differ in their descriptions.
+        alike = [
+            name
+            for name, (ranks, recipe) in self._awaited.items()
             if ranks == tuple(spec.ranks)
             and set(recipe.libraries) == spec.libraries
             and (name == spec.name or not isinstance(request, NewWorld))
-        }
-        names = [name for name, recipe in fitting.items() if recipe.description == spec.description]
-        # torch lets members differ in their descriptions.
-        if name := next(iter(names or (fitting if request.routed else ())), None):
-            own = fitting[name]
-            spec = spec._replace(name=name, number=own.number, lazy=own.lazy, shares=own.shares)
-            return Record(spec, had_connected=own.has_connected, is_handle=True)
+            and (recipe.description == spec.description or (request.routed and name == spec.name))
+        ]
+        missing = self.missing()
+        # Groups that are alike are told apart only by their order.
+        taken = [self._awaited[name][1].number for name in alike if name not in missing]
+        for name, (_, own) in missing.items():
+            if name in alike and own.number > max(taken, default=-1):
+                spec = spec._replace(name=name, number=own.number, lazy=own.lazy, shares=own.shares)
+                return Record(spec, had_connected=own.has_connected, is_handle=True)
+        if spec.name in alike:
+            self._fail(
+                f"made a group that the others have destroyed, and it cannot be told from the "
+                f"later {spec.title}. Leave it out, or give the two different descriptions."
+            )
         if self.new.issuperset(spec.ranks):
             return Record(spec, is_handle=True)
         return Record(spec._replace(name=f"{spec.name}_destroyed"), is_gone=True)
 
     def refuse(self, action: str) -> NoReturn:
-        """Raises on this rank and on the survivors."""
         awaited = "call resume"
         for ranks, recipe in self.missing().values():
             label = None if recipe.description == "undefined" else recipe.description
             awaited = f"make group {_core.group_title(label, ranks)}"
             break
-        error = PlanMismatch(
-            f"the new process of rank {self.world.rank} {action} while the other ranks still wait "
-            f"for it to {awaited}. It must make the groups that they have, and then resume."
+        self._fail(
+            f"{action} while the other ranks still wait for it to {awaited}. It must make the "
+            "groups that they have, and then resume. For a start-up that runs operations between "
+            "its groups, use rankgroups.restartable."
         )
+
+    def _fail(self, text: str) -> NoReturn:
+        """Raises on this rank and on the survivors."""
+        error = PlanMismatch(f"the new process of rank {self.world.rank} {text}")
         request = Rebuild(timedelta(seconds=_core.seconds("notice")), None, [], None, error)
         building.rebuild(self.world, request, lambda *_: None, lambda: None)
         raise error
@@ -91,8 +104,7 @@ class _Joining:
 
 
 _joining: _Joining | None = None
-#: The new ranks of a recovery that an operation has joined, for the first ``resume`` to return.
-_unreported: weakref.WeakKeyDictionary[World, list[int]] = weakref.WeakKeyDictionary()
+_unreported: weakref.WeakKeyDictionary[World, set[int]] = weakref.WeakKeyDictionary()
 
 
 def is_joining(world: World) -> bool:
@@ -103,9 +115,11 @@ def make(world: World, request: Request) -> Result:
     if not is_joining(world):
         result = making.make(world, request)
         if result.verdict is None or (resumption := result.verdict.resumption) is None:
+            if isinstance(request, NewWorld):
+                restarting.notice_world(world)
             return result
         result = _released(_begin(world, resumption), request, result.planned, result.clock)
-        world.occurrences.catch_up(resumption)
+        world.occurrences.level(resumption)
         return result
     join_before(world, request)
     if _joining is None:
@@ -146,11 +160,18 @@ def _released(joining: _Joining, request: Request, planned: Planned, clock: Cloc
 
 
 def join_before(world: World, request: Request) -> None:
-    """Joins if the start-up is over: no group is missing, and a call is for one with a survivor."""
+    """Joins if the start-up is over: this process has asked for all the groups of these ranks that
+    the survivors have ever made, and the call is for one more.
+    """
     if _joining is not None and is_joining(world) and not _joining.missing():
-        groups = _core.Plan(request.layout, world.rank, True, world.occurrences).groups()
-        if not all(_joining.new.issuperset(group.ranks) for group in groups):
-            join(world, f"asked for {request.subject}")
+        (survivors := _core.Occurrences()).catch_up(_joining.resumption)
+        own, theirs = (
+            _core.Plan(request.layout, world.rank, True, counts).groups()
+            for counts in (world.occurrences, survivors)
+        )
+        for group, their_next in zip(own, theirs, strict=True):
+            if group.name == their_next.name and not _joining.new.issuperset(group.ranks):
+                join(world, f"asked for {request.subject}")
 
 
 def _before_use() -> None:
@@ -172,13 +193,12 @@ def join(world: World, action: str) -> None:
         with parts.one_at_a_time:
             if is_joining(world):
                 clock = Clock(world.startup_timeout.total_seconds())
-                _unreported[world] = resume(world, [], clock, action)
+                resume(world, [], clock, action)
 
 
 def resume(
     world: World, chosen: Sequence[ProcessGroup], clock: Clock, action: str = "called resume"
-) -> list[int]:
-    """Returns the ranks that new processes have taken."""
+) -> None:
     global _joining
     with parts.one_at_a_time:
         if _joining is not None and is_joining(world):
@@ -187,5 +207,13 @@ def resume(
             world.occurrences.catch_up(_joining.resumption)
             _joining.at_exit.cancel()
             _joining, chosen = None, registry.jobs_groups()
+        failed = links.detach_failed(world, chosen)
         new = resuming.resume(world, list(chosen), clock)
-        return sorted({*new, *_unreported.pop(world, ())})
+        _unreported.setdefault(world, set()).update(new)
+        for own in failed:
+            own.carry_on(clock)
+
+
+def take_new_ranks(world: World) -> list[int]:
+    """Returns the ranks that new processes have taken since it was last called."""
+    return sorted(_unreported.pop(world, ()))

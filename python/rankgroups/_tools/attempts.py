@@ -18,6 +18,8 @@ class Attempt:
     missing_hosts: dict[str, list[int]] = field(default_factory=dict)
     #: Whether its processes were started by the ranks of another world, as for a checkpoint.
     is_of_helpers: bool = False
+    #: The ranks that come in other processes than to the last default group, beside survivors.
+    replaced_hosts: dict[str, list[int]] = field(default_factory=dict)
 
     @property
     def began(self) -> float:
@@ -75,6 +77,7 @@ def load(folder: str) -> tuple[list[Attempt], list[str]]:
         # Helpers and groups between jobs number their ranks for themselves.
         is_apart = attempt.is_of_helpers or attempt.verdict.subject.startswith("connect_group")
         _find_the_missing(attempt, {} if is_apart else hosts)
+    _find_the_replaced([each for each in attempts if not each.is_of_helpers])
     return attempts, damaged
 
 
@@ -162,6 +165,17 @@ def _find_the_missing(attempt: Attempt, hosts: dict[int, str]) -> None:
         by_host[hosts.get(rank, silent[0] if is_certain else "")].append(rank)
     unplaced = silent if "" in by_host else []
     attempt.missing_hosts = {host: [] for host in unplaced} | dict(by_host)
+
+
+def _find_the_replaced(attempts: list[Attempt]) -> None:
+    processes: set[tuple[str, int]] = set()
+    for attempt in attempts:
+        if attempt.verdict.call == "world" and attempt.verdict.outcome == "ok":
+            new = [each for each in attempt.arrivals if (each.host, each.pid) not in processes]
+            for arrival in sorted(new, key=lambda each: each.rank):
+                if len(new) < len(attempt.arrivals):
+                    attempt.replaced_hosts.setdefault(arrival.host, []).append(arrival.rank)
+            processes = {(each.host, each.pid) for each in attempt.arrivals}
 
 
 def _silent_hosts(arrivals: list[Arrival]) -> list[str]:

@@ -310,6 +310,11 @@ def symmetric_memory() -> Any:
     return private.require(bindings, "_SymmetricMemory")
 
 
+def has_nccl_error(group: ProcessGroup) -> bool:
+    on_nccl = [each for each in backends_of(group) if hasattr(each, "get_error")]
+    return any(backend.get_error().name != "SUCCESS" for backend in on_nccl)
+
+
 def has_completion_hooks(group: ProcessGroup) -> bool:
     return bool(group._has_hooks())
 

@@ -166,6 +166,7 @@ split_group = Patch("split_group")
 group_name = Patch("_process_group_name")
 _hash_ranks = Patch("_hash_ranks_to_str")
 _split_source = Patch("_get_split_source")
+_destroy = Patch("destroy_process_group")
 
 
 class _Thread(threading.local):
@@ -294,6 +295,13 @@ def before_splitting(prepare: Callable[[Any], None]) -> None:
     split_group.prepare = prepare_parent
     if not split_group.is_applied:
         split_group.leave_to_torch()
+
+
+@functools.cache
+def before_destroying(prepare: Callable[[Any], None]) -> None:
+    """``prepare`` gets each group that the program destroys."""
+    _destroy.prepare = lambda arguments: prepare(arguments["group"] or _c10d().GroupMember.WORLD)
+    _destroy.leave_to_torch()
 
 
 _NAMES, _OWN_NAMES = "_dim_group_names", "_rankgroups_names"

@@ -12,6 +12,7 @@ mod name;
 mod plan;
 pub mod ranks;
 mod timing;
+pub mod watch;
 
 pub use error::LayoutError;
 pub use layout::{Entry, Layout};

@@ -88,6 +88,11 @@ timing! {
     /// For something that was begun just before the deadline.
     past_deadline = 1_000,
 
+    // Watching.
+    heartbeat = 500,
+    /// The least silence that counts as a death.
+    shortest_watch = 2_000,
+
     // Aborting.
     /// For an abort to end NCCL's communicators.
     abort = 30_000,

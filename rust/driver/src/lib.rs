@@ -13,6 +13,7 @@ pub mod schedule;
 mod session;
 pub mod sys;
 mod torch;
+mod watch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -24,6 +25,7 @@ pub use first_use::FirstUse;
 pub use location::Location;
 pub use session::{Session, StoreKind};
 pub use torch::{Answer, Engine, Fault, Opener, Opening, Query, Rendezvous, Store, summary};
+pub use watch::{Listener, Watch};
 
 /// No value here is left half changed by a panic.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -112,7 +112,7 @@ pub fn listen(address: Option<&str>, port: u16) -> io::Result<TcpListener> {
     listen_at(place, new(place)?)
 }
 
-/// A port at this numeric address, for connections that are never accepted.
+/// A port at this numeric address, which a forked child gives up.
 pub fn open_liveness_port(address: String) -> Option<(TcpListener, Port)> {
     let listener = TcpListener::bind((address.as_str(), 0)).ok()?;
     let port = listener.local_addr().ok()?.port();
@@ -120,8 +120,20 @@ pub fn open_liveness_port(address: String) -> Option<(TcpListener, Port)> {
     Some((listener, Port { address, port }))
 }
 
+/// Makes it non-blocking and prompt, and has a forked child give it up.
+pub fn for_polling(socket: TcpStream) -> io::Result<TcpStream> {
+    socket.set_read_timeout(Some(MARK))?;
+    socket.set_nodelay(true)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
+
 /// Fails unless something listens there.
 pub fn probe(address: &str, port: u16, timeout: Duration) -> io::Result<()> {
+    connect(address, port, timeout).map(drop)
+}
+
+pub fn connect(address: &str, port: u16, timeout: Duration) -> io::Result<TcpStream> {
     let connection = TcpStream::connect_timeout(&target(address, port)?, timeout)?;
     if connection.local_addr()? == connection.peer_addr()? {
         // With no listener, TCP can pick the target port as its source and meet itself. A reset
@@ -129,7 +141,7 @@ pub fn probe(address: &str, port: u16, timeout: Duration) -> io::Result<()> {
         SockRef::from(&connection).set_linger(Some(Duration::ZERO))?;
         return Err(ErrorKind::ConnectionRefused.into());
     }
-    Ok(())
+    Ok(connection)
 }
 
 /// The first of `addresses` that passes `probe`, or else the first one's error.

@@ -80,6 +80,24 @@ pub fn random() -> io::Result<u64> {
     }
 }
 
+/// Returns once one of them can be read, at the timeout, or on a signal.
+pub fn await_readable(descriptors: &[c_int], timeout: std::time::Duration) {
+    let entry = |&fd| libc::pollfd {
+        fd,
+        events: libc::POLLIN,
+        revents: 0,
+    };
+    let mut entries = Vec::from_iter(descriptors.iter().map(entry));
+    // SAFETY: the pointer and the length are the vector's.
+    unsafe {
+        libc::poll(
+            entries.as_mut_ptr(),
+            entries.len() as _,
+            timeout.as_millis() as c_int + 1,
+        )
+    };
+}
+
 pub fn ipv4_of(interface: &str) -> Option<Ipv4Addr> {
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).ok()?;
     // An `ifreq`: the name, and then a `sockaddr_in`.

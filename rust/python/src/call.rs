@@ -36,6 +36,7 @@ pub struct CheckIn<'py> {
     unrouted_key: Option<String>,
     init_timeout: Option<Duration>,
     ranks_per_store: u32,
+    expects_latecomers: bool,
 }
 
 /// The attributes of `rankgroups._calls.world.World` that the check-in goes by.
@@ -67,6 +68,10 @@ impl CheckIn<'_> {
             None => world.launch.extract()?,
         };
         let layout = self.layout.get().0.clone();
+        let mut timing = clock.timing.clone();
+        if self.expects_latecomers {
+            Arc::make_mut(&mut timing).first_log = Duration::from_secs_f64(clock.timeout / 2.0);
+        }
         Ok(checkin::Request {
             keys: within.map_or(Keys::new(&self.key), |own| Keys::in_world(own, &self.key)),
             subject: self.subject,
@@ -90,7 +95,7 @@ impl CheckIn<'_> {
             unrouted_key: self.unrouted_key,
             startup_timeout: Duration::from_secs_f64(clock.timeout),
             init_timeout: self.init_timeout,
-            timing: clock.timing.clone(),
+            timing,
             host: world.host.clone(),
             neighbours: ranks::runs(&ranks::sorted(&launch.neighbours)),
             host_list: (launch.hosts.filter(|_| self.makes_world))

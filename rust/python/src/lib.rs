@@ -13,6 +13,7 @@ mod plan;
 mod session;
 mod status;
 mod verdict;
+mod watch;
 
 use std::ffi::OsString;
 
@@ -55,6 +56,7 @@ mod _core {
         session::Session,
         status::{CallStatus, read_status},
         verdict::Verdict,
+        watch::{Links, WatchListener, dialled},
     };
 
     #[pymodule_export]

@@ -56,8 +56,12 @@ impl Occurrences {
         self.0.count_split(&ranks);
     }
 
-    fn catch_up(&mut self, resumption: &Resumption) {
+    fn level(&mut self, resumption: &Resumption) {
         self.0.level(resumption.floor);
+    }
+
+    fn catch_up(&mut self, resumption: &Resumption) {
+        self.level(resumption);
         resumption.counters.iter().for_each(|own| self.0.adopt(own));
     }
 }

@@ -12,7 +12,7 @@ from rankgroups._calls.requests import NewWorld, Options, Routed
 from rankgroups._calls.spec import WORLD_NAME
 from rankgroups._calls.store import calls, endpoint
 from rankgroups._calls.world import World
-from rankgroups._recovery import startup
+from rankgroups._recovery import restarting, startup
 from rankgroups._torch import devices, features, patches, registry, replaced, stock_names
 
 _KNOWN = {
@@ -56,6 +56,7 @@ def init_process_group(
             world.native_unavailable = "the C++ module is not available"
         record(None, request.options.backend, WORLD_NAME)
         return
+    restarting.refuse_unrouted_world(reason)
     record(None, str(given["backend"] or "undefined"), None, reason)
     stock()
 

@@ -46,6 +46,8 @@ def fields(
     world: World, spec: GroupSpec, on_demand: bool, of_nccl: "host.NcclFields | None"
 ) -> "host.GroupFields":
     is_bound = spec.device is not None and spec.device.type in features.backend_map(spec.backend)
+    # torch's own splits have no checking wrapper.
+    is_checked = world.checks_collectives and "_split" not in spec.name
     return (
         spec.name,
         spec.description,
@@ -56,7 +58,7 @@ def fields(
         _served(spec.backend),
         spec.device if is_bound else None,
         of_nccl,
-        features.debug_wrapped if world.checks_collectives else None,
+        features.debug_wrapped if is_checked else None,
     )
 
 

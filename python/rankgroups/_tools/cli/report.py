@@ -38,11 +38,16 @@ def run(options: argparse.Namespace) -> Output:
     notable = [
         each
         for each in found
-        if each.verdict.outcome != "ok" or not (each.verdict.world or each.is_of_helpers)
+        if each.verdict.outcome != "ok"
+        or not (each.verdict.world or each.is_of_helpers or _is_plain_resume(each))
     ]
-    sections = list(map(_text, notable[-_SHOWN:]))
+    # The first is usually the job's start.
+    shown = [*notable[:1], *notable[1:][1 - _SHOWN :]]
+    sections = list(map(_text, shown))
     if len(notable) > _SHOWN:
-        sections.insert(0, f"{len(notable) - _SHOWN} earlier attempts; --json lists all")
+        sections.insert(1, f"{len(notable) - _SHOWN} more attempts; --json lists all")
+    if count := sum(not each.verdict.world and _is_plain_resume(each) for each in good):
+        sections.append(f"{count} resume{'s' * (count > 1)} of the default group succeeded.")
     if later := [each for each in good if each.verdict.world and not each.is_of_helpers]:
         slowest = max(later, key=lambda each: each.seconds)
         sections.append(
@@ -71,11 +76,16 @@ def run(options: argparse.Namespace) -> Output:
     return Output("\n\n".join(sections), data)
 
 
+def _is_plain_resume(attempt: Attempt) -> bool:
+    return all(arrival.subject == "resume" for arrival in attempt.arrivals)
+
+
 def _plain(attempt: Attempt) -> dict[str, Any]:
     verdict = attempt.verdict
     return {
         **{name: getattr(verdict, name) for name in ("subject", "size", "outcome", "error")},
         **{n: getattr(attempt, n) for n in ("began", "seconds", "missing_ranks", "missing_hosts")},
+        "replaced_hosts": attempt.replaced_hosts,
         "is_of_helpers": attempt.is_of_helpers,
         "ranks": [
             {
@@ -100,5 +110,6 @@ def _text(attempt: Attempt) -> str:
     if others:
         behind = last.arrived - statistics.median_high(arrival.arrived for arrival in others)
         lines[0] += f"; the last was rank {last.rank} on {last.host}, by {behind:.1f} s"
+    lines += host_lines("replaced", attempt.replaced_hosts)
     lines += [*host_lines("missing", attempt.missing_hosts), *(attempt.error or "").splitlines()]
     return "\n  ".join(map(printable, [head, *lines]))
