@@ -26,7 +26,7 @@ INSTALLED := $(VENV)/.installed
 
 .PHONY: torch modules demo check quick-tests test test-rust test-python test-gpu test-nccl test-rocm test-placement nccl-tests \
 	rocm-build test-torches test-installs test-megatron test-sglang traces \
-	test-frameworks test-conformance test-asan test-tsan offline-bundle test-bundle soak lint format \
+	test-frameworks test-conformance test-asan test-tsan offline-bundle test-bundle soak soak-recovery lint format \
 	dist test-slurm lint-workflows
 
 demo: $(INSTALLED)
@@ -152,7 +152,7 @@ SHORT_SOAK := scripts/soak.py --count 100 --faults 0.7
 
 test-asan: $(INSTALLED)
 	$(ASAN) $(BIN)/pytest --numprocesses $(JOBS) -m "not nccl" \
-		$(addprefix tests/faults/test_,failures.py interpreter.py pauses.py replacement.py) \
+		$(addprefix tests/faults/test_,failures.py interpreter.py pauses.py replacement.py watch.py) \
 		$(addprefix tests/ranks/test_,on_demand.py parity.py new_group.py ordinary.py workers.py \
 		suspension.py group_life.py)
 	$(ASAN) $(BIN)/python $(SHORT_SOAK)
@@ -168,7 +168,7 @@ TSAN_RUST = PATH="$(abspath $(dir $(RUST_WITH_SOURCE))):$$PATH" RUSTC_BOOTSTRAP=
 test-tsan: $(RUST_WITH_SOURCE)
 	$(TSAN_RUST) $(MAKE) .venv-tsan/.installed VENV=.venv-tsan
 	$(TSAN) .venv-tsan/bin/pytest --numprocesses $(JOBS) tests/ranks/test_on_demand.py \
-		tests/ranks/test_suspension.py tests/ranks/test_group_life.py
+		tests/ranks/test_suspension.py tests/ranks/test_group_life.py tests/faults/test_watch.py
 	$(TSAN) .venv-tsan/bin/python $(SHORT_SOAK)
 
 # An sdist, and from it one wheel for every Python and torch. zig links it against an old glibc.
@@ -200,6 +200,10 @@ test-bundle: offline-bundle
 soak: $(INSTALLED)
 	$(BIN)/python scripts/soak.py
 	RANKGROUPS_TEST_PROGRAMS=500 $(BIN)/pytest --numprocesses 3 tests/faults/test_random_programs.py
+
+soak-recovery: $(INSTALLED)
+	$(BIN)/python scripts/strike_ranks.py
+	$(BIN)/python scripts/watch_under_load.py
 
 lint: $(INSTALLED) $(VENV)/.no-warnings
 	$(BIN)/ruff check

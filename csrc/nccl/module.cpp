@@ -6,6 +6,8 @@
 #include "size_guard.h"
 #ifndef RANKGROUPS_NCCL2
 #include "nccl/dumping.h"
+#else
+#include "nccl/own_lock.h"
 #endif
 
 namespace rankgroups {
@@ -69,6 +71,8 @@ PYBIND11_MODULE(_nccl, module) {
   require_same_sizes<ncclConfig_t, Options, NcclBackend>();
 #ifndef RANKGROUPS_NCCL2
   present_as<NcclBackend, Dumping>();
+#else
+  module.def("give_own_lock", &give_own_lock);
 #endif
   module.attr("nccl_version") = py::make_tuple(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH);
   module.def("maker", [](c10::intrusive_ptr<Options> options, bool keeps_thread_state, bool dumps) {

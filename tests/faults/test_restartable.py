@@ -46,6 +46,8 @@ def pipeline():
     dist.barrier(dist.new_group())
     rank, group = dist.get_rank(), dist.new_group()
     stage = PipelineStage(model := layers()[rank], rank, 4, torch.device("cpu"), group=group)
+    # In torch 2.9 this exchange sends 8 bytes where 4 are expected, which gloo does not survive.
+    stage._get_init_p2p_neighbors_ops = list
     schedule = Schedule1F1B(stage, 4, torch.nn.functional.mse_loss)
     return model, lambda batch: schedule.step(*[batch][rank:], target=batch)
 

@@ -1,5 +1,6 @@
 """Groups give up their backends: in step with their other members, or by an abort."""
 
+import contextlib
 import math
 import threading
 import time
@@ -7,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
@@ -18,7 +20,7 @@ from rankgroups._core import Clock
 from rankgroups._groups import records
 from rankgroups._layout import values
 from rankgroups._torch import features, registry
-from rankgroups.errors import Error
+from rankgroups.errors import Error, NativeUnavailable
 
 Jobs = dict[ProcessGroup, "host.Job"]
 
@@ -103,6 +105,7 @@ def discard(
     with changing:
         for group in ours:
             record = records.of(group)
+            _prepare_abort(group)
             if host.release(group, refusal(group, how), True):
                 record.abort = host.end_backends(group, True, None)
             if record.abort is not None:
@@ -112,6 +115,7 @@ def discard(
                 problems.append(f"{records.title(group)}: {min(others)} may have no way to abort.")
             if group not in aborted_foreign:
                 aborted_foreign.add(group)
+                _prepare_abort(group)
                 jobs[group] = host.abort_foreign(group, f"the group has been {how}")
     stuck = "its abort, which waits for all the GPU's work, did not end"
     problems += _await_all(jobs, clock, lambda: None, stuck)
@@ -131,6 +135,13 @@ def discard(
     _drop_backends(ours, Clock(_core.seconds("grace")))
     if problems:
         raise _error("abort could not end everything. End this process if it is stuck.", problems)
+
+
+def _prepare_abort(group: ProcessGroup) -> None:
+    if features.uses_nccl(registry.backend_of(group)) and features.uses_nccl2():
+        with contextlib.suppress(NativeUnavailable):
+            loader.load_nccl()
+            loader.nccl.give_own_lock(features.backend_of(group, torch.device("cuda")))
 
 
 def _called(groups: list[ProcessGroup]) -> list[ProcessGroup]:
