@@ -19,14 +19,14 @@ os.environ["RES_OPTIONS"] = "attempts:0"
 import gpu
 import replay
 
-from rankgroups._torch import features
+from rankgroups._torch import nccl_features
 
 
 def measure(job: gpu.GpuJob, framework: str, folder: Path, rounds: int) -> dict[str, Any]:
     trace = replay.load(framework)
     job.run(replay.RANKS, replay.job(trace, {"RANKGROUPS_REPORT_DIR": str(folder)}))
     lazy, both = replay.advised(folder)
-    edits = {f"stock, {edit}": edit for edit in replay.stock_edits(features.uses_nccl2())}
+    edits = {f"stock, {edit}": edit for edit in replay.stock_edits(nccl_features.uses_nccl2())}
     setups: dict[str, dict[str, str] | None] = {
         **dict.fromkeys(["stock", *edits]),
         "routed": {},

@@ -16,7 +16,7 @@ import torch  # noqa: E402
 from hosts import hosts  # noqa: E402, F401
 
 from rankgroups._build import loader  # noqa: E402
-from rankgroups._torch import features  # noqa: E402
+from rankgroups._torch import nccl_features  # noqa: E402
 
 
 def pytest_sessionstart():
@@ -72,7 +72,7 @@ def pytest_generate_tests(metafunc):
         classes = {"0": "ProcessGroupNCCL", "1": "nccl2"}
         # 2.14 and 2.15 have both, and choose by a variable.
         both = (2, 14) <= tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 15)
-        values = list(classes) if both else ["1" if features.uses_nccl2() else "0"]
+        values = list(classes) if both else ["1" if nccl_features.uses_nccl2() else "0"]
         timeout = metafunc.definition.get_closest_marker("timeout")
         marks = pytest.mark.timeout(600 + (timeout.args[0] if timeout else 300))
         params = [pytest.param(value, marks=marks, id=classes[value]) for value in values]
@@ -83,7 +83,7 @@ def pytest_generate_tests(metafunc):
 def nccl_class(request, stand_in):
     """The variable, if any, that chooses one of this torch's classes. Each has its own module."""
     env = {"TORCH_DIST_USE_NCCL2": request.param}
-    if features.uses_nccl2() == (request.param == "1"):
+    if nccl_features.uses_nccl2() == (request.param == "1"):
         return {}
     # Compiles if need be, outside the ranks' deadline.
     result = programs.run("-m", "rankgroups", "build", "--nccl", timeout=400, **env)

@@ -10,7 +10,7 @@ import torch
 
 from rankgroups._build import loader, recipe
 from rankgroups._tools import launch
-from rankgroups._torch import features
+from rankgroups._torch import nccl_features
 
 REAL = os.environ.get("RANKGROUPS_TEST_GPU") == "1"
 #: The path of NCCL's own library, if that is to connect the stand-in's ranks.
@@ -138,4 +138,4 @@ def device():
 
 
 def is_nccl2(nccl_class):
-    return features.uses_nccl2() != bool(nccl_class)
+    return nccl_features.uses_nccl2() != bool(nccl_class)

@@ -10,7 +10,7 @@ from typing import Any
 import probe
 import torch.distributed as dist
 
-from rankgroups._torch import patches
+from rankgroups._torch import patches, patching
 
 calls: list[dict[str, Any]] = []
 operations: list[str] = []
@@ -31,7 +31,7 @@ def watch(group: object) -> None:
     group.register_pre_hook(1000, note)
 
 
-def recording(function: str) -> patches.Handler:
+def recording(function: str) -> patching.Handler:
     def handle(given: dict[str, Any], stock: Callable[[], Any]) -> Any:
         assert not any(map(given.get, ("pg_options", "backend_options")))
         assert given.get("parent_pg") in (None, dist.group.WORLD)

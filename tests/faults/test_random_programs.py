@@ -17,7 +17,7 @@ import torch.distributed as dist
 from checks import check_sum, raised
 
 import rankgroups as rg
-from rankgroups._torch import features
+from rankgroups._torch import nccl_features
 
 #: On gloo, and as many again on NCCL.
 PROGRAMS = int(os.environ.get("RANKGROUPS_TEST_PROGRAMS", 15))
@@ -199,7 +199,7 @@ def live(rank, seeds, on_nccl, died_at):
         "127.0.0.1", int(os.environ["MASTER_PORT"]), timeout=timedelta(seconds=60)
     )
     for seed in range(died_at[0] if died_at else seeds.start, seeds.stop):
-        program = model.Program(seed, on_nccl, on_nccl and features.nccl_can_suspend())
+        program = model.Program(seed, on_nccl, on_nccl and nccl_features.nccl_can_suspend())
         player, index, first = Player(program, rank, store), 0, 0
         try:
             if died_at and died_at[0] == seed:

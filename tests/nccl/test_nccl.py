@@ -11,7 +11,7 @@ from gpu import sizes
 
 import rankgroups as rg
 from rankgroups._build import loader
-from rankgroups._torch import features
+from rankgroups._torch import nccl_features
 
 CUBE = rg.Mesh(dp=2, pp=2, tp=2)
 SQUARE = rg.Mesh(sp=2, tp=2)
@@ -31,7 +31,7 @@ def check_groups(groups):
 
 def forbid_torchs_class():
     """Makes the test fail unless every backend comes from the C++ constructor."""
-    nccl_class = features.nccl_class()
+    nccl_class = nccl_features.nccl_class()
 
     def refuse(*_):
         raise AssertionError("torch's Python class allocated a backend")
@@ -190,7 +190,7 @@ def test_without_the_right_headers_torchs_class_allocates(job, fault, reason):
         if fault == "missing":
             recipe._cuda_includes = lambda *_: ()
         else:
-            features.nccl_build_version = lambda: (2, 0, 0)
+            nccl_features.nccl_build_version = lambda: (2, 0, 0)
         nccl.fallback_reason.cache_clear()
         loader._load.cache_clear()
         with rg.init_dist(SQUARE) as groups:

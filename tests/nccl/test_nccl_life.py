@@ -16,7 +16,7 @@ from checks import all_are, check_sum, meet, raised
 from torch.distributed import distributed_c10d as c10d
 
 import rankgroups as rg
-from rankgroups._torch import features
+from rankgroups._torch import nccl_features
 
 pytestmark = pytest.mark.skipif(gpu.REAL, reason="these read what only the stand-in records")
 
@@ -66,9 +66,9 @@ def pass_along(group):
 
 def can_pause():
     """Where it cannot, that is an error."""
-    if not features.nccl_can_suspend():
+    if not nccl_features.nccl_can_suspend():
         assert "it needs NCCL 2.29.7" in str(raised(rg.suspend, close=False))
-    return features.nccl_can_suspend()
+    return nccl_features.nccl_can_suspend()
 
 
 @pytest.mark.parametrize("cause", ["abort", "suspend", "pause"])

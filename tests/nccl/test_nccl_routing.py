@@ -14,7 +14,7 @@ from checks import all_are, check_sum, raised
 from torch.distributed.device_mesh import init_device_mesh
 
 import rankgroups as rg
-from rankgroups._torch import features
+from rankgroups._torch import features, nccl_features
 
 
 def facts(group):
@@ -155,7 +155,7 @@ def test_a_lazy_groups_first_use_works_while_another_group_is_the_default(gpu_jo
     gpu_job.run(3, main, RANKGROUPS_LAZY="1", **nccl_class)
 
 
-@pytest.mark.skipif(not features.uses_nccl2(), reason="only nccl2 can be reconfigured")
+@pytest.mark.skipif(not nccl_features.uses_nccl2(), reason="only nccl2 can be reconfigured")
 def test_a_routed_group_can_be_reconfigured(gpu_job):
     def main(rank):
         rg.install()

@@ -18,7 +18,7 @@ from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 
 import rankgroups as rg
-from rankgroups._torch import features
+from rankgroups._torch import nccl_features
 
 PAIRS = [(0, 1), (2, 3)]
 
@@ -122,7 +122,7 @@ def test_megatrons_groups_work_across_a_suspension(gpu_job, nccl_class):
 def test_nccls_own_suspend_keeps_the_communicators(gpu_job, nccl_class):
     def main(rank):
         groups = rg.init_dist(rg.Layout(a=PAIRS, b=PAIRS, c=PAIRS), share=["a", "b"], lazy=["c"])
-        if not features.nccl_can_suspend():
+        if not nccl_features.nccl_can_suspend():
             assert "it needs NCCL 2.29.7 or later" in str(raised(rg.suspend, close=False))
         else:
             with rg.suspended(["a"], close=False) as freed:

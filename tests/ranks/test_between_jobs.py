@@ -14,7 +14,7 @@ from checks import all_are, baseline, check_sum, footprint, logged, raised
 from torch.distributed import distributed_c10d as c10d
 
 import rankgroups as rg
-from rankgroups._torch import features
+from rankgroups._torch import nccl_features
 
 
 @pytest.fixture
@@ -214,7 +214,7 @@ def test_on_a_bound_world_it_never_splits(gpu_job, address, backend):
     def main(rank):
         dist.init_process_group("nccl", device_id=gpu.device())
         if rank:
-            options = features.nccl_options(None, "", "", [], timedelta(minutes=1))
+            options = nccl_features.nccl_options(None, "", "", [], timedelta(minutes=1))
             if hasattr(options, "lazy_init"):
                 options.lazy_init = True
             place = {"rank": rank - 1, "world_size": 2, "backend": backend}

@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import rankgroups as rg
-from rankgroups._torch import features, stock_names
+from rankgroups._torch import nccl_features, stock_names
 
 WHOLE = torch.arange(8.0)
 
@@ -111,7 +111,7 @@ def meshes_and_later_groups(function, device_type):
     pair = [dist.get_rank() % 2, dist.get_rank() % 2 + 2]
     later = [DeviceMesh.from_group(dist.new_group(), device_type)]
     # docs/routing.md has the exception.
-    if device_type == "cpu" or "IS_BOUND" in os.environ or features.binds_nccl_always():
+    if device_type == "cpu" or "IS_BOUND" in os.environ or nccl_features.binds_nccl_always():
         later.append(cube["a", "b"]._flatten())
     if device_type == "cpu":
         local = dist.new_group(pair, use_local_synchronization=True)

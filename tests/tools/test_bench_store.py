@@ -19,7 +19,7 @@ from rankgroups._tools.bench import capacity, simulated, store
 from rankgroups._tools.bench.contenders import binding
 from rankgroups._tools.bench.relay import relay
 from rankgroups._tools.cli import main
-from rankgroups._torch import features
+from rankgroups._torch import nccl_features
 
 MESHES = {16: rg.Mesh(dp=4, tp=4), 27: rg.Mesh(dp=3, pp=3, tp=3), 64: rg.Mesh(dp=4, pp=4, tp=4)}
 # So that the world has several ids, in blocks of unequal length.
@@ -85,7 +85,9 @@ def test_the_replay_asks_what_stock_torch_does(job, gpu_job, setup, size):
     real, replayed, simulated = compare(job, gpu_job, setup, size)
     assert replayed == simulated
     # The replay spares the older class the connections that it opens for each `split_group`.
-    handshakes = 2 * len(MESHES[size].axes) * (setup == "device-mesh" and not features.uses_nccl2())
+    handshakes = (
+        2 * len(MESHES[size].axes) * (setup == "device-mesh" and not nccl_features.uses_nccl2())
+    )
     assert all(0 <= a - b <= handshakes for a, b in zip(real, replayed, strict=True))
 
 

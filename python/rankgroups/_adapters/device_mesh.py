@@ -16,7 +16,7 @@ from rankgroups._groups import making
 from rankgroups._layout import values
 from rankgroups._layout.layout import Layout, Mesh, core_of
 from rankgroups._recovery import startup
-from rankgroups._torch import devices, features, meshes, stock_names
+from rankgroups._torch import devices, features, meshes, nccl_features, stock_names
 from rankgroups.errors import LayoutError
 
 
@@ -52,7 +52,7 @@ def init_device_mesh(
         pg_options={
             label: given
             for label, (_, given) in overrides.items()
-            if features.is_nccl_options(given)
+            if nccl_features.is_nccl_options(given)
         },
     )
     if options.device.type != device_type:

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rankgroups._layout import environment
-from rankgroups._torch import patches
+from rankgroups._torch import patches, patching
 from rankgroups.errors import Error
 
 _KEPT_CALLS = 10_000
@@ -109,7 +109,7 @@ class _Router:
         self._knows_if_it_reports = False
         os.register_at_fork(after_in_child=self._forget_if_it_reports)
 
-    def handler(self, function: str) -> patches.Handler:
+    def handler(self, function: str) -> patching.Handler:
         record = functools.partial(self._record, function)
 
         def handle(arguments: dict[str, Any], stock: Callable[[], Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rankgroups import _core
 from rankgroups._build import cache
 from rankgroups._build.recipe import BuildError, Recipe, Torch, host_recipe, nccl_recipe
-from rankgroups._torch import features
+from rankgroups._torch import nccl_features
 from rankgroups.errors import NativeUnavailable
 
 #: Each has the names of its compiled module, once that has been loaded.
@@ -36,12 +36,12 @@ def recipe_for(module: str) -> Recipe:
     torch, csrc = Torch.installed(), cache.INSTALLED / "csrc"
     if module == "host":
         return host_recipe(torch, csrc)
-    return nccl_recipe(torch, csrc, features.uses_nccl2())
+    return nccl_recipe(torch, csrc, nccl_features.uses_nccl2())
 
 
 def recipes_for(module: str) -> list[Recipe]:
     """All that a job may ask for."""
-    if module == "nccl" and features.chooses_nccl_class():
+    if module == "nccl" and nccl_features.chooses_nccl_class():
         csrc = cache.INSTALLED / "csrc"
         return [nccl_recipe(Torch.installed(), csrc, nccl2) for nccl2 in (False, True)]
     return [recipe_for(module)]
@@ -58,7 +58,7 @@ def is_linked() -> bool:
 
 def load_nccl() -> NativeBuild:
     build = _checked(_load("nccl"))
-    ours, theirs = nccl.nccl_version, features.nccl_build_version()
+    ours, theirs = nccl.nccl_version, nccl_features.nccl_build_version()
     if ours != theirs:
         raise NativeUnavailable(
             f"the NCCL headers are those of {'.'.join(map(str, ours))} but torch was built with "

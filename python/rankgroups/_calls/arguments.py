@@ -15,7 +15,7 @@ from rankgroups._calls.store import endpoint
 from rankgroups._calls.store.connection import Connection
 from rankgroups._calls.world import World, current
 from rankgroups._layout import environment, values
-from rankgroups._torch import devices, features
+from rankgroups._torch import devices, features, nccl_features
 from rankgroups.errors import LayoutError
 
 #: A process's rank, the world's size, and the store or where that is.
@@ -225,7 +225,7 @@ def _check_pg_options(layout: _core.Layout, asked: Options) -> None:
                 )
     if features.uses_nccl(*asked.backends):
         for options in given.values() if isinstance(given, Mapping) else [given]:
-            if options is not None and not features.is_nccl_options(options):
+            if options is not None and not nccl_features.is_nccl_options(options):
                 raise LayoutError(f"pg_options holds {options!r}; pass ProcessGroupNCCL.Options")
 
 

@@ -8,7 +8,7 @@ from rankgroups import _core
 from rankgroups._calls.requests import NewGroups, NewWorld, Override
 from rankgroups._calls.spec import WORLD_NAME, GroupSpec
 from rankgroups._calls.world import World
-from rankgroups._torch import features
+from rankgroups._torch import features, nccl_features
 
 Request = NewWorld | NewGroups
 
@@ -76,7 +76,7 @@ def _device_group(
     backend, given = override.backend or options.backend, options.pg_options
     if given is not None and isinstance(given, Mapping):
         given = next((given[key] for key in reversed(option_keys) if key in given), None)
-    if given is not None and features.is_nccl_options(given):
+    if given is not None and nccl_features.is_nccl_options(given):
         # The program may change its own object afterwards.
         given = copy.copy(given)
     spec = GroupSpec(

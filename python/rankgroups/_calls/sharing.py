@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from rankgroups._build.loader import host
 from rankgroups._calls.spec import GroupSpec
-from rankgroups._torch import features
+from rankgroups._torch import nccl_features
 
 
 class Communicator:
@@ -74,7 +74,7 @@ def _key(spec: GroupSpec) -> Hashable:
     variables = tuple(
         (host.nccl_environment() if spec.environment is None else spec.environment).items()
     )
-    settings = features.nccl_settings(spec.options)
+    settings = nccl_features.nccl_settings(spec.options)
     return tuple(spec.ranks), spec.device, spec.timeout, settings, variables
 
 

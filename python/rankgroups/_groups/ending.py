@@ -19,7 +19,7 @@ from rankgroups._calls.world import World
 from rankgroups._core import Clock
 from rankgroups._groups import records
 from rankgroups._layout import values
-from rankgroups._torch import features, registry
+from rankgroups._torch import features, nccl_features, registry
 from rankgroups.errors import Error, NativeUnavailable
 
 Jobs = dict[ProcessGroup, "host.Job"]
@@ -138,7 +138,7 @@ def discard(
 
 
 def _prepare_abort(group: ProcessGroup) -> None:
-    if features.uses_nccl(registry.backend_of(group)) and features.uses_nccl2():
+    if features.uses_nccl(registry.backend_of(group)) and nccl_features.uses_nccl2():
         with contextlib.suppress(NativeUnavailable):
             loader.load_nccl()
             loader.nccl.give_own_lock(features.backend_of(group, torch.device("cuda")))

@@ -18,7 +18,7 @@ from rankgroups._calls.spec import WORLD_NAME, GroupSpec
 from rankgroups._calls.world import World
 from rankgroups._groups import ending, raw_uses, records, usage_log
 from rankgroups._groups.records import Record
-from rankgroups._torch import features, meshes, patches, registry, stock_names
+from rankgroups._torch import meshes, nccl_features, patches, registry, stock_names
 from rankgroups.errors import Error
 
 #: A tuple's device group and any twin, or else what builds them.
@@ -123,5 +123,5 @@ def watch_communicator(world: World, group: ProcessGroup) -> None:
         patches.before_splitting(raw_uses.connect_before_split)
     if record.spec.name == WORLD_NAME:
         world.is_lazy = record.comm.is_lazy
-        if world.is_lazy and features.splits_a_lazy_world():
+        if world.is_lazy and nccl_features.splits_a_lazy_world():
             patches.never_split(records.is_lazy)

@@ -6,7 +6,7 @@ from torch.distributed import ProcessGroup
 
 from rankgroups._build.loader import host
 from rankgroups._groups import ending, records
-from rankgroups._torch import features, registry
+from rankgroups._torch import features, nccl_features, registry
 from rankgroups.errors import LayoutError
 
 _LEAVE_OUT = "pass the groups without it"
@@ -80,9 +80,11 @@ def require_nccl_can_pause(groups: list[ProcessGroup]) -> None:
     variables = [own.comm.native.environment or {} for own in on_nccl if own.comm]
     if not on_nccl:
         reason = "none of these groups has NCCL"
-    elif not features.nccl_can_suspend():
+    elif not nccl_features.nccl_can_suspend():
         reason = "it needs NCCL 2.29.7 or later, under a torch whose NCCL class has suspend()"
-    elif sharing := [own.spec for own in on_nccl if features.shares_resources(own.spec.options)]:
+    elif sharing := [
+        own.spec for own in on_nccl if nccl_features.shares_resources(own.spec.options)
+    ]:
         reason = f"NCCL refuses it for {sharing[0].title}, which shares resources with its splits"
     elif any(own.get(b"NCCL_CUMEM_ENABLE") == b"0" for own in variables):
         reason = "that frees nothing under NCCL_CUMEM_ENABLE=0"

@@ -12,20 +12,20 @@ from torch.distributed import ProcessGroup
 from rankgroups._build.loader import host
 from rankgroups._calls.sharing import Communicator
 from rankgroups._groups import ending, records
-from rankgroups._torch import features, patches, registry
+from rankgroups._torch import features, nccl_features, patches, registry
 
 # For each graph that is being captured, how many operations each group had run before.
 _capturing: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
 def watch() -> None:
-    nccl = features.nccl_class()
+    nccl = nccl_features.nccl_class()
     patches.before_methods(nccl, _on_pointer, ("_comm_ptr", "comm_ptr"))
     patches.before_methods(nccl, _on_pool, ("register_mem_pool", "deregister_mem_pool"))
     patches.before_methods(nccl, _on_end, ("abort", "shutdown", "_shutdown"))
     captures = "capture_begin", "capture_end", "capture_end_pre", "reset"
     patches.before_methods(torch.cuda.CUDAGraph, _on_graph, captures)
-    patches.before_methods(features.symmetric_memory(), _on_symmetric_memory, ("rendezvous",))
+    patches.before_methods(nccl_features.symmetric_memory(), _on_symmetric_memory, ("rendezvous",))
 
 
 def connect_before_split(parent: Any) -> None:
@@ -81,7 +81,7 @@ def _on_end(method: str, backend: object) -> bool:
 
 def _on_symmetric_memory(_method: str, *arguments: Any) -> None:
     tensor = next(each for each in arguments if isinstance(each, torch.Tensor))
-    if features.symmetric_memory().get_backend(tensor.device) != "NCCL":
+    if nccl_features.symmetric_memory().get_backend(tensor.device) != "NCCL":
         return
     names = {each for each in arguments if isinstance(each, str)}
     for group in filter(records.is_ours, registry.all_groups()):

@@ -25,7 +25,7 @@ from rankgroups._calls.world import World
 from rankgroups._core import Clock, Verdict
 from rankgroups._groups import ending, making, obstacles, parts, pausing, records
 from rankgroups._groups.records import Record
-from rankgroups._torch import devices, features, leftovers, registry
+from rankgroups._torch import devices, features, leftovers, nccl_features, registry
 
 _log = logging.getLogger("rankgroups")
 #: A failed backend of the older class leaves it. A new one that found it would end its process.
@@ -96,7 +96,7 @@ class _Resume:
         """Makes the call until its members agree. All see the same verdicts, and so act alike."""
         world, has_aborted_paused = self._world, False
         follows_abort = self._members is None and world.history.was_aborted
-        if follows_abort and features.uses_nccl(world.backend) and not features.uses_nccl2():
+        if follows_abort and features.uses_nccl(world.backend) and not nccl_features.uses_nccl2():
             with contextlib.suppress(NoAnswer, dist.DistError):
                 store = calls.root_store(world.connection.store)
                 by_deadline(lambda: store.delete_key(_DUMP_REQUEST), Clock(0))

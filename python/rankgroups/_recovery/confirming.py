@@ -11,7 +11,7 @@ from rankgroups._core import Clock
 from rankgroups._groups import ending, records
 from rankgroups._recovery import links
 from rankgroups._recovery.links import Links
-from rankgroups._torch import devices, features, registry
+from rankgroups._torch import devices, features, nccl_features, registry
 
 #: How many confirmations this process has seen succeed.
 count = 0
@@ -55,4 +55,4 @@ def _devices(groups: list[ProcessGroup]) -> set[torch.device]:
 def _has_failed(group: ProcessGroup) -> bool:
     if records.is_ours(group):
         return host.has_failed(group)
-    return group in ending.aborted_foreign or features.has_nccl_error(group)
+    return group in ending.aborted_foreign or nccl_features.has_nccl_error(group)

@@ -118,7 +118,8 @@ def _attempts(arrivals: list[Arrival]) -> list[Attempt]:
         attempt, ranks, end = latest.get((arrival.world, arrival.call), (Attempt([]), set(), 0.0))
         if arrival.rank in ranks or arrival.arrived > end:
             earlier, attempt = attempt, Attempt([])
-            restarts += [(earlier, attempt)] * (arrival.rank in ranks)
+            if arrival.rank in ranks:
+                restarts.append((earlier, attempt))
             ranks, end = set(), 0.0
             attempts.append(attempt)
         attempt.arrivals.append(arrival)

@@ -9,6 +9,10 @@ from rankgroups._layout.values import printable
 _SHOWN_HOSTS = 8
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def ranks_text(ranks: Sequence[int]) -> str:
     short = reprlib.Repr()
     short.maxtuple = 8

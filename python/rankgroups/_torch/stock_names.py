@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, device_mesh
 
-from rankgroups._torch import features, patches, registry
+from rankgroups._torch import nccl_features, patches, patching, registry
 
 _MESH_METHODS = ("__init__", "_init_process_groups", "_init_one_process_group")
 
@@ -98,7 +98,7 @@ def add_mesh(groups: list[ProcessGroup], counted: int, *arguments: Any, **option
     ``counted`` is what ``count`` gave before the groups were made: 0 if the world was made too.
     """
     if not counted:
-        counted, _state.is_unbound = 1, not features.binds_nccl_always()
+        counted, _state.is_unbound = 1, not nccl_features.binds_nccl_always()
     # With these gone, `_held` is what it was before.
     for group in groups:
         remember(group.group_name, "0")
@@ -141,7 +141,7 @@ def _mesh_class(**stubs: object) -> Any:
     members: dict[str, Any] = {"_setup_world_group_and_device": lambda mesh: None}
     for name, method in vars(device_mesh.DeviceMesh).items():
         if name in _MESH_METHODS:
-            twin = patches.copy_of(getattr(method, "__func__", method), scope)
+            twin = patching.copy_of(getattr(method, "__func__", method), scope)
             members[name] = staticmethod(twin) if isinstance(method, staticmethod) else twin
     scope["DeviceMesh"] = type("DeviceMesh", (device_mesh.DeviceMesh,), members)
     return scope["DeviceMesh"]

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from rankgroups._calls.engines import choice
 from rankgroups._calls.world import World
-from rankgroups._torch import features, replaced
-from rankgroups._torch.patches import Patch
+from rankgroups._torch import features, nccl_features, replaced
+from rankgroups._torch.patching import Patch
 
 #: Takes a call's ranks, backend, name and reason; or nothing, for a non-member's call.
 Record = Callable[..., None]
@@ -41,7 +41,7 @@ def in_backend(backend: str, options: object) -> str | None:
         return reason
     if features.uses_nccl(backend):
         if not dist.is_nccl_available() or not (
-            options is None or features.is_nccl_options(options)
+            options is None or nccl_features.is_nccl_options(options)
         ):
             return UNUSUAL
         if reason := choice.forbids_fresh_inits():
@@ -87,6 +87,6 @@ def shares_resources(backend: str, options: object) -> str | None:
     if (default := dist.group.WORLD) is None or default.bound_device_id is None:
         return None
     parents = getattr(features.backend_of(default, default.bound_device_id), "options", None)
-    if features.shares_resources(options) or features.shares_resources(parents):
+    if nccl_features.shares_resources(options) or nccl_features.shares_resources(parents):
         return "NCCL is to share resources between split communicators"
     return None

@@ -18,7 +18,7 @@ from rankgroups._calls.sharing import Assignment
 from rankgroups._calls.spec import GroupSpec, Step
 from rankgroups._calls.world import World
 from rankgroups._layout import environment
-from rankgroups._torch import devices, features
+from rankgroups._torch import devices, features, nccl_features
 
 _HANDSHAKES: Step = ("gloo", "gloo's handshakes", None, False)
 _TYPES = {"gloo": ProcessGroup.BackendType.GLOO, "nccl": ProcessGroup.BackendType.NCCL}
@@ -77,7 +77,7 @@ def nccl_fields(
         is_lazy,
         roll_call,
         spec.reconnects_on,
-        is_lazy and not features.nccl_can_wait(),
+        is_lazy and not nccl_features.nccl_can_wait(),
         own.comm.native,
         own.borrows,
         spec.lazy and not nccl.is_lazy_anyway(spec),
@@ -141,7 +141,7 @@ class NativeEngine:
         self.steps: Sequence[Step] = steps
         if world.is_between_jobs and has_nccl:
             # Separate jobs may run different versions of torch, whose classes cannot meet.
-            terms.append(("torch's NCCL class", features.nccl_class().__name__))
+            terms.append(("torch's NCCL class", nccl_features.nccl_class().__name__))
         self.terms: Terms = terms
 
     def commit(self) -> dict[str, Built]:

@@ -10,7 +10,7 @@ from rankgroups._build import loader
 from rankgroups._calls.planning import Request
 from rankgroups._calls.spec import GroupSpec
 from rankgroups._calls.world import World
-from rankgroups._torch import devices, features
+from rankgroups._torch import devices, nccl_features
 from rankgroups.errors import NativeUnavailable
 
 
@@ -31,8 +31,10 @@ def placed(world: World, request: Request, spec: GroupSpec) -> GroupSpec:
     if "nccl" not in spec.libraries:
         return spec
     device = spec.device
-    if device is None and features.binds_nccl_always():
-        device = features.torchs_gpu(world.rank) if request.routed else _our_gpu(world, request)
+    if device is None and nccl_features.binds_nccl_always():
+        device = (
+            nccl_features.torchs_gpu(world.rank) if request.routed else _our_gpu(world, request)
+        )
     variables = None if is_lazy_anyway(spec) else loader.host.nccl_environment()
     return spec._replace(device=device, environment=variables)
 
@@ -46,7 +48,7 @@ def _our_gpu(world: World, request: Request) -> torch.device:
 
 def is_lazy_anyway(spec: GroupSpec) -> bool:
     """Whether torch would initialise its communicator at first use."""
-    is_unbound = spec.device is None and not features.binds_nccl_always()
+    is_unbound = spec.device is None and not nccl_features.binds_nccl_always()
     return is_unbound or getattr(spec.options, "lazy_init", False)
 
 
@@ -59,12 +61,12 @@ def maker(spec: GroupSpec, timeout: timedelta, dumps: bool) -> object:
     If it ``dumps``, it is the one of the process that dumps the flight recorder on a failure.
     """
     name = spec.torchs_name or spec.name
-    options = features.nccl_options(spec.options, name, spec.description, spec.ranks, timeout)
+    options = nccl_features.nccl_options(spec.options, name, spec.description, spec.ranks, timeout)
     if spec.lazy and hasattr(options, "lazy_init"):
         options.lazy_init = True
     if fallback_reason() is not None:
         return _TorchsMaker(options, spec.device)
-    return loader.nccl.maker(options, features.nccl_keeps_thread_state(), dumps)
+    return loader.nccl.maker(options, nccl_features.nccl_keeps_thread_state(), dumps)
 
 
 class _TorchsMaker:
@@ -75,12 +77,12 @@ class _TorchsMaker:
 
     def create(self, ids: Store, index: int, size: int) -> object:
         # A class that is always bound connects as it is made, and would guess the device.
-        place = [self._device] if features.binds_nccl_always() else []
-        return features.nccl_class()(ids, index, size, self._options, *place)
+        place = [self._device] if nccl_features.binds_nccl_always() else []
+        return nccl_features.nccl_class()(ids, index, size, self._options, *place)
 
     def connect(self, backend: object, device: torch.device) -> None:
-        features.connect_nccl(backend, device)
+        nccl_features.connect_nccl(backend, device)
 
     def await_init(self, backend: object) -> bool:
-        features.await_nccl_init(backend)
-        return features.keeps_thread_state(backend)
+        nccl_features.await_nccl_init(backend)
+        return nccl_features.keeps_thread_state(backend)

@@ -17,7 +17,7 @@ from rankgroups._calls.requests import NewWorld, Terms
 from rankgroups._calls.spec import GroupSpec, Step
 from rankgroups._calls.world import World
 from rankgroups._layout import environment
-from rankgroups._torch import devices, features, patches, registry
+from rankgroups._torch import devices, features, nccl_features, patches, registry
 from rankgroups.errors import Error, LayoutError
 
 
@@ -143,13 +143,13 @@ class StockEngine:
     def _finish(self, spec: GroupSpec, group: ProcessGroup) -> None:
         if "nccl" in spec.libraries and group.bound_device_id is not None:
             self._keep_thread_for(backend := features.backend_of(group, group.bound_device_id))
-            features.await_nccl_init(backend)
+            nccl_features.await_nccl_init(backend)
         if self._timeout_to_connect(spec) != spec.timeout:
             for backend in features.backends_of(group):
                 backend.set_timeout(spec.timeout)
 
     def _keep_thread_for(self, backend: object) -> None:
-        if features.keeps_thread_state(backend):
+        if nccl_features.keeps_thread_state(backend):
             self._rendezvous.keep_thread()
 
     def commit(self) -> dict[str, Built]:

@@ -11,7 +11,7 @@ from rankgroups._layout.layout import Layout, Mesh, core_of
 from rankgroups._tools import launch
 from rankgroups._tools.bench import capacity, simulated
 from rankgroups._tools.bench.startup import spread
-from rankgroups._torch import features
+from rankgroups._torch import nccl_features
 from rankgroups.errors import LayoutError
 
 SETUPS = ("native", "native-lazy", "routed", "device-mesh", "stock", "stock-lazy")
@@ -38,7 +38,7 @@ def script_for(
     job: _bench.Job, setup: str, ranks_per_store: int, ranks_per_id: int = _bench.RANKS_PER_ID
 ) -> _bench.Script:
     """For the NCCL class of this torch. Only ``init_dist`` builds gloo twins unasked."""
-    twins, nccl = setup.startswith("native"), (features.uses_nccl2(), ranks_per_id)
+    twins, nccl = setup.startswith("native"), (nccl_features.uses_nccl2(), ranks_per_id)
     return _bench.Script(job, setup, ranks_per_store=ranks_per_store, twins=twins, nccl=nccl)
 
 

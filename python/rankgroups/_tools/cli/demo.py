@@ -1,7 +1,6 @@
 """Start local ranks, build a mesh's groups, and check an all-reduce on each."""
 
 import argparse
-import contextlib
 import os
 import statistics
 
@@ -31,8 +30,11 @@ def run(options: argparse.Namespace) -> Output:
     launch.require_memory(world_size)
     if options.engine != "torch":
         # Once, before the ranks are forked. Under "auto" they warn and fall back by themselves.
-        with contextlib.suppress(*[NativeUnavailable] * (options.engine == "auto")):
+        try:
             load_native()
+        except NativeUnavailable:
+            if options.engine != "auto":
+                raise
     with launch.local_store() as port:
         reports = launch.run_ranks(
             world_size, lambda _: _rank(mesh, options), port, options.timeout + 10

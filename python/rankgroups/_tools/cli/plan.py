@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from rankgroups import _bench, _core
 from rankgroups._layout.layout import Mesh, core_of
 from rankgroups._tools.cli.common import Output, add_job_arguments, job_from
-from rankgroups._tools.tables import ranks_text, table
+from rankgroups._tools.tables import counted, ranks_text, table
 
 _DRAWN_RANKS = 64
 _SHOWN_ROWS = 24
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> Output:
     hang = _bench.members_only_hang(core_of(layout).to_bytes(), world_size)
 
     sections = [
-        f"{_counted(len(groups), 'group')} in a world of {_counted(world_size, 'rank')}",
+        f"{counted(len(groups), 'group')} in a world of {counted(world_size, 'rank')}",
         _kinds(groups),
         *map(_drawing, layout.meshes),
         table(
@@ -50,10 +50,6 @@ def run(options: argparse.Namespace) -> Output:
         "members_only_hangs_on": hang[1] if hang else [],
     }
     return Output("\n\n".join(filter(None, sections)), data)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def _kinds(groups: list[_core.PlannedGroup]) -> str:

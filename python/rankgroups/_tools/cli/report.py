@@ -11,7 +11,7 @@ from rankgroups._tools import advice, attempts, timeline, usage_files
 from rankgroups._tools.attempts import Attempt
 from rankgroups._tools.cli import advice_text
 from rankgroups._tools.cli.common import Output, check_outputs
-from rankgroups._tools.tables import host_lines
+from rankgroups._tools.tables import counted, host_lines
 
 _SHOWN = 8
 
@@ -47,23 +47,22 @@ def run(options: argparse.Namespace) -> Output:
     if len(notable) > _SHOWN:
         sections.insert(1, f"{len(notable) - _SHOWN} more attempts; --json lists all")
     if count := sum(not each.verdict.world and _is_plain_resume(each) for each in good):
-        sections.append(f"{count} resume{'s' * (count > 1)} of the default group succeeded.")
+        sections.append(f"{counted(count, 'resume')} of the default group succeeded.")
     if later := [each for each in good if each.verdict.world and not each.is_of_helpers]:
         slowest = max(later, key=lambda each: each.seconds)
         sections.append(
-            f"{len(later)} later call{'s' * (len(later) > 1)} succeeded. The slowest:\n"
-            + _text(slowest)
+            f"{counted(len(later), 'later call')} succeeded. The slowest:\n" + _text(slowest)
         )
     if count := sum(each.is_of_helpers and not each.verdict.world for each in good):
         sections.append(
-            f"Helper processes that the ranks started, as for a checkpoint, made {count} "
-            f"world{'s' * (count > 1)} of their own."
+            "Helper processes that the ranks started, as for a checkpoint, made "
+            f"{counted(count, 'world')} of their own."
         )
     if advised:
         sections += advice_text.sections(advised)
     if damaged:
         sections.append(
-            f"{len(damaged)} line{'s' * (len(damaged) > 1)} could not be read: {damaged[0]} is cut "
+            f"{counted(len(damaged), 'line')} could not be read: {damaged[0]} is cut "
             "short or holds an impossible value."
         )
     missing = sorted({rank for each in last for rank in each.missing_ranks})
@@ -100,8 +99,10 @@ def _plain(attempt: Attempt) -> dict[str, Any]:
 def _text(attempt: Attempt) -> str:
     verdict, (*others, last) = attempt.verdict, attempt.arrivals
     began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(attempt.began))
-    head = f"{began} {verdict.subject}{' in helpers' * attempt.is_of_helpers}: {verdict.outcome}"
-    head += f" after {attempt.seconds:.1f} s" * (verdict.seconds is not None)
+    subject = f"{verdict.subject} in helpers" if attempt.is_of_helpers else verdict.subject
+    head = f"{began} {subject}: {verdict.outcome}"
+    if verdict.seconds is not None:
+        head += f" after {attempt.seconds:.1f} s"
     lines = [f"{len(attempt.arrivals)} of {verdict.size} ranks came"]
     if verdict.outcome == "ok" and len(attempt.arrivals) < verdict.size:
         lines = [
