@@ -41,6 +41,15 @@ def refusal(group: ProcessGroup, how: str) -> str:
     return f"{records.title(group)} has been {how}; {cure}"
 
 
+def has_failed(group: ProcessGroup) -> bool:
+    """Whether it has been aborted, or is known to have had an operation fail."""
+    if records.is_ours(group):
+        return host.has_failed(group)
+    if group in aborted_foreign:
+        return True
+    return features.uses_nccl(registry.backend_of(group)) and nccl_features.has_nccl_error(group)
+
+
 def announce_abort(groups: list[ProcessGroup]) -> None:
     for listener in list(before_abort):
         listener(groups)

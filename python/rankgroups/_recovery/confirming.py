@@ -11,7 +11,7 @@ from rankgroups._core import Clock
 from rankgroups._groups import ending, records
 from rankgroups._recovery import links
 from rankgroups._recovery.links import Links
-from rankgroups._torch import devices, features, nccl_features, registry
+from rankgroups._torch import devices, features, registry
 
 #: How many confirmations this process has seen succeed.
 count = 0
@@ -27,7 +27,7 @@ def confirm(own: Links, groups: list[ProcessGroup], clock: Clock) -> None:
     def is_ready() -> bool:
         if not all(wait.wait(poll) for wait in waits):
             return False
-        for group in filter(_has_failed, groups):
+        for group in filter(ending.has_failed, groups):
             links.report_failed(native, group)
         return True
 
@@ -50,9 +50,3 @@ def _devices(groups: list[ProcessGroup]) -> set[torch.device]:
         elif not records.is_ours(group) and features.uses_nccl(registry.backend_of(group)):
             found.add(group.bound_device_id or devices.chosen_accelerator())
     return set(filter(None, found))
-
-
-def _has_failed(group: ProcessGroup) -> bool:
-    if records.is_ours(group):
-        return host.has_failed(group)
-    return group in ending.aborted_foreign or nccl_features.has_nccl_error(group)

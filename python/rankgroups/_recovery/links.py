@@ -17,7 +17,6 @@ from torch.distributed import ProcessGroup
 
 from rankgroups import _core
 from rankgroups._build import loader
-from rankgroups._build.loader import host
 from rankgroups._calls import aborts, arguments, background, pipeline
 from rankgroups._calls import world as worlds
 from rankgroups._calls.aborts import AbortCheck
@@ -26,7 +25,7 @@ from rankgroups._calls.world import World
 from rankgroups._core import Clock
 from rankgroups._groups import ending, records
 from rankgroups._layout import environment, values
-from rankgroups._torch import patches, registry
+from rankgroups._torch import features, patches, registry
 from rankgroups.errors import Error, PeerFailed
 
 Answer = TypeVar("Answer")
@@ -197,8 +196,10 @@ class Links:
     def _report_failed_operations(self, native: _core.Links) -> None:
         """An NCCL operation that has timed out raises nowhere, and may hold its GPU for ever."""
         for watcher in list(self.watchers):
-            for group in filter(records.comm_of, watcher.groups()):
-                if host.state(group) == "live" and host.has_failed(group):
+            for group in watcher.groups():
+                is_on_nccl = features.uses_nccl(registry.backend_of(group))
+                is_aborted = records.is_suspended(group) or group in ending.aborted_foreign
+                if is_on_nccl and not is_aborted and ending.has_failed(group):
                     report_failed(native, group)
 
 

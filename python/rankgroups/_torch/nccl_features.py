@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
 from rankgroups._torch import private
-from rankgroups._torch.features import backend_map, backends_of, creator_of
+from rankgroups._torch.features import backend_map, backend_of, creator_of
 from rankgroups._torch.private import bindings, c10d
 
 _OF_ONE_GROUP = {
@@ -113,8 +113,8 @@ def symmetric_memory() -> Any:
 
 
 def has_nccl_error(group: ProcessGroup) -> bool:
-    on_nccl = [each for each in backends_of(group) if hasattr(each, "get_error")]
-    return any(backend.get_error().name != "SUCCESS" for backend in on_nccl)
+    backend = backend_of(group, torch.device("cuda"))
+    return bool(backend.get_error().name != "SUCCESS")
 
 
 def nccl_can_wait() -> bool:
