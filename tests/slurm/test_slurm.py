@@ -7,6 +7,7 @@ import shutil
 
 import harness
 import pytest
+import stalling
 from cluster import Cluster, until
 
 SUM = "rank 3: the sum over [2, 3] is 5"
@@ -180,3 +181,23 @@ def test_a_node_is_named_under_mpich(slurm):
 def test_a_heterogeneous_job_is_one_world(slurm):
     text = slurm.run("srun -N1 -n1 python job.py : -N2 -n2 python job.py").stdout
     assert text.count("sums to 3") == 3, text
+
+
+@pytest.mark.parametrize("loss", ["rank 0", "a node"])
+def test_no_kill_replaces_the_lost_ranks(slurm, loss):
+    stall = slurm.workplace / ("0:3" if loss == "rank 0" else "3:3")
+    job = slurm.submit(f"examples/relaunching/no_kill.sbatch {stalling.__file__} . {stall.name}")
+    until(stall.exists, lambda: slurm.output(job))
+    if loss == "rank 0":
+        slurm.run(f"kill -KILL {stall.read_text()}")
+        slurm.finish(job)
+    else:
+        lost = slurm.run(f"nsenter --target {stall.read_text()} --uts hostname").stdout.strip()
+        try:
+            slurm.run(f"scontrol update NodeName={lost} State=DOWN Reason=test")
+            slurm.finish(job)
+        finally:
+            slurm.run(f"scontrol update NodeName={lost} State=RESUME")
+        assert lost not in stalling.outcomes(slurm.workplace)[2]
+    firsts = [3, 3, 1, 1] if loss == "rank 0" else [1, 1, 3, 3]
+    assert stalling.outcomes(slurm.workplace)[:2] == ([stalling.undisturbed()] * 4, firsts)
