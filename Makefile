@@ -26,7 +26,7 @@ INSTALLED := $(VENV)/.installed
 
 .PHONY: torch modules demo check quick-tests test test-rust test-python test-gpu test-nccl test-rocm test-placement nccl-tests \
 	rocm-build test-torches test-installs test-megatron test-sglang traces \
-	test-frameworks test-conformance test-asan test-tsan offline-bundle test-bundle soak soak-recovery lint format \
+	test-frameworks test-frameworks-recovery test-conformance test-asan test-tsan offline-bundle test-bundle soak soak-recovery lint format \
 	dist test-slurm lint-workflows
 
 demo: $(INSTALLED)
@@ -108,6 +108,14 @@ test-installs: $(VENV)/.torch
 FRAMEWORK_VENVS = $(if $(FRAMEWORKS),$(if $(filter vllm %-older,$(FRAMEWORKS)),vllm),vllm)
 test-frameworks: $(patsubst %,.venv-%/.routed,frameworks $(FRAMEWORK_VENVS))
 	.venv-frameworks/bin/python scripts/frameworks/check.py $(FRAMEWORKS)
+
+# Frameworks inside `restartable`, and the recipe for Ray; FRAMEWORKS='sglang ray' picks some.
+test-frameworks-recovery: .venv-frameworks/.routed
+	.venv-frameworks/bin/pip install --quiet --upgrade --target .venv-frameworks/sglang --no-deps \
+		sglang==1.0.1 sentencepiece torchvision==0.29.2
+	.venv-frameworks/bin/pip install --quiet --upgrade --target .venv-frameworks/sglang \
+		aiohttp fastapi meteorjson msgspec psutil pybase64 pyzmq requests uvicorn
+	.venv-frameworks/bin/python scripts/frameworks/check_recovery.py $(FRAMEWORKS)
 
 # connect_group against SGLang's own function, with only the packages that importing it takes.
 test-sglang: $(INSTALLED)
