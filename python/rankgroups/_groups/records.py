@@ -8,6 +8,7 @@ import copy
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
@@ -53,6 +54,19 @@ class Record:
     def has_connected(self) -> bool:
         """Whether its latest NCCL communicator has connected all its members."""
         return self.comm.native.is_whole if self.comm else self.had_connected
+
+
+class Recipe(NamedTuple):
+    """What survivors tell a new process of a group, besides its name and ranks. The new process's
+    own call gives the rest.
+    """
+
+    description: str
+    libraries: list[str]
+    number: int
+    lazy: bool
+    shares: bool
+    has_connected: bool
 
 
 _records: weakref.WeakKeyDictionary[ProcessGroup, Record] = weakref.WeakKeyDictionary()

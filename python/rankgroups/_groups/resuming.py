@@ -5,7 +5,6 @@ import functools
 import json
 import logging
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,25 +23,12 @@ from rankgroups._calls.store import calls
 from rankgroups._calls.world import World
 from rankgroups._core import Clock, Verdict
 from rankgroups._groups import ending, making, obstacles, parts, pausing, records
-from rankgroups._groups.records import Record
+from rankgroups._groups.records import Recipe, Record
 from rankgroups._torch import devices, features, leftovers, nccl_features, registry
 
 _log = logging.getLogger("rankgroups")
 #: A failed backend of the older class leaves it. A new one that found it would end its process.
 _DUMP_REQUEST = "exception_dump"
-
-
-class Recipe(NamedTuple):
-    """What survivors tell a new process of a group, besides its name and ranks. The new process's
-    own call gives the rest.
-    """
-
-    description: str
-    libraries: list[str]
-    number: int
-    lazy: bool
-    shares: bool
-    has_connected: bool
 
 
 def resume(world: World, chosen: list[ProcessGroup], clock: Clock) -> list[int]:

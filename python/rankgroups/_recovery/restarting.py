@@ -19,7 +19,7 @@ from rankgroups._calls.world import World
 from rankgroups._core import Clock
 from rankgroups._groups import ending, records
 from rankgroups._layout import values
-from rankgroups._recovery import confirming, links
+from rankgroups._recovery import confirming, links, startup
 from rankgroups._recovery.interrupts import Interrupt, Target
 from rankgroups._torch import leftovers, registry
 from rankgroups.errors import Error, LayoutError, PeerFailed, StartupTimeout
@@ -119,25 +119,8 @@ def _is_from_a_group(error: BaseException) -> bool:
     )
 
 
-_running: list[_Attempt] = []
-os.register_at_fork(after_in_child=_running.clear)
-
-
-def notice_world(world: World) -> None:
-    for attempt in _running:
-        attempt.watch(world)
-
-
-def refuse_unrouted_world(reason: str) -> None:
-    if _running:
-        raise LayoutError(
-            f"a restartable function's world must be routed, since torch's own could meet the keys "
-            f"of an earlier attempt; this one would be left to torch: {reason}"
-        )
-
-
 def run(function: Callable[[], Result], attempts: int, timeout: timedelta) -> Result:
-    if _running or dist.is_initialized():
+    if startup.on_new_world or dist.is_initialized():
         raise LayoutError(
             "a restartable function must make the default process group itself; call it before "
             "init_process_group, and not inside another"
@@ -166,7 +149,7 @@ def _try(function: Callable[[], Result], timeout: timedelta) -> tuple[Result] | 
     attempt = _Attempt(timeout, Target(sys._getframe()))  # noqa: SLF001
     try:
         try:
-            _running.append(attempt)
+            startup.on_new_world.append(attempt.watch)
             result = function()
             attempt.finish()
         finally:
@@ -174,7 +157,7 @@ def _try(function: Callable[[], Result], timeout: timedelta) -> tuple[Result] | 
     except BaseException as error:
         # The interrupt may have come just before the first try.
         attempt.target.close()
-        _running.clear()
+        startup.on_new_world.clear()
         try:
             cause = attempt.cause_of(error)
         finally:
@@ -187,7 +170,7 @@ def _try(function: Callable[[], Result], timeout: timedelta) -> tuple[Result] | 
             ) from None
         raise
     finally:
-        _running.clear()
+        startup.on_new_world.clear()
     return (result,)
 
 

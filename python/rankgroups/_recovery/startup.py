@@ -8,9 +8,10 @@ the survivors are waiting to do.
 import contextlib
 import json
 import multiprocessing.util
+import os
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -28,10 +29,8 @@ from rankgroups._calls.result import Result
 from rankgroups._calls.spec import GroupSpec
 from rankgroups._calls.world import World
 from rankgroups._core import Clock
-from rankgroups._groups import making, parts, resuming
-from rankgroups._groups.records import Record
-from rankgroups._groups.resuming import Recipe
-from rankgroups._recovery import links, restarting
+from rankgroups._groups import making, parts
+from rankgroups._groups.records import Recipe, Record
 from rankgroups._torch import features, meshes, patches, registry
 from rankgroups.errors import PlanMismatch
 
@@ -104,6 +103,9 @@ class _Joining:
 
 
 _joining: _Joining | None = None
+#: While a restartable function runs: what watches the world that it makes.
+on_new_world: list[Callable[[World], None]] = []
+os.register_at_fork(after_in_child=on_new_world.clear)
 _unreported: weakref.WeakKeyDictionary[World, set[int]] = weakref.WeakKeyDictionary()
 
 
@@ -116,7 +118,8 @@ def make(world: World, request: Request) -> Result:
         result = making.make(world, request)
         if result.verdict is None or (resumption := result.verdict.resumption) is None:
             if isinstance(request, NewWorld):
-                restarting.notice_world(world)
+                for watch in on_new_world:
+                    watch(world)
             return result
         result = _released(_begin(world, resumption), request, result.planned, result.clock)
         world.occurrences.level(resumption)
@@ -199,6 +202,10 @@ def join(world: World, action: str) -> None:
 def resume(
     world: World, chosen: Sequence[ProcessGroup], clock: Clock, action: str = "called resume"
 ) -> None:
+    # A start-up needs neither of these.
+    from rankgroups._groups import resuming
+    from rankgroups._recovery import links
+
     global _joining
     with parts.one_at_a_time:
         if _joining is not None and is_joining(world):

@@ -12,8 +12,9 @@ from rankgroups._calls.requests import NewWorld, Options, Routed
 from rankgroups._calls.spec import WORLD_NAME
 from rankgroups._calls.store import calls, endpoint
 from rankgroups._calls.world import World
-from rankgroups._recovery import restarting, startup
+from rankgroups._recovery import startup
 from rankgroups._torch import devices, features, patches, registry, replaced, stock_names
+from rankgroups.errors import LayoutError
 
 _KNOWN = {
     "backend",
@@ -56,7 +57,11 @@ def init_process_group(
             world.native_unavailable = "the C++ module is not available"
         record(None, request.options.backend, WORLD_NAME)
         return
-    restarting.refuse_unrouted_world(reason)
+    if startup.on_new_world:
+        raise LayoutError(
+            "a restartable function's world must be routed, since torch's own could meet the keys "
+            f"of an earlier attempt; this one would be left to torch: {reason}"
+        )
     record(None, str(given["backend"] or "undefined"), None, reason)
     stock()
 
