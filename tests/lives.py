@@ -7,6 +7,8 @@ import signal
 import traceback
 from multiprocessing import Pipe
 
+import torch
+
 
 def of(function, frozen_for=None):
     """Returns a rank's main function. `function` gets the rank and the number of the life. A life
@@ -19,6 +21,8 @@ def of(function, frozen_for=None):
             if not (child := os.fork()):
                 # PR_SET_PDEATHSIG
                 ctypes.CDLL(None).prctl(1, signal.SIGKILL)
+                # A forked child would otherwise rebuild its thread pool on two threads at once.
+                torch.set_num_threads(1)
                 try:
                     theirs.send_bytes(pickle.dumps((True, function(rank, life))))
                 except BaseException:

@@ -1,5 +1,6 @@
 """Real trainers on gloo that lose a rank, and must end with the undisturbed result."""
 
+import contextlib
 import os
 import signal
 import time
@@ -177,7 +178,7 @@ def test_attempts_count_the_failures_since_the_last_confirm(job, confirms):
 
         @rg.restartable(attempts=2)
         def run():
-            seen.append((os.environ["MASTER_PORT"], footprint()[1]))
+            seen.append(os.environ["MASTER_PORT"])
             dist.init_process_group("gloo")
             os.environ["MASTER_PORT"] = "spoilt"
             if confirms:
@@ -195,7 +196,7 @@ def test_attempts_count_the_failures_since_the_last_confirm(job, confirms):
         return raised(run), seen
 
     error, seen = job.run(2, lives.of(main))[0]
-    assert (len(seen), len(set(seen[1:]))) == (4 if confirms else 2, 1)
+    assert (len(seen), len(set(seen))) == (4 if confirms else 2, 1)
     if not confirms:
         assert (error.rank, str(error).count("has died")) == (1, 2)
         assert "attempt 2: rank 1 on" in str(error)
@@ -302,3 +303,102 @@ def test_a_checkpoint_process_is_replaced_with_the_rank(job, tmp_path, form):
 
     job.run(2, lives.of(main), deadline=250)
     assert (tmp_path / "second/.metadata").exists()
+
+
+@pytest.mark.parametrize("handler", ["inside", "around", "none"])
+def test_neither_a_handled_exception_nor_a_slow_last_rank_is_a_failure(job, handler):
+    def main(rank):
+        runs = []
+
+        @rg.restartable
+        def run():
+            runs.append(rank)
+            meet("started")
+            dist.init_process_group("gloo")
+            check_sum(None, range(2))
+            time.sleep(5 * rank)
+            try:
+                next(iter([] if handler == "inside" else [0]))
+                dist.destroy_process_group()
+            except StopIteration:
+                dist.destroy_process_group()
+            return len(runs)
+
+        try:
+            return {}[0] if handler == "around" else run()
+        except KeyError:
+            return run()
+
+    assert job.run(2, main, RANKGROUPS_STARTUP_TIMEOUT="3") == [1, 1]
+
+
+@pytest.mark.parametrize("cleanup", ["watch", "abort", "destroy"])
+def test_an_own_error_passes_whatever_its_text_and_its_cleanup_and_is_blamed(job, cleanup):
+    def main(rank):
+        @rg.restartable(attempts=1)
+        def run():
+            dist.init_process_group("gloo")
+            with contextlib.ExitStack() as leaving:
+                leaving.callback(time.sleep, 2 * rank * (cleanup != "destroy"))
+                if cleanup == "watch":
+                    leaving.enter_context(rg.watch())
+                else:
+                    leaving.callback(rg.abort if cleanup == "abort" else dist.destroy_process_group)
+                if rank:
+                    raise FileNotFoundError("runs/gloo/config has been aborted")
+                dist.barrier()
+
+        with pytest.raises(FileNotFoundError if rank else rg.PeerFailed) as error:
+            run()
+        return str(error.value)
+
+    assert "has raised FileNotFoundError" in job.run(2, main)[0]
+
+
+def test_restarts_leave_nothing_behind(job):
+    def main(rank, life):
+        seen = []
+
+        @rg.restartable(attempts=9)
+        def run():
+            dist.init_process_group("gloo")
+            check_sum(dist.new_group(), range(2))
+            seen.append(None)
+            if (number := life if rank else len(seen) - 1) in (1, 6):
+                # A failed watch's port may stay open for a moment.
+                time.sleep(4)
+                seen[-1] = footprint()
+            meet(f"life {number}")
+            if rank == 1 and life < 6:
+                die()
+            dist.barrier()
+
+        run()
+        return seen
+
+    seen = job.run(2, lives.of(main))[0]
+    assert seen[1] == seen[6]
+
+
+def test_a_second_world_is_refused(job):
+    def run():
+        for _ in range(2):
+            dist.init_process_group("gloo")
+            dist.destroy_process_group()
+
+    assert "only one default group" in job.run(1, lambda _: str(raised(rg.restartable(run))))[0]
+
+
+def test_a_death_while_suspended_starts_all_again(job):
+    def main(rank, life):
+        @rg.restartable
+        def run():
+            dist.init_process_group("gloo")
+            with rg.suspended():
+                if (rank, life) == (1, 0):
+                    die()
+            check_sum(None, range(2))
+
+        run()
+
+    job.run(2, lives.of(main))

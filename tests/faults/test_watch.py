@@ -327,3 +327,21 @@ def test_bad_arguments_are_named(job):
         rg.confirm()
 
     job.run(1, main)
+
+
+def test_a_watch_follows_its_own_group_and_not_others_of_the_same_ranks(job):
+    def main(rank):
+        route()
+        watched, other = dist.new_group(), dist.new_group()
+        watch = rg.watch([watched])
+        rg.abort([other])
+        time.sleep(1)
+        check_sum(watched, range(2))
+        meet("summed")
+        if rank == 1:
+            dist.destroy_process_group(watched)
+        else:
+            time.sleep(3)
+        return watch.failure
+
+    assert job.run(2, main) == [None] * 2

@@ -83,7 +83,7 @@ def test_no_garbage_is_saved_or_returned(run, tmp_path, fault):
     assert set((tmp_path / "saved").read_text().split()) == {"6.0"}
 
 
-@pytest.mark.parametrize("destroys", [False, True])
+@pytest.mark.parametrize("destroys", ["never", "at its end", "in a handler"])
 def test_a_function_does_not_return_before_its_operations_have_ended(run, destroys):
     def main(rank, life):
         @rg.restartable
@@ -93,7 +93,11 @@ def test_a_function_does_not_return_before_its_operations_have_ended(run, destro
                 time.sleep(1)
                 die()
             result = total(1)
-            if destroys:
+            try:
+                next(iter([] if destroys == "in a handler" else [0]))
+            except StopIteration:
+                dist.destroy_process_group()
+            if destroys == "at its end":
                 dist.destroy_process_group()
             return result
 
@@ -173,3 +177,24 @@ def test_a_death_ends_a_first_use_with_the_culprit(run):
         return raised(rg.confirm).rank
 
     assert run(3, main, RANKGROUPS_LAZY="1") == [2, 2, None]
+
+
+def test_an_inner_watch_lets_no_garbage_be_saved(run, tmp_path):
+    def main(rank, life):
+        runs = []
+
+        @rg.restartable(watch=60)
+        def train():
+            runs.append(life)
+            start()
+            rg.watch([group := dist.new_group()], timeout=2)
+            if runs == [0] and rank == 1:
+                die(signal.SIGSTOP)
+            weight = total(1, group).cpu().item()
+            with (tmp_path / "saved").open("a") as file:
+                file.write(f"{weight}\n")
+
+        train()
+
+    run(2, main)
+    assert (tmp_path / "saved").read_text().split() == ["2.0"] * 2

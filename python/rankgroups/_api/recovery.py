@@ -42,7 +42,7 @@ class Watch:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         for own, watcher in self._parts:
-            own.unwatch(watcher, error)
+            own.unwatch(watcher, error and watcher.in_flight())
 
 
 def silence(given: values.Seconds, name: str) -> timedelta:

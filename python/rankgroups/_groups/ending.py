@@ -28,8 +28,8 @@ Jobs = dict[ProcessGroup, "host.Job"]
 changing = threading.RLock()
 #: The groups that torch has built by itself, and that have been aborted.
 aborted_foreign: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
-#: Each is told of the groups that the program is about to abort.
-before_abort: list[Callable[[list[ProcessGroup]], None]] = []
+#: Each is told of the groups that are about to be aborted, and why unless the program asks for it.
+before_abort: list[Callable[[list[ProcessGroup], Error | None], None]] = []
 
 #: The libraries whose abort ends blocked operations. A fake group has none.
 _CAN_ABORT = {"gloo", "nccl", "xccl", "fake"}
@@ -50,9 +50,9 @@ def has_failed(group: ProcessGroup) -> bool:
     return features.uses_nccl(registry.backend_of(group)) and nccl_features.has_nccl_error(group)
 
 
-def announce_abort(groups: list[ProcessGroup]) -> None:
+def announce_abort(groups: list[ProcessGroup], cause: Error | None = None) -> None:
     for listener in list(before_abort):
-        listener(groups)
+        listener(groups, cause)
 
 
 def await_job(job: "host.Job", clock: Clock, check: Callable[[], None] = lambda: None) -> bool:
@@ -97,8 +97,7 @@ def abort(world: World | None, chosen: list[ProcessGroup], cause: Error | None =
         if dist.group.WORLD in ours:
             world.history = world.history._replace(was_aborted=True)
     foreign = [group for group in chosen if not records.find(group)]
-    if cause is None:
-        announce_abort([*(g for g in ours if host.state(g) != "released"), *foreign])
+    announce_abort([*(g for g in ours if host.state(g) != "released"), *foreign], cause)
     discard(ours, foreign, f"aborted, since {cause}" if cause else "aborted")
 
 

@@ -42,6 +42,11 @@ def confirm(own: Links, groups: list[ProcessGroup], clock: Clock) -> None:
     count += 1
 
 
+def await_devices(groups: list[ProcessGroup], clock: Clock) -> bool:
+    """Returns whether their GPUs have finished all work by the deadline."""
+    return all(ending.await_job(host.await_device(own), clock) for own in _devices(groups))
+
+
 def _devices(groups: list[ProcessGroup]) -> set[torch.device]:
     found = set()
     for group in groups:

@@ -40,6 +40,14 @@ class Watcher:
         self._groups = None if groups is None else weakref.WeakSet(groups)
         self.timeout = timeout
         self.failure: PeerFailed | None = None
+        #: What the program was handling already as the watch began.
+        self.outer = sys.exc_info()[1]
+
+    def in_flight(self) -> BaseException | None:
+        """The exception with which this thread may be leaving the watch."""
+        error = sys.exc_info()[1]
+        is_clean_exit = isinstance(error, SystemExit) and not error.code
+        return None if error is self.outer or is_clean_exit else error
 
     def groups(self) -> list[ProcessGroup]:
         if self._groups is None:
@@ -52,11 +60,12 @@ class Watcher:
         aborts.count(dist.group.WORLD in groups, failure)
         ending.abort(worlds.current(), groups, failure)
 
-    def before_abort(self, groups: list[ProcessGroup]) -> None:
-        """Runs before the program aborts these groups."""
+    def before_abort(self, groups: list[ProcessGroup], cause: Error | None) -> None:
+        """Runs before any groups are aborted."""
 
-    def before_destroy(self) -> None:
-        """Runs before the program destroys its world."""
+    def before_destroy(self) -> bool:
+        """Runs before the program destroys its world. Returns whether the watch is to go on."""
+        return False
 
 
 def failure_of(native: _core.Links) -> PeerFailed | None:
@@ -81,8 +90,10 @@ class Links:
         self._has_thread = False
 
     def covers(self, group: ProcessGroup) -> bool:
-        """Whether the group is that of exactly these members, so that its end is theirs."""
+        """Whether the group has exactly these members, and is watched if any is."""
         if (world := self._world()) is None or world is not records.world_of(group):
+            return False
+        if self.watchers and not any(group in each.groups() for each in self.watchers):
             return False
         if self._members is None:
             return world.is_between_jobs or group is dist.group.WORLD
@@ -150,15 +161,20 @@ class Links:
         if watcher in self.watchers:
             self.watchers.remove(watcher)
             if error is not None:
+                # So that a restartable function knows it for its own.
+                for other in self.watchers:
+                    other.in_flight()
                 self.report(error)
             if not self.watchers:
                 self.close()
             elif self.native is not None:
                 self.native.set_timeout(min(each.timeout for each in self.watchers))
 
-    def report(self, error: BaseException) -> None:
+    def report(self, error: BaseException, is_effect: bool = False) -> None:
+        """An error that another member may have caused waits longer for that one to say so."""
         if self.native is not None and self._pid == os.getpid():
-            self.native.report(f"has raised {type(error).__name__}: {values.first_line(error)}")
+            text = f"has raised {type(error).__name__}: {values.first_line(error)}"
+            self.native.report(text, _core.seconds("together") if is_effect else 0)
 
     def close(self) -> None:
         """A report that is yet to be announced still will be."""
@@ -245,6 +261,14 @@ def detach_failed(world: World, resumed: Sequence[ProcessGroup]) -> list[Links]:
     return [own for own in found if own.native is None]
 
 
+def close_all(world: World) -> list[Links]:
+    """For after a replacement, since a process that has vanished may not have closed its own."""
+    known = _all.get(world, {})
+    for own in known.values():
+        own.close()
+    return [known[members] for members in sorted(known, key=lambda each: each or ())]
+
+
 def _covering(groups: Iterable[ProcessGroup]) -> list[Links]:
     every = [own for known in list(_all.values()) for own in list(known.values())]
     return [own for own in every if any(map(own.covers, groups))]
@@ -261,25 +285,24 @@ def _before_torchs_abort(_method: str, group: ProcessGroup) -> None:
     ending.announce_abort([group])
 
 
-def _before_abort(groups: list[ProcessGroup]) -> None:
-    for watcher in [each for own in _covering(registry.all_groups()) for each in own.watchers]:
-        watcher.before_abort(groups)
+def _watchers() -> list[Watcher]:
+    return [each for own in _covering(registry.all_groups()) for each in own.watchers]
+
+
+def _before_abort(groups: list[ProcessGroup], cause: Error | None) -> None:
+    for watcher in _watchers():
+        watcher.before_abort(groups, cause)
     for own in _covering(groups):
-        if own.native is not None:
+        if own.native is not None and own.watchers and cause is None:
             own.native.report("has aborted its groups")
 
 
 def _before_destroy(group: object) -> None:
-    if not isinstance(group, ProcessGroup):
-        return
-    if group is dist.group.WORLD:
-        for watcher in [each for own in _covering([group]) for each in own.watchers]:
-            watcher.before_destroy()
-    others = [] if group is dist.group.WORLD else [g for g in registry.all_groups() if g != group]
-    ended = registry.all_groups() if group is dist.group.WORLD else [group]
-    error = sys.exc_info()[1]
-    for own in set(_covering(ended)).difference(_covering(others)):
-        if error is not None:
-            own.report(error)
-        own.watchers.clear()
-        own.close()
+    is_world, every = group is dist.group.WORLD, registry.all_groups()
+    ended = [each for each in every if is_world or each is group]
+    staying = {watcher for watcher in _watchers() if is_world and watcher.before_destroy()}
+    for own in set(_covering(ended)).difference(_covering(set(every).difference(ended))):
+        for watcher in set(own.watchers) - staying:
+            own.unwatch(watcher, watcher.in_flight())
+        if not own.watchers:
+            own.close()

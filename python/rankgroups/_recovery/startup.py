@@ -103,9 +103,9 @@ class _Joining:
 
 
 _joining: _Joining | None = None
-#: While a restartable function runs: what watches the world that it makes.
-on_new_world: list[Callable[[World], None]] = []
-os.register_at_fork(after_in_child=on_new_world.clear)
+#: While a restartable function runs, this makes its world with the function that it is given.
+around_new_world: list[Callable[[World, Callable[[], Result]], Result]] = []
+os.register_at_fork(after_in_child=around_new_world.clear)
 _unreported: weakref.WeakKeyDictionary[World, set[int]] = weakref.WeakKeyDictionary()
 
 
@@ -114,12 +114,11 @@ def is_joining(world: World) -> bool:
 
 
 def make(world: World, request: Request) -> Result:
+    if around_new_world and isinstance(request, NewWorld):
+        return around_new_world[0](world, lambda: making.make(world, request))
     if not is_joining(world):
         result = making.make(world, request)
         if result.verdict is None or (resumption := result.verdict.resumption) is None:
-            if isinstance(request, NewWorld):
-                for watch in on_new_world:
-                    watch(world)
             return result
         result = _released(_begin(world, resumption), request, result.planned, result.clock)
         world.occurrences.level(resumption)
@@ -217,7 +216,7 @@ def resume(
         failed = links.detach_failed(world, chosen)
         new = resuming.resume(world, list(chosen), clock)
         _unreported.setdefault(world, set()).update(new)
-        for own in failed:
+        for own in links.close_all(world) if new else failed:
             own.carry_on(clock)
 
 

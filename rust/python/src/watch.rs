@@ -69,8 +69,10 @@ impl Links {
         self.0.with(Watcher::give_up);
     }
 
-    fn report(&self, text: &str) {
-        self.0.with(|own, now| own.report(None, text, now));
+    #[pyo3(signature = (text, delay = 0.0))]
+    fn report(&self, text: &str, delay: f64) {
+        self.0
+            .with(|own, now| own.report(None, text, now + Duration::from_secs_f64(delay)));
     }
 
     fn leave(&self) {

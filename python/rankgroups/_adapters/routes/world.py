@@ -57,7 +57,7 @@ def init_process_group(
             world.native_unavailable = "the C++ module is not available"
         record(None, request.options.backend, WORLD_NAME)
         return
-    if startup.on_new_world:
+    if startup.around_new_world:
         raise LayoutError(
             "a restartable function's world must be routed, since torch's own could meet the keys "
             f"of an earlier attempt; this one would be left to torch: {reason}"
