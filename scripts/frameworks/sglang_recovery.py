@@ -10,10 +10,6 @@ from sglang.srt.server_args import ServerArgs
 
 
 def reset() -> None:
-    # SGLang would destroy its groups, which are gone already, and torch refuses that.
-    for reference in parallel_state._groups.values():  # noqa: SLF001
-        if coordinator := reference():
-            coordinator.device_group = coordinator.cpu_group = None
     parallel_state.destroy_model_parallel()
     parallel_state.destroy_distributed_environment()
     reset_context()

@@ -357,12 +357,16 @@ def test_an_own_error_passes_whatever_its_text_and_its_cleanup_and_is_blamed(job
 
 def test_restarts_leave_nothing_behind(job):
     def main(rank, life):
-        seen = []
+        seen, kept = [], []
 
         @rg.restartable(attempts=9)
         def run():
+            # As a framework does when it resets its globals.
+            while kept:
+                dist.destroy_process_group(kept.pop())
             dist.init_process_group("gloo")
-            check_sum(dist.new_group(), range(2))
+            kept.append(dist.new_group())
+            check_sum(kept[0], range(2))
             seen.append(None)
             if (number := life if rank else len(seen) - 1) in (1, 6):
                 # A failed watch's port may stay open for a moment.

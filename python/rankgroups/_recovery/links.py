@@ -239,6 +239,8 @@ def agree(native: _core.Links, clock: Clock, is_ready: Callable[[], bool] = lamb
 
 _all: weakref.WeakKeyDictionary[World, dict[Members, Links]] = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_all.clear)
+#: A framework that resets its globals destroys these again.
+destroyed_by_restart: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
 
 
 def among(world: World, members: Members) -> Links:
@@ -297,7 +299,9 @@ def _before_abort(groups: list[ProcessGroup], cause: Error | None) -> None:
             own.native.report("has aborted its groups")
 
 
-def _before_destroy(group: object) -> None:
+def _before_destroy(group: object) -> bool:
+    if group in destroyed_by_restart:
+        return True
     is_world, every = group is dist.group.WORLD, registry.all_groups()
     ended = [each for each in every if is_world or each is group]
     staying = {watcher for watcher in _watchers() if is_world and watcher.before_destroy()}
@@ -306,3 +310,4 @@ def _before_destroy(group: object) -> None:
             own.unwatch(watcher, watcher.in_flight())
         if not own.watchers:
             own.close()
+    return False

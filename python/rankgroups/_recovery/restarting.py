@@ -152,7 +152,9 @@ class _Attempt(links.Watcher):
             world.store_keeper.cancel()
             with contextlib.suppress(Error):
                 ending.abort(world, registry.all_groups(), Error("its function has failed"))
+            groups = registry.all_groups()
             dist.destroy_process_group()
+            links.destroyed_by_restart.update(groups)
 
     def _chain(self, error: BaseException | None) -> Iterator[BaseException]:
         seen = {id(self.outer)}

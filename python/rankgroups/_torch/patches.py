@@ -161,10 +161,14 @@ def before_splitting(prepare: Callable[[Any], None]) -> None:
 
 
 @functools.cache
-def before_destroying(prepare: Callable[[Any], None]) -> None:
-    """``prepare`` gets each group that the program destroys."""
-    _destroy.prepare = lambda arguments: prepare(arguments["group"] or c10d().GroupMember.WORLD)
-    _destroy.leave_to_torch()
+def before_destroying(notice: Callable[[Any], bool]) -> None:
+    """``notice`` gets each group that the program destroys, and returns true if it has gone."""
+
+    def destroy(arguments: dict[str, Any], stock: Callable[[], None]) -> None:
+        if not notice(arguments["group"] or c10d().GroupMember.WORLD):
+            stock()
+
+    _destroy.apply(destroy)
 
 
 _NAMES, _OWN_NAMES = "_dim_group_names", "_rankgroups_names"
