@@ -16,9 +16,11 @@ from rankgroups._calls import aborts
 from rankgroups._calls import world as worlds
 from rankgroups._calls.world import World
 from rankgroups._core import Clock
-from rankgroups._groups import ending, parts, records, suspending
+from rankgroups._groups import ending, parts, records, resuming, suspending  # noqa: F401
 from rankgroups._layout import environment, values
-from rankgroups._recovery import startup
+
+# A start-up imports neither `links` nor `resuming`, and a first resume should not wait for them.
+from rankgroups._recovery import links, startup  # noqa: F401
 from rankgroups._torch import registry
 from rankgroups.errors import LayoutError
 

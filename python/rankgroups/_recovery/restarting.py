@@ -1,6 +1,7 @@
 """Runs a function again, in the same process, after a peer has failed."""
 
 import contextlib
+import gc
 import logging
 import math
 import os
@@ -183,6 +184,9 @@ def run(function: Callable[[], Result], attempts: int, timeout: timedelta) -> Re
         )
     given = dict(os.environ)
     causes: list[Error] = []
+    # Each restart collects the last attempt's garbage, and need not search older objects for it.
+    if freezes := not gc.get_freeze_count():
+        gc.freeze()
     try:
         while True:
             _set_environment(given | _OVERRIDES)
@@ -196,6 +200,8 @@ def run(function: Callable[[], Result], attempts: int, timeout: timedelta) -> Re
             _log.warning("starting again, since %s", values.first_line(outcome))
             leftovers.forget_world()
     finally:
+        if freezes:
+            gc.unfreeze()
         for name in _OVERRIDES:
             os.environ.pop(name, None)
         os.environ.update({name: given[name] for name in _OVERRIDES if name in given})
