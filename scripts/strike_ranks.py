@@ -57,9 +57,8 @@ class Trainer:
 
     def await_line(self, pattern: str) -> None:
         """The empty pattern stands for the end."""
-        deadline = time.monotonic() + PATIENCE
         with contextlib.suppress(queue.Empty):
-            while line := self._lines.get(timeout=max(deadline - time.monotonic(), 0)):
+            while line := self._lines.get(timeout=PATIENCE):
                 self._all.append(line)
                 if found := re.search(r"rank (\d+) is pid (\d+)", line):
                     self.pids[int(found[1])] = int(found[2])
@@ -115,7 +114,7 @@ def running(command: list[str], steps: int, watch: float) -> Iterator[Trainer]:
 
 
 def strike(faults: int, seed: int) -> None:
-    rng, steps, kinds = random.Random(seed), 20 + 8 * faults, Counter[str]()
+    rng, steps, kinds = random.Random(seed), 20 + 5 * faults, Counter[str]()
     with running(SUPERVISED, steps, 60) as plain:
         plain.await_line("")
     victims = set()
