@@ -81,6 +81,7 @@ class Links:
 
     def __init__(self, world: World, members: Members) -> None:
         self._world, self._members, self._pid = weakref.ref(world), members, os.getpid()
+        self._rank = world.rank
         self.native: _core.Links | None = None
         self.watchers: list[Watcher] = []
         #: The latest that were open.
@@ -93,11 +94,13 @@ class Links:
         """Whether the group has exactly these members, and is watched if any is."""
         if (world := self._world()) is None or world is not records.world_of(group):
             return False
-        if self.watchers and not any(group in each.groups() for each in self.watchers):
-            return False
         if self._members is None:
-            return world.is_between_jobs or group is dist.group.WORLD
-        return tuple(sorted(registry.ranks_of(group))) == self._members
+            has_members = world.is_between_jobs or group is dist.group.WORLD
+        else:
+            has_members = tuple(sorted(registry.ranks_of(group))) == self._members
+        if not (has_members and self.watchers):
+            return has_members
+        return any(group in each.groups() for each in self.watchers)
 
     def open(self, subject: str, clock: Clock) -> _core.Links:
         """All members call it. It does nothing if they are open."""
@@ -185,7 +188,7 @@ class Links:
 
     def require_alive(self) -> None:
         error = self.latest and failure_of(self.latest)
-        if error and error.is_dead and (error.host, error.pid) == (environment.host(), self._pid):
+        if error and error.is_dead and error.rank == self._rank:
             error.args = (f"this process has been declared dead, and cannot come back: {error}",)
             error.retryable = False
             raise error
