@@ -23,8 +23,8 @@ class Placeholder : public c10d::Backend {
   // So that a split gets as far as the group's own error.
   bool supportsSplitting() const override { return true; }
 #ifdef RANKGROUPS_HAS_POST_HOOKS
-  // The group keeps them for its next backend.
-  bool supportsAbortHooks() const override { return true; }
+  // The group keeps them for its next backend. torch 2.14 lacks the first method.
+  virtual bool supportsAbortHooks() const { return true; }
   void registerAbortHook(int64_t, c10d::AbortHook) override {}
   void unregisterAbortHook(int64_t) override {}
 #endif

@@ -55,10 +55,13 @@ class Versioned : public Base {
  protected:
   void restore_hooks() {
     for ([[maybe_unused]] const auto& [id, hook] : abort_hooks_) {
-      if constexpr (requires { &Base::registerAbortHook; }) {
-        if (this->supportsAbortHooks()) {
-          Base::registerAbortHook(id, hook);
+      if constexpr (requires { this->supportsAbortHooks(); }) {
+        if (!this->supportsAbortHooks()) {
+          return;
         }
+      }
+      if constexpr (requires { &Base::registerAbortHook; }) {
+        Base::registerAbortHook(id, hook);
       }
     }
   }
