@@ -57,13 +57,15 @@ class Trainer:
 
     def await_line(self, pattern: str) -> None:
         """The empty pattern stands for the end."""
+        deadline = time.monotonic() + PATIENCE
         with contextlib.suppress(queue.Empty):
-            while line := self._lines.get(timeout=PATIENCE):
+            while line := self._lines.get(timeout=max(deadline - time.monotonic(), 0)):
                 self._all.append(line)
                 if found := re.search(r"rank (\d+) is pid (\d+)", line):
                     self.pids[int(found[1])] = int(found[2])
                 if found := re.search(r"step (\d+): loss (\S+)", line):
                     self.losses.add((int(found[1]), found[2]))
+                    deadline = time.monotonic() + PATIENCE
                 if found := re.search(r"(?:aborting|starting again), since (.*)", line):
                     self.blamed.append(found[1])
                 if pattern and re.search(pattern, line):

@@ -265,6 +265,7 @@ def test_a_new_rank_0_serves_through_the_programs_store_maker(job):
             if rank == 0:
                 os._exit(0)
             harness.await_the_stores_end()
+            harness.side_store().set("the store has gone", "")
             rg.abort()
         assert rg.resume() == [0]
         check_sum(None, (0, 1))
@@ -275,7 +276,8 @@ def test_a_new_rank_0_serves_through_the_programs_store_maker(job):
     job.let_rank_0_serve()
     victim, survivor = (job.start(main, rank, 2) for rank in range(2))
     victim.exit_status(60)
-    job.store.wait(["all gathered"])
+    # Otherwise the survivor could take the new store for the old one.
+    job.store.wait(["the store has gone"])
     new = job.start(lambda rank: main(rank, True), 0, 2)
     assert harness.results([new, survivor]) == [["0100007F"]] * 2
 
