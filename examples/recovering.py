@@ -6,6 +6,7 @@ Kill or stop any of its ranks, and it ends with the same loss. Under a launcher 
 only the trainer.
 """
 
+import contextlib
 import logging
 import multiprocessing
 import multiprocessing.connection
@@ -79,7 +80,8 @@ class EndTheSilent(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         failure = getattr(record, "failure", None)
         if failure and failure.is_dead and failure.pid in siblings():
-            os.kill(failure.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(failure.pid, signal.SIGKILL)
 
 
 def siblings() -> list[int]:
@@ -114,8 +116,12 @@ def supervise(folder: Path, replacements: int = 1000) -> None:
             while vacant:
                 spare[1].send(rank := vacant.pop())
                 running[spare[0]], spare = rank, new_spare()
-            # A loader's worker keeps its parent's sentinel open, so that cannot be waited for.
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+            # Starting the spare may have reaped a rank, which would then never end this wait.
+            if all(each.is_alive() for each in running):
+                # A loader's worker keeps its parent's sentinel open, so that cannot be waited for.
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+            if not spare[0].is_alive():
+                spare = new_spare()
             for process in [each for each in running if not each.is_alive()]:
                 rank, replacements = running.pop(process), replacements - 1
                 if process.exitcode > 0 or replacements < 0:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import os
 import signal
 import socket
@@ -64,6 +65,22 @@ def test_a_death_ends_waits_that_do_not_touch_the_dead_rank(job, victim, how, te
     for failure in harness.results(ranks):
         assert (failure.rank, failure.host, failure.pid) == (victim, socket.gethostname(), pid)
         assert (failure.is_dead, text in str(failure)) == (True, True)
+
+
+def test_a_log_handler_that_raises_does_not_prevent_the_abort(job):
+    def main(rank):
+        route()
+        handler = logging.Handler()
+        handler.emit = lambda _: 1 / 0
+        logging.getLogger("rankgroups").addHandler(handler)
+        rg.watch()
+        meet("watching")
+        if rank == 2:
+            die()
+        with pytest.raises(RuntimeError):
+            dist.recv(torch.ones(1), 1 - rank)
+
+    harness.results(start_all(job, main, 3)[:2])
 
 
 def test_a_rank_that_holds_the_gil_is_not_dead(job):

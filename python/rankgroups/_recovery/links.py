@@ -203,9 +203,12 @@ class Links:
                 self._report_failed_operations(native)
             with self._acting:
                 if (failure := failure_of(native)) and self.native is native:
-                    _log.warning("aborting, since %s", failure, extra={"failure": failure})
-                    for watcher in list(self.watchers):
-                        watcher.act(failure)
+                    try:
+                        _log.warning("aborting, since %s", failure, extra={"failure": failure})
+                    finally:
+                        # The program's handler may raise.
+                        for watcher in list(self.watchers):
+                            watcher.act(failure)
         except Error as error:
             _log.error("%s", error)
         finally:
