@@ -31,6 +31,16 @@ endfunction()
 rust_module(_core python)
 rust_module(_bench bench)
 
+# A compiled module's name depends on the sources, which no rank should have to read.
+file(GLOB_RECURSE sources csrc/*.h csrc/*.cpp python/rankgroups/_build/recipe.py)
+foreach(source IN LISTS sources)
+  file(SHA256 "${source}" checksum)
+  string(APPEND checksums "${checksum}")
+endforeach()
+string(SHA256 checksum "${checksums}")
+file(WRITE "${stage}/checksum" "${checksum}")
+install(FILES "${stage}/checksum" DESTINATION rankgroups/csrc)
+
 # The C++ module, if the environment being installed into has a torch. The recipe is the one that
 # compiles the shipped sources at first use otherwise. Without the two variables that pip sets to
 # isolate a build, the interpreter sees the user's packages again.
@@ -39,7 +49,7 @@ if(NOT RANKGROUPS_PORTABLE)
     cxx ALL
     COMMAND "${CMAKE_COMMAND}" -E env --unset=PYTHONPATH --unset=PYTHONNOUSERSITE
             "${Python_EXECUTABLE}" "${CMAKE_SOURCE_DIR}/python/rankgroups/_build/recipe.py"
-            "${CMAKE_SOURCE_DIR}/csrc" "${stage}/prebuilt"
+            "${CMAKE_SOURCE_DIR}/csrc" "${stage}/prebuilt" "${checksum}"
     VERBATIM)
   install(DIRECTORY "${stage}/prebuilt" DESTINATION rankgroups)
 endif()

@@ -12,7 +12,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -100,7 +99,7 @@ def main() -> None:
         scratch = Path(name)
         make_rocm(installed.root.parent, scratch / "rocm")
         make_torch(installed.root, scratch / "torch")
-        torch = replace(installed, root=scratch / "torch", cuda=None, hip="7")
+        torch = installed._replace(root=scratch / "torch", cuda=None, hip="7")
         for nccl2 in classes:
             check(torch, scratch / "rocm", nccl2, scratch / "module.so")
 

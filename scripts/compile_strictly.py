@@ -2,16 +2,17 @@
 
 import subprocess
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from rankgroups._build import loader, recipe
+
+CSRC = Path(__file__).parent.parent / "csrc"
 
 
 def main() -> None:
     modules = ["host", *(["nccl"] if recipe.Torch.installed().cuda else [])]
     for module in modules:
-        build = replace(loader.recipe_for(module), csrc=Path(__file__).parent.parent / "csrc")
+        build = loader.recipe_for(loader.variant(module))._replace(csrc=CSRC)
         with tempfile.TemporaryDirectory() as scratch:
             compiler = [*recipe.find_compiler(), "-fsyntax-only", "-Werror"]
             subprocess.run(build.command(compiler, Path(scratch)), check=True)

@@ -74,7 +74,6 @@ PYBIND11_MODULE(_nccl, module) {
 #else
   module.def("give_own_lock", &give_own_lock);
 #endif
-  module.attr("nccl_version") = py::make_tuple(NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH);
   module.def("maker", [](c10::intrusive_ptr<Options> options, bool keeps_thread_state, bool dumps) {
     auto* maker =
         new NcclMakerPtr(std::make_shared<Maker>(std::move(options), keeps_thread_state, dumps));

@@ -3,10 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from rankgroups._calls.report import GroupReport, Report, Slowest
-from rankgroups._core import PlannedGroup
-from rankgroups._layout.layout import Layout, Mesh
-from rankgroups._layout.planning import Plan, group_name, plan
 from rankgroups.errors import (
     Error,
     LayoutError,
@@ -29,23 +25,21 @@ if TYPE_CHECKING:
         resolve_dist_timeout,
     )
     from rankgroups._adapters.restartable import restartable
-    from rankgroups._adapters.routing import (
-        Routing,
-        RoutingReport,
-        install,
-        routing_report,
-        uninstall,
-    )
+    from rankgroups._adapters.routed_calls import Routing, RoutingReport
+    from rankgroups._adapters.routing import install, routing_report, uninstall
     from rankgroups._api.between import connect_group
     from rankgroups._api.comm_group import CommGroup
     from rankgroups._api.groups import Groups
     from rankgroups._api.recovery import Watch, confirm, watch
-    from rankgroups._api.startup import init_dist, load_native
+    from rankgroups._api.startup import NativeBuild, init_dist, load_native
     from rankgroups._api.subgroup import new_group
     from rankgroups._api.suspension import Freed, abort, resume, suspend, suspended
     from rankgroups._api.usage import GroupUsage, usage
     from rankgroups._api.warm_up import warm_up
-    from rankgroups._build.loader import NativeBuild
+    from rankgroups._calls.report import GroupReport, Report, Slowest
+    from rankgroups._core import PlannedGroup
+    from rankgroups._layout.layout import Layout, Mesh
+    from rankgroups._layout.planning import Plan, group_name, plan
 
 __all__ = [
     "DIST_TIMEOUT_ENV",
@@ -96,29 +90,33 @@ __all__ = [
     "watch",
 ]
 
-# These import torch, so they load on first use: planning must not pay for that.
-_NEED_TORCH = {
+# Each loads on first use: planning needs no torch, and a routed start-up few of these.
+_MODULES = {
     "_adapters.device_mesh": ("init_device_mesh",),
     "_adapters.mstar.topology": ("GlobalParallelConfig", "JointGroups", "WorkerParallelGroups"),
     "_adapters.mstar.worker": ("DIST_TIMEOUT_ENV", "init_worker", "resolve_dist_timeout"),
     "_adapters.restartable": ("restartable",),
-    "_adapters.routing": ("Routing", "RoutingReport", "install", "routing_report", "uninstall"),
+    "_adapters.routed_calls": ("Routing", "RoutingReport"),
+    "_adapters.routing": ("install", "routing_report", "uninstall"),
     "_api.between": ("connect_group",),
     "_api.comm_group": ("CommGroup",),
     "_api.groups": ("Groups",),
     "_api.recovery": ("Watch", "confirm", "watch"),
-    "_api.startup": ("init_dist", "load_native"),
+    "_api.startup": ("NativeBuild", "init_dist", "load_native"),
     "_api.subgroup": ("new_group",),
     "_api.suspension": ("Freed", "abort", "resume", "suspend", "suspended"),
     "_api.usage": ("GroupUsage", "usage"),
     "_api.warm_up": ("warm_up",),
-    "_build.loader": ("NativeBuild",),
+    "_calls.report": ("GroupReport", "Report", "Slowest"),
+    "_core": ("PlannedGroup",),
+    "_layout.layout": ("Layout", "Mesh"),
+    "_layout.planning": ("Plan", "group_name", "plan"),
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for module, names in _NEED_TORCH.items():
+        for module, names in _MODULES.items():
             if name in names:
                 value = getattr(importlib.import_module(f"{__name__}.{module}"), name)
                 globals()[name] = value

@@ -184,9 +184,11 @@ def test_drop_ins_build_by_members_only(job):
 )
 def test_without_the_right_headers_torchs_class_allocates(job, fault, reason):
     def main(rank):
-        from rankgroups._build import recipe
+        from rankgroups._build import cache, recipe
         from rankgroups._calls.engines import nccl
 
+        find = cache.find
+        cache.find = lambda module: find(module) if module == "host" else None
         if fault == "missing":
             recipe._cuda_includes = lambda *_: ()
         else:

@@ -99,6 +99,8 @@ def test_every_door_tells_its_peers_of_a_failure_to_load(job, entry_point):
         rg.init_dist([], timeout=1000)
         if rank == 1:
             loader.load_host = lambda: open("/no/such/module")  # noqa: SIM115
+            # The next call then loads again.
+            os.environ["RANKGROUPS_CXXFLAGS"] = "-O0"
         call = {
             "init_dist": lambda: rg.init_dist([]),
             "new_group": rg.new_group,

@@ -9,7 +9,7 @@ import harness
 import pytest
 import torch
 import torch.distributed as dist
-from checks import all_are, check_sum, footprint, raised
+from checks import all_are, check_sum, footprint, meet, raised
 
 import rankgroups as rg
 from rankgroups import _core
@@ -105,6 +105,8 @@ def test_an_absent_member_is_named_within_the_timeout(job, init, explicit):
     def main(rank):
         harness.gather_ranks()
         init() if explicit else init(2)
+        # On stock torch, a rank that left now could fail another's init.
+        meet("connected")
         if rank == 1:
             return raised(rg.new_group, [1, 2], timeout=timedelta(seconds=1) if explicit else None)
 

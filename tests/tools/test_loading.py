@@ -137,6 +137,7 @@ def test_a_class_of_another_size_is_refused(tmp_path, monkeypatch):
     (folder / "size_guard.h").write_text(guard)
     (folder / "torch_compat.h").write_text("namespace rankgroups { namespace py = pybind11; }")
     build = recipe.Recipe(
+        "probe",
         recipe.Torch.installed(),
         folder.parent,
         ("probe",),

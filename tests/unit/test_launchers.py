@@ -65,7 +65,8 @@ def test_the_innermost_launcher_gives_the_place(
     launch(slurm, others)
     monkeypatch.setattr(socket, "gethostname", lambda: host)
     assert (launchers.rank(), launchers.world_size(), launchers.local_rank(3)) == (3, 4, local)
-    assert (list(launchers.neighbours(3, 4)), launchers.host_list(3, 4)) == (neighbours, hosts)
+    found = launchers.launch(3, 4)
+    assert (list(found.neighbours), found.hosts) == (neighbours, hosts)
 
 
 @pytest.mark.parametrize("sizes", [(4, 4, 4), (3, 1, 2), (1, 4), (2, 2, 5)])
@@ -77,7 +78,7 @@ def test_torchruns_neighbours_are_right_or_unknown(launch, sizes, is_virtual):
             place = {"RANK": rank, "LOCAL_RANK": 0 if is_virtual else local, "GROUP_RANK": node}
             counts = {"WORLD_SIZE": sum(sizes), "LOCAL_WORLD_SIZE": count}
             launch({}, place | counts | {"GROUP_WORLD_SIZE": len(sizes)})
-            told = launchers.neighbours(rank, sum(sizes))
+            told = launchers.launch(rank, sum(sizes)).neighbours
             assert told == own or (not told and len(set(sizes)) > 1)
 
 
@@ -100,7 +101,7 @@ def test_a_process_that_srun_has_not_started_is_no_rank(launch, step):
 )
 def test_the_address_is_the_steps_first_node(launch, listed, names):
     launch(TASK_3 | {"STEP_NODELIST": listed, "STEP_NUM_NODES": len(names)})
-    assert launchers.host_list(3, 4) == (names, names[1])
+    assert launchers.launch(3, 4).hosts == (names, names[1])
     assert launchers.step_address(3, 4)["MASTER_ADDR"] == names[0]
 
 
@@ -118,8 +119,8 @@ def test_only_a_whole_step_gives_a_port_and_an_id(launch):
             launch(TASK_3 | {"JOB_ID": job, "STEP_ID": step})
             ports.add(launchers.step_address(3, 4)["MASTER_PORT"])
     assert len(ports) == 500
-    assert ("SLURM_STEP_ID", "9") in launchers.launch_ids(3, 4)
-    assert (launchers.step_address(3, 8), launchers.launch_ids(3, 8)) == (
+    assert ("SLURM_STEP_ID", "9") in launchers.launch(3, 4).ids
+    assert (launchers.step_address(3, 8), launchers.launch(3, 8).ids) == (
         {},
         [("SLURM_JOB_ID", "49")],
     )

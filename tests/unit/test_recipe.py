@@ -1,9 +1,9 @@
 """How the C++ is compiled for each kind of torch. `make test-rocm` compiles it for ROCm."""
 
+import hashlib
 import importlib
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import harness
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import rankgroups as rg
-from rankgroups._build import recipe
+from rankgroups._build import cache, recipe
 
 CSRC = harness.ROOT / "csrc"
 
@@ -72,7 +72,7 @@ def test_rocm_is_looked_for_as_torch_does(job, tmp_path):
 def test_a_header_that_the_compiler_misses_is_named(tmp_path):
     touch(tmp_path, "csrc/host/a.cpp")
     (tmp_path / "csrc/host/a.cpp").write_text("#include <hipfft/hipfft.h>\n")
-    build = replace(recipe.host_recipe(fake_torch(tmp_path), tmp_path / "csrc"), header_cure="cure")
+    build = recipe.host_recipe(fake_torch(tmp_path), tmp_path / "csrc")._replace(header_cure="cure")
     with pytest.raises(recipe.BuildError, match=r"^the header hipfft/hipfft\.h is missing; cure$"):
         build.compile(tmp_path / "module.so")
 
@@ -111,16 +111,19 @@ def test_cpu_groups_do_not_load_the_nccl_module(job):
     job.run(1, main)
 
 
-def test_the_fingerprint_follows_torch_and_the_sources(tmp_path):
-    touch(tmp_path, "csrc/host/a.cpp")
+def test_a_modules_name_follows_torch_and_the_sources(tmp_path):
     torch = fake_torch(tmp_path)
-    first = recipe.host_recipe(torch, tmp_path / "csrc")
-    seen = {
-        first.fingerprint(),
-        replace(first, torch=replace(torch, root=Path("/a"))).fingerprint(),
-    }
+    seen = {own.file_name("host", "1") for own in (torch, torch._replace(root=Path("/a")))}
     assert len(seen) == 1
     for change in ({"version": "2.11.1"}, {"git_version": "abd"}, {"cxx11_abi": False}):
-        seen.add(replace(first, torch=replace(torch, **change)).fingerprint())
-    (tmp_path / "csrc/host/a.cpp").write_text("// changed")
-    assert len(seen | {first.fingerprint()}) == 5
+        seen.add(torch._replace(**change).file_name("host", "1"))
+    touch(tmp_path, "torch/lib/libtorch_cpu.so")
+    assert len(seen | {torch.file_name("host", checksum) for checksum in "12"}) == 6
+
+
+def test_the_installed_checksum_is_that_of_the_installed_sources():
+    folder = cache.INSTALLED / "csrc"
+    sources = sorted(str(path) for path in folder.rglob("*") if path.suffix in (".h", ".cpp"))
+    each = [hashlib.sha256(Path(path).read_bytes()) for path in (*sources, recipe.__file__)]
+    whole = hashlib.sha256("".join(own.hexdigest() for own in each).encode())
+    assert (folder / "checksum").read_text() == whole.hexdigest()

@@ -9,16 +9,18 @@ import functools
 import itertools
 import multiprocessing.util
 import os
-import reprlib
 import sys
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rankgroups._layout import environment
 from rankgroups._torch import patches, patching
 from rankgroups.errors import Error
+
+if TYPE_CHECKING:
+    from rankgroups._adapters.routed_calls import RoutingReport
+    from rankgroups._adapters.routes import Shortcut
 
 _KEPT_CALLS = 10_000
 _SWITCH = "RANKGROUPS_INSTALL"
@@ -29,73 +31,16 @@ _PATCHES = {
 }
 
 
-@dataclass(frozen=True)
-class Routing:
-    """One call to a function of torch's."""
-
-    ranks: tuple[int, ...] | None
-    backend: str
-    #: The group's name, if the call was routed.
-    name: str | None = None
-    #: Why the call was left to torch, if it was.
-    reason: str | None = None
-
-    @property
-    def routed(self) -> bool:
-        return self.reason is None
-
-    def __str__(self) -> str:
-        ranks = "all ranks" if self.ranks is None else reprlib.repr(self.ranks)
-        return f"{ranks} {self.backend}: {self.name or f'by torch; {self.reason}'}"
-
-
-@dataclass(frozen=True)
-class RoutingReport:
-    installed: bool
-    #: The latest calls to ``new_group`` that concern this rank: for its own groups, and all that
-    #: were left to torch.
-    calls: tuple[Routing, ...]
-    #: How many calls were for other ranks' groups, and so cost nothing.
-    skipped: int
-    #: The latest call to ``init_process_group``.
-    world: Routing | None = None
-    #: The latest calls to ``split_group``.
-    splits: tuple[Routing, ...] = ()
-
-    def __str__(self) -> str:
-        return self._text(lambda calls: list(map(str, calls)))
-
-    def summary(self) -> str:
-        """Counts, and each reason for leaving a call to torch once."""
-
-        def reasons(calls: tuple[Routing, ...]) -> list[str]:
-            counts = Counter(call.reason for call in calls if not call.routed)
-            return [f"{count} by torch; {reason}" for reason, count in counts.items()]
-
-        return self._text(reasons)
-
-    def _text(self, details: Callable[[tuple[Routing, ...]], list[str]]) -> str:
-        routed = sum(call.routed for call in self.calls)
-        lines = [
-            f"new_group: {routed} built by rankgroups, {self.skipped} skipped as a non-member, "
-            f"{len(self.calls) - routed} left to torch",
-            *(f"  {line}" for line in details(self.calls)),
-        ]
-        if self.splits:
-            routed = sum(call.routed for call in self.splits)
-            lines.append(f"split_group: {routed} routed, {len(self.splits) - routed} left to torch")
-            lines += [f"  {line}" for line in details(self.splits)]
-        if world := self.world:
-            how = "built by rankgroups" if world.routed else f"left to torch; {world.reason}"
-            lines.append(f"init_process_group: {world.backend} world {how}")
-        return "\n".join(lines)
-
-
 @functools.cache
-def _routes() -> Any:
+def _route(function: str) -> Callable[..., Any]:
+    """Imports each at its first call, since many programs never split a group."""
+    if function == "split_group":
+        from rankgroups._adapters.routes.split import split_group
+
+        return split_group
     from rankgroups._adapters import routes
 
-    return routes
+    return routes.new_group if function == "new_group" else routes.init_process_group
 
 
 class _Router:
@@ -106,6 +51,8 @@ class _Router:
             name: deque(maxlen=_KEPT_CALLS) for name in _PATCHES
         }
         self.skipped = 0
+        #: It takes over from the first call of a non-member's.
+        self.shortcut: Shortcut | None = None
         self._knows_if_it_reports = False
         os.register_at_fork(after_in_child=self._forget_if_it_reports)
 
@@ -116,9 +63,11 @@ class _Router:
             if patches.this_thread.unrouted:
                 return stock()
             try:
-                return getattr(_routes(), function)(arguments, stock, record)
+                return _route(function)(arguments, stock, record)
             except Error as error:
-                _routes().add_torchs_class(error)
+                from rankgroups._adapters.routes import add_torchs_class
+
+                add_torchs_class(error)
                 raise
             finally:
                 if not self._knows_if_it_reports:
@@ -131,6 +80,11 @@ class _Router:
             self.calls[function].append(call)
         else:
             self.skipped += 1
+            if self.shortcut is None:
+                from rankgroups._adapters.routes import Shortcut
+
+                self.shortcut = Shortcut()
+            patches.new_group.put_first(self.shortcut.answer)
 
     def _forget_if_it_reports(self) -> None:
         self._knows_if_it_reports = False
@@ -188,9 +142,10 @@ def uninstall() -> None:
 
 def routing_report() -> RoutingReport:
     """What has been routed, what has not, and why."""
+    from rankgroups._adapters.routed_calls import Routing, RoutingReport
+
     worlds, groups, splits = (
         tuple(itertools.starmap(Routing, list(calls))) for calls in _router.calls.values()
     )
-    return RoutingReport(
-        _router.installed, groups, _router.skipped, worlds[-1] if worlds else None, splits
-    )
+    skipped = _router.skipped + (_router.shortcut.count if _router.shortcut else 0)
+    return RoutingReport(_router.installed, groups, skipped, worlds[-1] if worlds else None, splits)

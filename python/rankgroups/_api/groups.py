@@ -1,9 +1,11 @@
 """What ``init_dist`` returns."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -11,7 +13,6 @@ from torch.distributed import ProcessGroup
 from rankgroups import _core
 from rankgroups._api.comm_group import CommGroup, attach, detach, title
 from rankgroups._calls.planning import Request
-from rankgroups._calls.report import Report
 from rankgroups._calls.requests import NewWorld
 from rankgroups._calls.result import Result
 from rankgroups._calls.world import World
@@ -20,6 +21,9 @@ from rankgroups._layout import values
 from rankgroups._layout.layout import Ranks
 from rankgroups._torch import registry
 from rankgroups.errors import LayoutError
+
+if TYPE_CHECKING:
+    from rankgroups._calls.report import Report
 
 
 class Groups:
@@ -31,13 +35,17 @@ class Groups:
     def __init__(
         self,
         members: list[CommGroup],
-        report: Report,
+        make_report: Callable[[], "Report"],
         placeholders: list[ProcessGroup],
         world: ProcessGroup | None,
     ) -> None:
-        self.report = report
+        self._make_report = make_report
         self._members, self._placeholders = members, placeholders
         self._world = None if world is None else weakref.ref(world)
+
+    @functools.cached_property
+    def report(self) -> "Report":
+        return self._make_report()
 
     @property
     def engine(self) -> str:
@@ -124,7 +132,33 @@ def from_result(world: World, request: Request, result: Result) -> Groups:
         )
         members.append(member)
     own_world = world.group() if isinstance(request, NewWorld) else None
-    return Groups(members, result.report(world, device), list(result.placeholders), own_world)
+    make_report = _reporter(result, world.rank, world.size, str(device))
+    return Groups(members, make_report, list(result.placeholders), own_world)
+
+
+def _reporter(result: Result, rank: int, size: int, device: str) -> Callable[[], "Report"]:
+    """Returns what makes the call's report, and keeps none of its groups alive."""
+    groups = [
+        (
+            each.group.group_name,
+            each.spec.description,
+            each.spec.ranks,
+            each.spec.backend,
+            "on_demand" if each.on_demand else "eager",
+            "c++" if each.by_extension else "torch",
+        )
+        for each in result.built.values()
+    ]
+    engine, phases, fallbacks = result.engine, result.clock.phases, tuple(result.fallbacks)
+    last = result.verdict.slowest if result.verdict else None
+
+    def make() -> "Report":
+        from rankgroups._calls.report import GroupReport, Report, Slowest
+
+        own, slowest = tuple(GroupReport(*each) for each in groups), last and Slowest(*last)
+        return Report(engine, rank, size, device, own, phases, fallbacks, slowest)
+
+    return make
 
 
 def _abort(group: ProcessGroup) -> None:

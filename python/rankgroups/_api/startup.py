@@ -1,8 +1,10 @@
 """``init_dist``: the world and this rank's groups, in one call."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import SupportsIndex
 
+import torch
 import torch.distributed as dist
 
 from rankgroups._api.groups import Groups, from_result
@@ -16,7 +18,16 @@ from rankgroups._recovery import startup
 from rankgroups._torch import devices
 
 
-def load_native() -> loader.NativeBuild:
+@dataclass(frozen=True)
+class NativeBuild:
+    """The facts of a loaded C++ module."""
+
+    path: str
+    fingerprint: str
+    torch_version: str
+
+
+def load_native() -> NativeBuild:
     """Loads all that ``init_dist`` needs, compiling it if need be, and returns the build's facts.
 
     It starts no thread, so a process may fork afterwards.
@@ -24,7 +35,8 @@ def load_native() -> loader.NativeBuild:
     choice.load(["gloo"])
     if dist.is_nccl_available() and devices.has_gpu_driver():
         choice.load(["nccl"])
-    return loader.load_host()
+    path = loader.load_host()
+    return NativeBuild(str(path), path.stem.partition("-")[2], str(torch.__version__))
 
 
 def init_dist(

@@ -1,6 +1,6 @@
 """``new_group``, for members alone."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -9,12 +9,13 @@ from rankgroups import _core
 from rankgroups._calls import arguments
 from rankgroups._calls import world as worlds
 from rankgroups._calls.engines import choice
-from rankgroups._calls.requests import NewGroups
 from rankgroups._layout import values
-from rankgroups._layout.layout import Ranks
 from rankgroups._recovery import startup
 from rankgroups._torch import devices, features, registry
 from rankgroups.errors import LayoutError
+
+if TYPE_CHECKING:
+    from rankgroups._layout.layout import Ranks
 
 
 class _NotIntegers(LayoutError, TypeError):
@@ -22,7 +23,7 @@ class _NotIntegers(LayoutError, TypeError):
 
 
 def new_group(
-    ranks: Ranks | None = None,
+    ranks: "Ranks | None" = None,
     timeout: values.Seconds | None = None,
     backend: str | None = None,
     pg_options: object = None,
@@ -45,40 +46,21 @@ def new_group(
         )
     world.require_unchanged()
     name = dist.Backend(backend) if backend else world.backend
-    request = request_for(
-        world, ranks, timeout, name, pg_options, group_desc or None, device_id, sort_ranks
-    )
-    if not isinstance(request, NewGroups):
-        world.labels.update(filter(None, [group_desc]))
-        return registry.non_member(request)
+    limit, label = values.duration(timeout, "timeout"), group_desc or None
+    members = members_of(ranks, label, world.size, sort_ranks)
+    device = device_of(device_id, world.bound_device)
+    if world.rank not in members:
+        world.labels.update(filter(None, [label]))
+        return registry.non_member(members)
     if choice.unsupported(name) or features.delegates_groups(world.group()):
         raise LayoutError(
             f"rankgroups does not build {name!r} groups; use torch.distributed.new_group"
         )
+    request = arguments.for_members(world, members, label, name, limit, device, pg_options)
     return startup.make(world, request).first
 
 
-def request_for(
-    world: worlds.World,
-    ranks: Ranks | None,
-    timeout: values.Seconds | None,
-    backend: str,
-    pg_options: object,
-    label: str | None,
-    device_id: devices.Device,
-    sort_ranks: bool,
-) -> NewGroups | tuple[int, ...]:
-    """Returns the request that a member makes, and for any other rank the members."""
-    limit = values.duration(timeout, "timeout")
-    members = _members(ranks, label, world.size, sort_ranks)
-    device = None if device_id is None else _device(devices.parse(device_id), world.bound_device)
-    if world.rank not in members:
-        return members
-    device = device or world.bound_device
-    return arguments.for_members(world, members, label, backend, limit, device, pg_options)
-
-
-def _members(ranks: Any, label: str | None, world_size: int, sort: bool) -> tuple[int, ...]:
+def members_of(ranks: Any, label: str | None, world_size: int, sort: bool) -> tuple[int, ...]:
     # In a large job a rank comes here for thousands of other ranks' groups.
     if label is None and type(ranks) in (list, tuple) and {*map(type, ranks)} == {int}:
         ascending = sorted({*ranks})
@@ -93,9 +75,11 @@ def _members(ranks: Any, label: str | None, world_size: int, sort: bool) -> tupl
     return tuple(sorted(members)) if sort else members
 
 
-def _device(asked: torch.device | None, bound: torch.device | None) -> torch.device | None:
+def device_of(device_id: devices.Device, bound: torch.device | None) -> torch.device | None:
+    """Returns the device that a group is bound to, given the world's."""
+    asked = devices.parse(device_id)
     if asked is not None and asked.index is None:
         raise LayoutError(f"device_id {asked} has no index; pass one such as {asked.type}:0")
     if asked is not None and bound is not None and asked != bound:
         raise LayoutError(f"device_id {asked} is not the world's device; pass {bound}, or none")
-    return asked
+    return asked or bound

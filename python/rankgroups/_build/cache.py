@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from rankgroups import _core
-from rankgroups._build.recipe import BuildError, Recipe, find_compiler
+from rankgroups._build.recipe import BuildError, Recipe, Torch, find_compiler
 
 #: Where the installer put ``csrc`` and ``prebuilt``.
 INSTALLED = Path(_core.__file__).parent
@@ -40,8 +40,13 @@ def _is_trusted(folder: Path) -> bool:
     return status.st_uid in (0, os.getuid()) and not status.st_mode & 0o022
 
 
-def find(recipe: Recipe) -> Path | None:
-    name = recipe.file_name()
+def file_name(module: str) -> str:
+    """The installer has left the sources' checksum, so that no rank has to read them."""
+    return Torch.installed().file_name(module, (INSTALLED / "csrc/checksum").read_text())
+
+
+def find(module: str) -> Path | None:
+    name = file_name(module)
     for folder in (INSTALLED / "prebuilt", SHARED, *folders()):
         if os.access(folder / name, os.R_OK) and _is_trusted(folder):
             return folder / name
@@ -57,7 +62,7 @@ def require_permission() -> None:
 
 
 def obtain(recipe: Recipe) -> Path:
-    if found := find(recipe):
+    if found := find(recipe.name):
         return found
     try:
         require_permission()
@@ -73,13 +78,13 @@ def obtain(recipe: Recipe) -> Path:
 
 
 def _is_closed(folder: Path, recipe: Recipe) -> bool:
-    paths = (folder, folder / recipe.file_name())
+    paths = (folder, folder / file_name(recipe.name))
     return any(os.path.exists(path) and not os.access(path, os.R_OK) for path in paths)
 
 
 def install(recipe: Recipe) -> Path:
     """Ahead of time, and for every user of this installation if this one may write to it."""
-    found = find(recipe)
+    found = find(recipe.name)
     if os.environ.get("RANKGROUPS_CACHE_DIR") or not os.access(SHARED.parent, os.W_OK):
         return found or build(recipe, folders())
     if found and found.parent not in folders():
@@ -97,7 +102,7 @@ def build(recipe: Recipe, choices: list[Path], original: Path | None = None) -> 
             folder.mkdir(0o700 if folder == _scratch() else 0o755, parents=True, exist_ok=True)
             if not _is_trusted(folder):
                 raise PermissionError(f"{folder} is not this user's alone")
-            return _build_under_lock(recipe, folder / recipe.file_name(), original)
+            return _build_under_lock(recipe, folder / file_name(recipe.name), original)
         except OSError as error:
             problems.append(str(error))
     raise BuildError(
@@ -122,7 +127,7 @@ def _build_under_lock(recipe: Recipe, target: Path, original: Path | None) -> Pa
             shutil.rmtree(abandoned, ignore_errors=True)
         _log.warning(
             "rankgroups is compiling its %s module for torch %s, once, into %s",
-            *(recipe.folders[0], recipe.torch.version, target.parent),
+            *(recipe.name, recipe.torch.version, target.parent),
         )
         try:
             recipe.compile(target)

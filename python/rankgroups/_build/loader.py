@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import sys
 import types
-from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rankgroups import _core
@@ -20,34 +20,28 @@ if TYPE_CHECKING:
 else:
     host, nccl = types.ModuleType("host"), types.ModuleType("nccl")
 
-__all__ = ["NativeBuild", "host", "is_linked", "load_host", "load_nccl", "nccl"]
+__all__ = ["host", "is_linked", "load_host", "load_nccl", "nccl"]
 
 
-@dataclass(frozen=True)
-class NativeBuild:
-    """The facts of a loaded C++ module."""
-
-    path: str
-    fingerprint: str
-    torch_version: str
+def variant(module: str) -> str:
+    """Each of torch's NCCL classes has a module of its own."""
+    return "nccl2" if module == "nccl" and nccl_features.uses_nccl2() else module
 
 
-def recipe_for(module: str) -> Recipe:
+def variants(module: str) -> list[str]:
+    """Returns all that a job may ask for."""
+    has_both = module == "nccl" and nccl_features.chooses_nccl_class()
+    return ["nccl", "nccl2"] if has_both else [variant(module)]
+
+
+def recipe_for(name: str) -> Recipe:
     torch, csrc = Torch.installed(), cache.INSTALLED / "csrc"
-    if module == "host":
+    if name == "host":
         return host_recipe(torch, csrc)
-    return nccl_recipe(torch, csrc, nccl_features.uses_nccl2())
+    return nccl_recipe(torch, csrc, name == "nccl2", nccl_features.nccl_build_version())
 
 
-def recipes_for(module: str) -> list[Recipe]:
-    """All that a job may ask for."""
-    if module == "nccl" and nccl_features.chooses_nccl_class():
-        csrc = cache.INSTALLED / "csrc"
-        return [nccl_recipe(Torch.installed(), csrc, nccl2) for nccl2 in (False, True)]
-    return [recipe_for(module)]
-
-
-def load_host() -> NativeBuild:
+def load_host() -> Path:
     return _checked(_load("host"))
 
 
@@ -56,29 +50,21 @@ def is_linked() -> bool:
     return "rankgroups._host" in sys.modules
 
 
-def load_nccl() -> NativeBuild:
-    build = _checked(_load("nccl"))
-    ours, theirs = nccl.nccl_version, nccl_features.nccl_build_version()
-    if ours != theirs:
-        raise NativeUnavailable(
-            f"the NCCL headers are those of {'.'.join(map(str, ours))} but torch was built with "
-            f"{'.'.join(map(str, theirs))}; install the NCCL version that torch requires"
-        )
-    return build
+def load_nccl() -> Path:
+    return _checked(_load("nccl"))
 
 
-def _checked(result: NativeBuild | str) -> NativeBuild:
+def _checked(result: Path | str) -> Path:
     if isinstance(result, str):
         raise NativeUnavailable(result)
     return result
 
 
 @functools.cache
-def _load(module: str) -> NativeBuild | str:
+def _load(module: str) -> Path | str:
     """A failure is returned as text so that it is cached too: a compile is slow to fail."""
     try:
-        recipe = recipe_for(module)
-        path = cache.obtain(recipe)
+        path = cache.find(name := variant(module)) or cache.obtain(recipe_for(name))
     except BuildError as error:
         return f"rankgroups has no {module} module: {error}"
     spec = importlib.util.spec_from_file_location(f"rankgroups._{module}", path)
@@ -96,4 +82,4 @@ def _load(module: str) -> NativeBuild | str:
         _core.link(loaded.functions)
     vars(host if module == "host" else nccl).update(vars(loaded))
     sys.modules[spec.name] = loaded
-    return NativeBuild(str(path), path.stem.partition("-")[2], recipe.torch.version)
+    return path

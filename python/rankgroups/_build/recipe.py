@@ -4,6 +4,7 @@ The installer runs this file as a script, before the package exists, so it impor
 """
 
 import hashlib
+import importlib.machinery
 import os
 import re
 import shlex
@@ -12,11 +13,12 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+_FLAGS = "RANKGROUPS_CXXFLAGS"
 # As GCC and as Clang say it.
-_ABSENT_HEADER = re.compile(r"fatal error: (?:(\S+): No such file|'(\S+)' file not found)")
+_ABSENT_HEADER = r"fatal error: (?:(\S+): No such file|'(\S+)' file not found)"
 # What torch's own headers include, RCCL's first.
 _ROCM_HEADERS = (
     "rccl/rccl.h",
@@ -32,8 +34,7 @@ class BuildError(Exception):
     """The message gives the cause and the cure."""
 
 
-@dataclass(frozen=True)
-class Torch:
+class Torch(NamedTuple):
     """The facts about a torch installation that a build depends on."""
 
     root: Path
@@ -56,43 +57,30 @@ class Torch:
             torch.version.hip,
         )
 
-    def identity(self) -> str:
-        """Tells builds apart, even two from one commit, but not two copies of one build."""
-        libraries = [self.root / "lib" / f"lib{name}.so" for name in ("torch_cpu", "torch_python")]
-        sizes = [path.stat().st_size for path in libraries if path.exists()]
-        return repr((self.version, self.git_version, self.cxx11_abi, self.cuda, self.hip, sizes))
+    def file_name(self, module: str, checksum: str) -> str:
+        """Names a module that is compiled for this torch from the sources with that checksum. It
+        tells builds of torch apart, even two from one commit, but not two copies of one build.
+        """
+        libraries = [f"{self.root}/lib/lib{name}.so" for name in ("torch_cpu", "torch_python")]
+        sizes = [os.path.getsize(path) for path in libraries if os.path.exists(path)]
+        abi, flags = importlib.machinery.EXTENSION_SUFFIXES[0], os.environ.get(_FLAGS, "")
+        facts = repr((self[1:], sizes, abi, flags, checksum))
+        return f"_{module}-{hashlib.sha256(facts.encode()).hexdigest()[:24]}.so"
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """One module: the sources in its ``folders`` of ``csrc``, compiled as a single translation unit."""
+class Recipe(NamedTuple):
+    """One module: the sources in its ``folders`` of ``csrc``, compiled as one translation unit."""
 
+    #: "host", or "nccl" or "nccl2" for the class of torch's that it allocates.
+    name: str
     torch: Torch
     csrc: Path
-    #: The first gives the module its name.
     folders: tuple[str, ...]
     defines: tuple[str, ...]
     includes: tuple[Path, ...]
     libraries: tuple[str, ...]
-    #: Headers from outside torch that shape a class's layout.
-    layout_headers: tuple[Path, ...] = ()
     #: What to do if a header is missing.
     header_cure: str = "install torch with its headers"
-
-    def fingerprint(self) -> str:
-        abi = sysconfig.get_config_var("SOABI")
-        settings = (self.torch.identity(), abi, self.defines, _extra_flags())
-        digest = hashlib.sha256(repr(settings).encode())
-        folders = [self.csrc / name for name in self.folders]
-        folders += [path for path in self.includes if self.csrc in path.parents]
-        files = [*self.csrc.iterdir(), *(path for each in folders for path in each.rglob("*"))]
-        sources = sorted(path for path in files if path.suffix in (".h", ".cpp"))
-        for path in (*sources, *self.layout_headers):
-            digest.update(path.read_bytes())
-        return digest.hexdigest()[:24]
-
-    def file_name(self) -> str:
-        return f"_{self.folders[0]}-{self.fingerprint()}.so"
 
     def command(self, compiler: list[str], scratch: Path) -> list[str]:
         """Makes ``scratch / "module"``."""
@@ -118,7 +106,7 @@ class Recipe:
             f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.cxx11_abi)}",
             # pybind11 comes from torch's headers: another copy would not know torch's types.
             *(f"-isystem{path}" for path in system),
-            *_extra_flags(),
+            *_words_in(_FLAGS),
             *(str(unit), "-o", str(scratch / "module"), f"-L{torch.root / 'lib'}"),
             *(f"-l{name}" for name in ("c10", "torch_cpu", "torch_python", *self.libraries)),
         ]
@@ -135,7 +123,7 @@ class Recipe:
                 command, capture_output=True, text=True, errors="replace", env=env
             )
             if result.returncode != 0:
-                if absent := _ABSENT_HEADER.search(result.stderr):
+                if absent := re.search(_ABSENT_HEADER, result.stderr):
                     header = absent[1] or absent[2]
                     raise BuildError(f"the header {header} is missing; {self.header_cure}")
                 lines = result.stderr.strip().splitlines()
@@ -147,12 +135,12 @@ class Recipe:
             Path(scratch, "module").replace(target)
 
 
-def _extra_flags() -> list[str]:
-    return shlex.split(os.environ.get("RANKGROUPS_CXXFLAGS", ""))
+def _words_in(variable: str) -> list[str]:
+    return shlex.split(os.environ.get(variable, ""))
 
 
 def find_compiler() -> list[str]:
-    named = shlex.split(os.environ.get("CXX", ""))
+    named = _words_in("CXX")
     candidates = [named] if named else [["c++"], ["g++"], ["clang++"]]
     for command in candidates:
         if shutil.which(command[0]):
@@ -162,11 +150,14 @@ def find_compiler() -> list[str]:
 
 
 def host_recipe(torch: Torch, csrc: Path) -> Recipe:
-    return Recipe(torch, csrc, ("host", "gloo", "group", "store"), ("USE_C10D_GLOO",), (csrc / "gloo_shim",), ())
+    folders = "host", "gloo", "group", "store"
+    return Recipe("host", torch, csrc, folders, ("USE_C10D_GLOO",), (csrc / "gloo_shim",), ())
 
 
-def nccl_recipe(torch: Torch, csrc: Path, nccl2: bool) -> Recipe:
-    """For NCCL on a CUDA build of torch, or RCCL on a HIP build."""
+def nccl_recipe(torch: Torch, csrc: Path, nccl2: bool, version: tuple[int, ...] = ()) -> Recipe:
+    """For NCCL on a CUDA build of torch, or RCCL on a HIP build. ``version`` is the one of that
+    library which torch was built with, and which shapes torch's classes.
+    """
     defines = ("USE_C10D_NCCL", *(["RANKGROUPS_NCCL2"] if nccl2 else []))
     needed: tuple[str, ...]
     if torch.hip:
@@ -189,7 +180,15 @@ def nccl_recipe(torch: Torch, csrc: Path, nccl2: bool) -> Recipe:
     found = {name: _existing(*(folder / name for folder in includes)) for name in needed}
     if missing := [name for name, paths in found.items() if not paths]:
         raise BuildError(f"the headers {', '.join(missing)} are missing; {cure}")
-    return Recipe(torch, csrc, ("nccl",), defines, includes, libraries, found[needed[0]][:1], cure)
+    header = found[needed[0]][0].read_bytes()
+    ours = tuple(map(int, re.findall(rb"#define NCCL_(?:MAJOR|MINOR|PATCH) +(\d+)", header)))
+    if version and ours != version:
+        raise BuildError(
+            f"the NCCL headers are those of {'.'.join(map(str, ours))} but torch was built with "
+            f"{'.'.join(map(str, version))}; install the NCCL version that torch requires"
+        )
+    name = "nccl2" if nccl2 else "nccl"
+    return Recipe(name, torch, csrc, ("nccl",), defines, includes, libraries, cure)
 
 
 def _rocm_home() -> str | None:
@@ -212,13 +211,13 @@ def _existing(*paths: Path) -> tuple[Path, ...]:
     return tuple(path for path in paths if path.exists())
 
 
-def _prebuild(csrc: Path, folder: Path) -> None:
+def _prebuild(csrc: Path, folder: Path, checksum: str) -> None:
     """Leaves in ``folder`` the host module for the installed torch, if that can be made now."""
     folder.mkdir(parents=True, exist_ok=True)
     target = None
     try:
         recipe = host_recipe(Torch.installed(), csrc)
-        target = folder / recipe.file_name()
+        target = folder / recipe.torch.file_name("host", checksum)
         if not target.exists():
             recipe.compile(target)
     except (ImportError, BuildError) as error:
@@ -228,4 +227,4 @@ def _prebuild(csrc: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    _prebuild(Path(sys.argv[1]), Path(sys.argv[2]))
+    _prebuild(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])

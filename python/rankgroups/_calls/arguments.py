@@ -203,12 +203,12 @@ def checked(world: World, request: Request) -> Request:
     """Raises for what is wrong with a request on any rank, before any connection. Returns the
     request with its way to connect gloo decided.
     """
-    features.notice_new_backends()
+    features.notice_changes()
     request.layout.check(world.size)
     if request.options.pg_options is not None:
         _check_pg_options(request.layout, request.options)
     settings = with_connect_mode(request.options.settings, world)
-    if settings == request.options.settings:
+    if settings is request.options.settings:
         return request
     return request._replace(options=request.options._replace(settings=settings))
 
@@ -230,16 +230,17 @@ def _check_pg_options(layout: _core.Layout, asked: Options) -> None:
 
 
 def with_connect_mode(settings: Settings, world: World) -> Settings:
-    mode = _connect_mode(settings.connect, world)
+    mode = _connect_mode(settings.connect, world.size, world.is_between_jobs)
     return settings if mode == settings.connect else settings._replace(connect=mode)
 
 
-def _connect_mode(asked: str, world: World) -> str:
+@features.cached
+def _connect_mode(asked: str, world_size: int, is_between_jobs: bool) -> str:
     """Decides ``"auto"``. Members of different jobs need not share variables or a torch."""
-    if asked != "auto" or world.is_between_jobs:
+    if asked != "auto" or is_between_jobs:
         return "eager" if asked == "auto" else asked
     if (mode := environment.connect()) != "auto":
         return mode
     if not features.is_tested_release():
-        return "eager" if world.size > _core.EAGER_LIMIT else mode
+        return "eager" if world_size > _core.EAGER_LIMIT else mode
     return "on_demand" if environment.is_on("TORCH_GLOO_LAZY_INIT") else mode

@@ -1,7 +1,6 @@
 """Takes a request for groups through the pipeline: load, plan, call, commit."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
 
 from rankgroups import _core
@@ -9,9 +8,8 @@ from rankgroups._calls import arguments, journal, pipeline, planning
 from rankgroups._calls.engines import choice, nccl
 from rankgroups._calls.engines.base import Built, Engine
 from rankgroups._calls.engines.native import Connecting, NativeEngine
-from rankgroups._calls.engines.stock import StockEngine
 from rankgroups._calls.planning import Planned, Request
-from rankgroups._calls.requests import CheckIn, NewWorld, Options, Rebuild, Routed, Terms
+from rankgroups._calls.requests import CheckIn, NewWorld, Options, Rebuild, Routed, Settings, Terms
 from rankgroups._calls.result import Result
 from rankgroups._calls.spec import GroupSpec
 from rankgroups._calls.world import World
@@ -33,11 +31,12 @@ def build(world: World, request: Request, keep: Keep, check: pipeline.Check) -> 
     all_or_nothing = makes_world or request.routed is None
     with world.turn(members and tuple(sorted(members)), request.subject, all_or_nothing):
         planned = planning.plan(world, request)
-        key, count = pipeline.next_in_series(world, "world")
         if makes_world:
             key = world.name if world.is_between_jobs else "world"
         elif members is not None:
             key = planned.at_once[0].name
+        else:
+            key, count = pipeline.next_in_series(world, "world")
         check_in = CheckIn(
             key,
             request.subject,
@@ -54,8 +53,11 @@ def build(world: World, request: Request, keep: Keep, check: pipeline.Check) -> 
             # torch counts a call that fails too, so a late member's is not taken for the next.
             world.occurrences.commit(planned.plan)
         with journal.recording(world, check_in, clock):
-            with _telling_peers(world, check_in, clock):
+            try:
                 check_in, engine, fallbacks = _prepare(world, request, planned, check_in, clock)
+            except Exception as error:
+                pipeline.tell_peers(world, check_in, clock, error)
+                raise
             built: dict[str, Built] = {}
 
             def commit(verdict: Verdict) -> None:
@@ -85,6 +87,7 @@ def build_alone(world: World, request: Request, specs: list[GroupSpec], keep: Ke
 def rebuild(world: World, request: Rebuild, keep: Keep, check: pipeline.Check) -> Verdict:
     """Builds groups again. A world meets where it was first made, as a new process does."""
     clock, members = Clock(request.startup_timeout.total_seconds()), request.members
+    features.notice_changes()
     settings = arguments.with_connect_mode(world.settings, world)
     series = "resume" if members is None else f"resume-{_core.group_name(members, 0)}"
     key, count = pipeline.next_in_series(world, series)
@@ -97,12 +100,15 @@ def rebuild(world: World, request: Rebuild, keep: Keep, check: pipeline.Check) -
         holdings=request.holdings, expects_latecomers=request.follows_suspend
     )
     with journal.recording(world, check_in, clock):
-        with _telling_peers(world, check_in, clock):
+        try:
             if request.failure is not None:
                 raise request.failure
             first_use = _first_use_timeout(world, world.startup_timeout, world.is_routed)
             how = Connecting(settings, members, request.startup_timeout, first_use, True)
             engine = NativeEngine(world, request.specs, how)
+        except Exception as error:
+            pipeline.tell_peers(world, check_in, clock, error)
+            raise
 
         def commit(verdict: Verdict) -> None:
             if members is None:
@@ -129,15 +135,6 @@ def _run(
         engine.release()
 
 
-@contextlib.contextmanager
-def _telling_peers(world: World, check_in: CheckIn, clock: Clock) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        pipeline.tell_peers(world, check_in, clock, error)
-        raise
-
-
 def _prepare(
     world: World, request: Request, planned: Planned, check_in: CheckIn, clock: Clock
 ) -> tuple[CheckIn, Engine, list[str]]:
@@ -150,13 +147,15 @@ def _prepare(
     clock.restart()
     engine: Engine
     if name == "torch":
+        from rankgroups._calls.engines.stock import StockEngine
+
         engine = StockEngine(world, request, _connect_timeout(request))
     else:
         engine = _native_engine(world, request, planned.at_once, check_in.members)
         if check_in.makes_world and not world.is_between_jobs and world.connection.can_be_matched:
             per_store = environment.ranks_per_store()
     is_local = check_in.is_local or _meets_at_first_use(world, request, planned)
-    terms = _terms(world, options)
+    terms = _terms(world.size, _backends(options), options.bound, options.mixed, options.settings)
     clock.lap("plan")
     return (
         check_in._replace(terms=terms, is_local=is_local, ranks_per_store=per_store),
@@ -170,7 +169,9 @@ def _native_engine(
 ) -> NativeEngine:
     first_use = _first_use_timeout(world, request.startup_timeout, request.routed is not None)
     how = Connecting(request.options.settings, members, _connect_timeout(request), first_use)
-    return NativeEngine(world, [nccl.placed(world, request, spec) for spec in specs], how)
+    if features.uses_nccl(*request.options.backends):
+        specs = [nccl.placed(world, request, spec) for spec in specs]
+    return NativeEngine(world, specs, how)
 
 
 def _connect_timeout(request: Request) -> timedelta:
@@ -189,29 +190,37 @@ def _meets_at_first_use(world: World, request: Request, planned: Planned) -> boo
     """Whether the call waits for nobody. As under torch a routed one for a lazy NCCL group does
     not, unless the members have to compare which communicator they share.
     """
-    if request.routed is None or world.epoch is None or request.options.settings.share:
+    options = request.options
+    if request.routed is None or not features.uses_nccl(options.backend):
+        return False
+    if world.epoch is None or options.settings.share:
         return False
     is_lazy = all(spec.libraries == {"nccl"} and nccl.is_lazy(spec) for spec in planned.at_once)
     return is_lazy and not world.checks_collectives
 
 
-def _terms(world: World, options: Options) -> Terms:
-    backend, settings = _spelt(options.backend), options.settings
-    if options.overrides:
-        named = sorted((str(key), o.backend) for key, o in options.overrides.items() if o.backend)
-        backend += "".join(f", {_spelt(name)} for {key}" for key, name in named)
-    return [
-        ("world_size", f"{world.size}"),
-        ("backend", backend),
-        ("bound to a device", f"{options.bound}"),
-        ("mixed", f"{options.mixed}"),
+@features.cached
+def _terms(size: int, backends: str, bound: bool, mixed: bool, settings: Settings) -> Terms:
+    return (
+        ("world_size", f"{size}"),
+        ("backend", backends),
+        ("bound to a device", f"{bound}"),
+        ("mixed", f"{mixed}"),
         ("connect", settings.connect),
         ("lazy", f"{settings.lazy}"),
         ("share", f"{settings.share}"),
-    ]
+    )
 
 
-@features.cached_by_backend
+def _backends(options: Options) -> str:
+    text = _spelt(options.backend)
+    if options.overrides:
+        named = sorted((str(key), o.backend) for key, o in options.overrides.items() if o.backend)
+        text += "".join(f", {_spelt(name)} for {key}" for key, name in named)
+    return text
+
+
+@features.cached
 def _spelt(backend: str) -> str:
     """Gives one text for "gloo", "cpu:gloo" and no backend at all, which may be the same."""
     return "+".join(sorted(features.libraries(backend)))

@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from rankgroups._calls.report import JOURNAL_FORMAT, JOURNAL_VERSION
 from rankgroups._calls.requests import CheckIn
 from rankgroups._calls.world import World
 from rankgroups._core import Clock, getenv
+from rankgroups._layout.environment import JOURNAL_FORMAT, JOURNAL_VERSION
 from rankgroups.errors import StartupTimeout
 
 # In a larger call only the leader lists the members: all of them doing so would be quadratic.
 _LISTED_BY_ALL = 64
+_NOT_KEPT = contextlib.nullcontext()
 
 _log = logging.getLogger("rankgroups")
 _unwritable: set[str] = set()
@@ -35,9 +36,13 @@ def is_kept() -> bool:
     return bool(getenv("RANKGROUPS_REPORT_DIR"))
 
 
+def recording(world: World, call: CheckIn, clock: Clock) -> contextlib.AbstractContextManager[None]:
+    return _recording(world, call, clock) if is_kept() else _NOT_KEPT
+
+
 @contextlib.contextmanager
-def recording(world: World, call: CheckIn, clock: Clock) -> Iterator[None]:
-    leave = enter(world, call, clock) if is_kept() else lambda _: None
+def _recording(world: World, call: CheckIn, clock: Clock) -> Iterator[None]:
+    leave = enter(world, call, clock)
     try:
         yield
     except BaseException as error:

@@ -30,8 +30,6 @@ def run(
 ) -> Verdict:
     """Makes one native call, and returns its verdict if the members commit."""
     world.connection.make_ready(world.rank, clock)
-    if engine is not None:
-        check_in = check_in._replace(terms=[*engine.terms, *check_in.terms])
     interface, pid = environment.first_gloo_interface(), os.getpid()
     call = _core.Call(world, check_in, engine, clock, interface, background.warn)
     try:

@@ -8,6 +8,7 @@ from rankgroups import _core
 from rankgroups._calls.requests import NewGroups, NewWorld, Override
 from rankgroups._calls.spec import WORLD_NAME, GroupSpec
 from rankgroups._calls.world import World
+from rankgroups._layout import selection
 from rankgroups._torch import features, nccl_features
 
 Request = NewWorld | NewGroups
@@ -29,8 +30,10 @@ class Planned(NamedTuple):
 
 def plan(world: World, request: Request) -> Planned:
     core = _core.Plan(request.layout, world.rank, request.options.mixed, world.occurrences)
-    groups = [(group, of_group(request, group)) for group in core.groups()]
-    specs = [spec for _, own in groups for spec in own]
+    groups, specs = [], []
+    for group in core.groups():
+        groups.append((group, own := of_group(request, group)))
+        specs += own
     if isinstance(request, NewWorld) or request.members is None:
         specs = [spec for spec in specs if len(spec.ranks) > 1]
     if isinstance(request, NewWorld):
@@ -91,6 +94,6 @@ def _device_group(
         given,
         compared=request.routed.compared if request.routed else None,
     )
-    if not (settings.lazy or settings.share):
+    if settings.lazy is settings.share is selection.NONE:
         return spec
     return spec._replace(lazy=spec.is_in(settings.lazy), shares=spec.is_in(settings.share))

@@ -6,10 +6,6 @@ from dataclasses import dataclass
 
 from rankgroups._layout.values import printable
 
-#: Of the files in ``RANKGROUPS_REPORT_DIR``.
-JOURNAL_FORMAT = "rankgroups-report"
-JOURNAL_VERSION = 1
-
 
 @dataclass(frozen=True)
 class GroupReport:

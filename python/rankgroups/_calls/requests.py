@@ -59,7 +59,9 @@ class Options(NamedTuple):
 
     @property
     def backends(self) -> tuple[str, ...]:
-        return self.backend, *(o.backend for o in (self.overrides or {}).values() if o.backend)
+        if not self.overrides:
+            return (self.backend,)
+        return self.backend, *(each.backend for each in self.overrides.values() if each.backend)
 
     def timeout_for(self, backend: str) -> timedelta:
         return self.timeout or features.default_timeout(backend)

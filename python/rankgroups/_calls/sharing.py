@@ -108,6 +108,8 @@ def assign(
         if spec.shares:
             lent[key] = comm
         pairs.append((spec, Assignment(comm, own, earlier is not None, spec.shares)))
+    if not duplicates:
+        return pairs
     eager = {given.comm for spec, given in pairs if given and not spec.lazy}
     return [
         (spec._replace(lazy=False) if spec.lazy and given and given.comm in eager else spec, given)

@@ -7,7 +7,6 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from datetime import timedelta
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,14 +21,6 @@ from rankgroups._calls.store.keeper import StoreKeeper
 from rankgroups._layout import environment, launchers
 from rankgroups._torch import features, registry
 from rankgroups.errors import LayoutError
-
-
-class Launch(NamedTuple):
-    """What the launcher says of the job and of this host."""
-
-    ids: Sequence[tuple[str, str]] = ()
-    neighbours: Sequence[int] = ()
-    hosts: launchers.HostList | None = None
 
 
 class World:
@@ -96,12 +87,10 @@ class World:
         return self.session.epoch
 
     @functools.cached_property
-    def launch(self) -> Launch:
+    def launch(self) -> launchers.Launch:
         if self.is_between_jobs:
-            return Launch()
-        place = self.rank, self.size
-        hosts = launchers.host_list(*place)
-        return Launch(launchers.launch_ids(*place), launchers.neighbours(*place), hosts)
+            return launchers.Launch()
+        return launchers.launch(self.rank, self.size)
 
     @functools.cached_property
     def backend(self) -> str:
@@ -115,7 +104,7 @@ class World:
         """Why a rank's number may no longer mean the process that it did in our groups' names."""
         if self._is_substitute:
             return "the program has put another group in place of the default one"
-        if features.has_been_reconfigured(self.group()):
+        if features.has_been_reconfigured(self._group()):
             return "the default group has been reconfigured"
         return None
 
@@ -146,12 +135,20 @@ class World:
         prefix = f"rankgroups/{self.history.first_epoch:016x}/{name}/"
         return dist.PrefixStore(prefix, self.connection.store)
 
-    @contextlib.contextmanager
-    def turn(self, series: Hashable, subject: str, all_or_nothing: bool) -> Iterator[None]:
+    def turn(
+        self, series: Hashable, subject: str, all_or_nothing: bool
+    ) -> contextlib.AbstractContextManager[object]:
         """Has threads make the calls of one series in turn. A signal handler may make one inside
         another, unless that has yet to use up its names.
         """
-        with self._locks.setdefault(series, threading.RLock()):
+        lock = self._locks.get(series) or self._locks.setdefault(series, threading.RLock())
+        if not (all_or_nothing or self._undecided):
+            return lock
+        return self._checked_turn(series, subject, all_or_nothing)
+
+    @contextlib.contextmanager
+    def _checked_turn(self, series: Hashable, subject: str, all_or_nothing: bool) -> Iterator[None]:
+        with self._locks[series]:
             if series in self._undecided:
                 raise LayoutError(
                     f"{subject} was asked for inside another call with the same members, as from "

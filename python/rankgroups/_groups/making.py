@@ -8,16 +8,17 @@ from torch.distributed import ProcessGroup, Store
 
 from rankgroups import _core
 from rankgroups._build.loader import host
-from rankgroups._calls import arguments, building
+from rankgroups._calls import arguments, building, journal
 from rankgroups._calls.aborts import AbortCheck
 from rankgroups._calls.engines.base import Built
 from rankgroups._calls.planning import Request
-from rankgroups._calls.requests import NewWorld
+from rankgroups._calls.requests import NewWorld, Settings
 from rankgroups._calls.result import Result
 from rankgroups._calls.spec import WORLD_NAME, GroupSpec
 from rankgroups._calls.world import World
-from rankgroups._groups import ending, raw_uses, records, usage_log
+from rankgroups._groups import ending, raw_uses, records
 from rankgroups._groups.records import Record
+from rankgroups._layout import environment
 from rankgroups._torch import meshes, nccl_features, patches, registry, stock_names
 from rankgroups.errors import Error
 
@@ -82,10 +83,11 @@ def address_of(
     world: World, verdict: _core.Verdict, built: dict[str, Built]
 ) -> tuple[Store, str] | None:
     """Returns where a call may have left this rank's address for its on-demand groups."""
-    if not any(each.on_demand and "gloo" in each.spec.libraries for each in built.values()):
-        return None
-    store = verdict.further_store or world.connection.store
-    return store, f"rankgroups/{verdict.epoch:016x}/later/{world.rank}"
+    for each in built.values():
+        if each.on_demand and "gloo" in each.spec.libraries:
+            store = verdict.further_store or world.connection.store
+            return store, f"rankgroups/{verdict.epoch:016x}/later/{world.rank}"
+    return None
 
 
 def register(
@@ -107,10 +109,19 @@ def register(
     if spec.name == WORLD_NAME:
         world.attach(group)
         stock_names.forget()
-    watch_communicator(world, group)
+    if record.assignment:
+        watch_communicator(world, group)
     meshes.watch_pickling()
     if is_native:
-        usage_log.add(world, request.options.settings, group)
+        log_usage(world, request.options.settings, group)
+
+
+def log_usage(world: World, settings: Settings, group: ProcessGroup) -> None:
+    is_summarised = world.rank == 0 and environment.reports()
+    if (is_summarised or journal.is_kept()) and not world.is_between_jobs:
+        from rankgroups._groups import usage_log
+
+        usage_log.add(world, settings, group, is_summarised)
 
 
 def watch_communicator(world: World, group: ProcessGroup) -> None:

@@ -28,19 +28,13 @@ _numbers = itertools.count()
 _logs: "weakref.WeakKeyDictionary[World, UsageLog]" = weakref.WeakKeyDictionary()
 
 
-def _is_summarised(world: World) -> bool:
-    return world.rank == 0 and environment.reports()
-
-
-def add(world: World, settings: Settings, group: ProcessGroup) -> None:
-    if world.is_between_jobs or not (journal.is_kept() or _is_summarised(world)):
-        return
+def add(world: World, settings: Settings, group: ProcessGroup, is_summarised: bool) -> None:
     if (log := _logs.get(world)) is None:
         from multiprocessing.util import Finalize
 
         log = _logs[world] = UsageLog(world)
         # Unlike atexit, this also runs in a process that multiprocessing has forked.
-        Finalize(world.group(), log.write, (_is_summarised(world),), exitpriority=0)
+        Finalize(world.group(), log.write, (is_summarised,), exitpriority=0)
     log.named.update(settings.lazy.labels, settings.share.labels)
     if settings.lazy != environment.lazy():
         log.arguments.add("lazy")

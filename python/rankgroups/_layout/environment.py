@@ -9,6 +9,9 @@ from rankgroups._layout import selection, values
 from rankgroups.errors import LayoutError
 
 CONNECT_MODES = ("auto", "eager", "on_demand")
+#: Of the files in ``RANKGROUPS_REPORT_DIR``.
+JOURNAL_FORMAT = "rankgroups-report"
+JOURNAL_VERSION = 1
 
 
 def required(variable: str, cure: str, default: str = "") -> str:

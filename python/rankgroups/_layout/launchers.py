@@ -28,6 +28,16 @@ class HostList(NamedTuple):
     own: str
 
 
+class Launch(NamedTuple):
+    """What the launchers say of a world, and of the host of one of its ranks."""
+
+    #: The variables that tell it from other launches, with their values.
+    ids: Sequence[tuple[str, str]] = ()
+    #: Its ranks on that host.
+    neighbours: Sequence[int] = ()
+    hosts: HostList | None = None
+
+
 def _number(variable: str) -> int | None:
     text = getenv(variable).strip()
     return int(text) if text.isdecimal() and len(text) < 20 else None
@@ -198,27 +208,27 @@ def local_rank(own: int | None) -> int | None:
 
 
 def _of_world(own: int, size: int) -> list[Launcher]:
-    return [launcher for launcher in _LAUNCHERS if launcher.has_started(own, size)]
+    return [
+        launcher
+        for launcher in _LAUNCHERS
+        if getenv(launcher.rank) and launcher.has_started(own, size)
+    ]
 
 
 def local_size(own: int, size: int) -> int | None:
     """How many of the world's ranks are on this one's host, if its launcher says."""
     counts = (_number(each.local_size) for each in _of_world(own, size) if each.local_size)
-    return next(filter(None, counts), len(neighbours(own, size)) or None)
+    return next(filter(None, counts), len(launch(own, size).neighbours) or None)
 
 
-def neighbours(own: int, size: int) -> Sequence[int]:
-    """The world's ranks on this one's host, if its launcher says."""
-    return next(filter(None, (each.neighbours(own) for each in _of_world(own, size))), ())
-
-
-def host_list(own: int, size: int) -> HostList | None:
-    return next(filter(None, (each.hosts(size) for each in _of_world(own, size))), None)
-
-
-def launch_ids(own: int, size: int) -> list[tuple[str, str]]:
-    names = [*_JOB_IDS, *(each.launch_id for each in _of_world(own, size) if each.launch_id)]
-    return [(name, value) for name in names if (value := environment.sendable(name))]
+def launch(own: int, size: int) -> Launch:
+    launchers = _of_world(own, size)
+    names = [*_JOB_IDS, *(each.launch_id for each in launchers if each.launch_id)]
+    return Launch(
+        [(name, environment.sendable(name)) for name in names if getenv(name)],
+        next(filter(None, [each.neighbours(own) for each in launchers]), ()),
+        next(filter(None, [each.hosts(size) for each in launchers]), None),
+    )
 
 
 def step_address(own: int, size: int) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import math
 import operator
 import reprlib
+import shlex
 from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from datetime import timedelta
 from numbers import Real
@@ -88,8 +89,6 @@ def by_host(placement: Iterable[tuple[str, Iterable[tuple[int, int]]]]) -> dict[
 
 def shell_word(text: str) -> str:
     """For a command that is printed to be pasted."""
-    import shlex
-
     return shlex.quote(printable(text))
 
 

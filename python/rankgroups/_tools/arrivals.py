@@ -6,8 +6,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from rankgroups._calls.report import JOURNAL_FORMAT, JOURNAL_VERSION
 from rankgroups._core import MAX_WORLD_SIZE
+from rankgroups._layout.environment import JOURNAL_FORMAT, JOURNAL_VERSION
 from rankgroups.errors import LayoutError
 
 #: In seconds, the year 2242.

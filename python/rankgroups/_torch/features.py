@@ -1,6 +1,7 @@
 """What this torch offers, and how it is set up. Features are detected, not versions."""
 
 import functools
+import gc
 import importlib
 import inspect
 import re
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
+from rankgroups import _core
 from rankgroups._torch import private
 from rankgroups._torch.private import bindings, c10d
 
@@ -22,11 +24,11 @@ _rendezvous = importlib.import_module("torch.distributed.rendezvous")
 Backend: TypeAlias = torch._C._distributed_c10d.Backend
 _Value = TypeVar("_Value")
 
+HAS_TORCHCOMMS = hasattr(c10d, "_use_torchcomms_enabled")
 _TESTED_RELEASES = re.compile(r"2\.(9|1[0-6])\.\d+(\+.*)?")
 
-
-_backend_caches: list[Any] = []
-_backend_tables: list[Any] = []
+_caches: list[Any] = []
+_settings: tuple[object, ...] = ()
 
 
 def is_tested_release() -> bool:
@@ -34,25 +36,44 @@ def is_tested_release() -> bool:
     return bool(_TESTED_RELEASES.fullmatch(torch.__version__))
 
 
-def cached_by_backend(function: Callable[..., _Value]) -> Callable[..., _Value]:
-    """For what follows from torch's tables of backends, which a program or a plug-in may change."""
-    _backend_caches.append(cached := functools.cache(function))
-    return cached
+def cached(function: Callable[..., _Value]) -> Callable[..., _Value]:
+    """For what follows from its arguments and from the settings that ``notice_changes`` reads."""
+    _caches.append(wrapper := functools.lru_cache(function))
+    return wrapper
 
 
-def notice_new_backends() -> None:
-    """Each call starts with this."""
-    defaults, served = dist.Backend.default_device_backend_map, dist.Backend.backend_capability
-    if [defaults, served] != _backend_tables:
-        _backend_tables[:] = dict(defaults), {name: kinds[:] for name, kinds in served.items()}
-        for cached in _backend_caches:
-            cached.cache_clear()
+def notice_changes() -> None:
+    """Each call starts with this. A program may change variables, torch's tables of backends and
+    its switch for torchcomms at any time.
+    """
+    global _settings
+    variables, tables, has_torchcomms = _core.variables(), dist.Backend, uses_torchcomms()
+    defaults, served = tables.default_device_backend_map, tables.backend_capability
+    if (variables, has_torchcomms, defaults, served, tables._plugins) != _settings:
+        copied = {name: kinds[:] for name, kinds in served.items()}
+        _settings = variables, has_torchcomms, dict(defaults), copied, dict(tables._plugins)
+        for each in _caches:
+            each.cache_clear()
+
+
+def tables() -> tuple[list[tuple[dict[str, Any], set[str]]], list[list[str]]]:
+    """Returns the dicts, with their keys, and the lists that ``notice_changes`` reads."""
+    names = {"default_device_backend_map", "backend_capability", "_plugins"}
+    found = [getattr(dist.Backend, name) for name in names]
+    dicts = [(namespace(dist.Backend), names), *((table, set(table)) for table in found)]
+    return dicts, list(dist.Backend.backend_capability.values())
+
+
+def namespace(owner: type) -> dict[str, Any]:
+    """Returns the dict itself, of which ``vars`` gives only a view."""
+    found: dict[str, Any] = gc.get_referents(vars(owner))[0]
+    return found
 
 
 def default_timeout(backend: str) -> timedelta:
     """A program may assign torch's defaults at any time."""
-    ask = getattr(c10d, "_get_default_timeout", lambda _: dist.default_pg_timeout)
-    return cast(timedelta, ask(backend))
+    ask = getattr(c10d, "_get_default_timeout", None)
+    return ask(backend) if ask else dist.default_pg_timeout
 
 
 def barrier_after_init() -> bool | None:
@@ -120,23 +141,23 @@ def timeout_of(group: ProcessGroup) -> timedelta | None:
         return None
 
 
-@cached_by_backend
+@cached
 def backend_config(backend: str) -> Any:
     return c10d.BackendConfig(backend)
 
 
-@cached_by_backend
+@cached
 def backend_map(backend: str) -> dict[str, str]:
     """Which backend serves which kind of device, as in ``{"cpu": "gloo", "cuda": "gloo"}``."""
     return dict(backend_config(backend).get_device_backend_map())
 
 
-@cached_by_backend
+@cached
 def libraries(backend: str) -> frozenset[str]:
     return frozenset(backend_map(backend).values())
 
 
-@cached_by_backend
+@cached
 def uses_nccl(*backends: str) -> bool:
     return any("nccl" in libraries(backend) for backend in backends)
 
@@ -185,7 +206,7 @@ def untraced(function: Callable[..., _Value]) -> Callable[..., _Value]:
 
 
 def uses_torchcomms() -> bool:
-    return bool(vars(c10d).get("_use_torchcomms_enabled", bool)())
+    return HAS_TORCHCOMMS and bool(c10d._use_torchcomms_enabled())
 
 
 def delegates_groups(default: ProcessGroup) -> bool:
@@ -201,7 +222,7 @@ def has_context(device: torch.device) -> bool:
 
 def creator_of(library: str) -> Any:
     """The function that torch makes such backends with, where it keeps a table of them."""
-    plugin = getattr(dist.Backend, "_plugins", {}).get(library.upper())
+    plugin = dist.Backend._plugins.get(library.upper())
     return plugin and plugin.creator_fn
 
 

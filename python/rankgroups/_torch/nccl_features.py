@@ -41,6 +41,9 @@ def nccl_class() -> Any:
 
 
 def nccl_build_version() -> tuple[int, ...]:
+    """Returns nothing for a torch without NCCL."""
+    if not dist.is_nccl_available():
+        return ()
     return tuple(bindings.ProcessGroupNCCL.get_build_nccl_version())
 
 

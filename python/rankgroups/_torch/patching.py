@@ -15,6 +15,8 @@ from rankgroups.errors import NativeUnavailable
 
 #: Takes a call's arguments by name, defaults included, and what makes the call as torch would.
 Handler = Callable[[dict[str, Any], Callable[[], Any]], Any]
+#: Takes a call's positional and named arguments as they were passed.
+Dispatch = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 @functools.cache
@@ -60,7 +62,7 @@ def _binder(function: types.FunctionType) -> Callable[..., dict[str, Any]]:
 
 def _within(wrapper: Any) -> Iterator[object]:
     """A function and what it holds, nearest first. Not every wrapper says what it wraps."""
-    yield inspect.unwrap(wrapper)
+    yield inspect.unwrap(wrapper) if hasattr(wrapper, "__wrapped__") else wrapper
     queue, seen = [wrapper], {id(wrapper)}
     for held in itertools.islice(queue, 200_000):
         yield held
@@ -106,30 +108,36 @@ class Patch:
                 f"this torch has no {self.name}, so its calls cannot be routed; upgrade "
                 "rankgroups, or call init_dist"
             )
-        bind, forward = self._stand_ins
+        self._binder = _binder(original)
 
         def dispatch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             stock = functools.partial(original, *args, **kwargs)
-            try:
-                arguments = bind(*args, **kwargs)
-            except TypeError:
-                arguments = None
-            if arguments is None:
+            if (arguments := self.bind(args, kwargs)) is None:
                 return stock()
             if (prepare := self.prepare) is None:
                 return handler(arguments, stock)
             return handler(arguments, lambda: (prepare(arguments), stock())[1])
 
-        self.is_applied = True
+        self.is_applied, self._dispatch = True, dispatch
         target.__kwdefaults__ = {"_rankgroups": dispatch}
-        target.__code__ = forward
+        target.__code__ = _forward.__code__.replace(co_name=self.name)
         vars(target)["__wrapped__"] = original
 
-    @functools.cached_property
-    def _stand_ins(self) -> tuple[Callable[..., dict[str, Any]], types.CodeType]:
-        """What names the original's arguments, and the code that takes its place."""
-        assert self._original is not None
-        return _binder(self._original), _forward.__code__.replace(co_name=self.name)
+    def put_first(self, shortcut: Callable[..., Any]) -> None:
+        """Until the next ``apply``, each call goes to ``shortcut``, after the ``Dispatch`` that
+        would have taken it.
+        """
+        if self.is_applied and self._target is not None:
+            self._target.__kwdefaults__ = {
+                "_rankgroups": types.MethodType(shortcut, self._dispatch)
+            }
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+        """Returns a call's arguments by name, or ``None`` if they do not fit the function."""
+        try:
+            return self._binder(*args, **kwargs)
+        except TypeError:
+            return None
 
     def leave_to_torch(self) -> None:
         """Has torch's own code take the calls, after ``prepare`` if there is one."""

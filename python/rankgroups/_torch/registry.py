@@ -20,7 +20,8 @@ _ours: weakref.WeakKeyDictionary[ProcessGroup, bool] = weakref.WeakKeyDictionary
 
 def store_of(group: ProcessGroup) -> Store:
     if type(group) is ProcessGroup:
-        return cast(Store, cast(Any, group).get_group_store())
+        store: Store = group.get_group_store()
+        return store
     # A plug-in's own class may have been made without one.
     return cast(Store, c10d._world.pg_map[group][1])
 
@@ -85,7 +86,7 @@ def register_world(group: ProcessGroup, backend: str, init_method: str | None) -
     patches.prefix_tracebacks(group.rank())
 
 
-@features.cached_by_backend
+@features.cached
 def _described(backend: str) -> tuple[str, str]:
     return dist.Backend(backend), str(features.backend_config(backend))
 
@@ -160,6 +161,14 @@ def non_member(ranks: Sequence[int]) -> Any:
     """What a rank outside ``ranks`` gets. torch's rooted collectives look its ranks up first."""
     outsider = dist.GroupMember.NON_GROUP_MEMBER
     c10d._world.pg_group_ranks[outsider] = _indices(ranks)
+    return outsider
+
+
+def count_non_member(indices: dict[int, int]) -> Any:
+    """As ``non_member``, for a call that torch would count. It takes each rank's index."""
+    world, outsider = c10d._world, dist.GroupMember.NON_GROUP_MEMBER
+    world.group_count += 1
+    world.pg_group_ranks[outsider] = indices
     return outsider
 
 

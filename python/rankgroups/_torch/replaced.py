@@ -4,13 +4,14 @@ The lists hold what torch's own calls reach and routed ones do not. Names that t
 ignored. ``tests/ranks/test_patched_torch.py`` derives the lists anew from torch's code.
 """
 
-import contextlib
 import importlib
 import inspect
 import operator
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NewType
 
+from rankgroups import _core
+from rankgroups._torch import features
 from rankgroups._torch.private import bindings, c10d
 
 # torch.distributed has a function under this module's name.
@@ -43,34 +44,47 @@ def is_torchs(value: Any, name: str) -> bool:
     return is_named and str(value.__module__).startswith("torch.")
 
 
-def _find(owner: object, path: str) -> object:
-    with contextlib.suppress(AttributeError):
-        return operator.attrgetter(path)(owner)
-    return None
-
-
 class Names:
     """Functions, classes and methods of one module. A class method's path ends in ``__func__``."""
 
-    def __init__(self, module: object, paths: str) -> None:
+    def __init__(self, module: ModuleType, paths: str) -> None:
         self._module = module
+        found = {path: self._find(path) for path in paths.split()}
         self._paths = [
-            path for path in paths.split() if _find(module, path.removesuffix(".__func__"))
+            path for path, value in found.items() if value or self._find(_without_func(path))
         ]
+        self.parts = [path.split(".") for path in self._paths]
         self._read = operator.attrgetter("__name__", *self._paths)
-        self._unchanged: tuple[object, ...] = (None,)
+        self._unchanged: tuple[object, ...] = ()
+        self._first_replaced(found)
 
     def replaced(self) -> str | None:
-        """The full name of the first that is not torch's. Every routed call asks."""
-        with contextlib.suppress(AttributeError):
-            if all(map(operator.is_, self._read(self._module), self._unchanged)):
-                return None
+        """Returns the full name of the first that is not torch's. Every routed call asks."""
+        try:
+            is_unchanged = _core.are_identical(self._read(self._module), self._unchanged)
+        except AttributeError:
+            is_unchanged = False
+        if is_unchanged:
+            return None
+        return self._first_replaced({path: self._find(path) for path in self._paths})
+
+    def _first_replaced(self, found: dict[str, object]) -> str | None:
         for path in self._paths:
-            name = path.removesuffix(".__func__")
-            if not is_torchs(_find(self._module, path), name.rpartition(".")[2]):
-                return f"{_find(self._module, '__name__')}.{name}"
-        self._unchanged = self._read(self._module)
+            name = _without_func(path)
+            if not is_torchs(found[path], name.rpartition(".")[2]):
+                return f"{self._module.__name__}.{name}"
+        self._unchanged = self._module.__name__, *map(found.get, self._paths)
         return None
+
+    def _find(self, path: str) -> object:
+        try:
+            return operator.attrgetter(path)(self._module)
+        except AttributeError:
+            return None
+
+
+def _without_func(path: str) -> str:
+    return path.removesuffix(".__func__")
 
 
 #: A routed world calls these, through torch's rendezvous, if any of them has been replaced.
@@ -86,6 +100,7 @@ WORLD = Names(c10d, "set_pytorch_distributed_envs_from_justknobs")
 GROUP = Names(
     c10d,
     """_check_valid_timeout _process_group_name _hash_ranks_to_str _new_process_group_helper
+    _is_barrier_after_init
     _get_default_group _get_split_source _get_backend_name_for_device _register_pg_in_world
     _get_default_backend_type_for_backend_config _rank_not_in_group get_rank is_initialized
     is_gloo_available not_none GroupName Backend Backend._ensure_backend_registered.__func__
@@ -114,6 +129,18 @@ BY_LIBRARY = {
         ProcessGroupNCCL2.split""",
     ),
 }
+
+
+def holders_for_groups() -> list[tuple[dict[str, Any], set[str]]]:
+    """Returns the dicts that hold what a ``new_group`` may reach, each with its keys for that."""
+    names: set[str] = set()
+    methods: dict[type, set[str]] = {}
+    for each in (GROUP, *BY_LIBRARY.values()):
+        for name, *rest in each.parts:
+            names.add(name)
+            for owner in getattr(vars(c10d).get(name), "__mro__", ())[:-1] if rest else ():
+                methods.setdefault(owner, set()).add(rest[0])
+    return [(vars(c10d), names), *((features.namespace(own), methods[own]) for own in methods)]
 
 
 def in_rendezvous(url: str) -> str | None:

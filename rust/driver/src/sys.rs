@@ -110,6 +110,29 @@ pub fn ipv4_of(interface: &str) -> Option<Ipv4Addr> {
     (status == 0).then(|| Ipv4Addr::from(std::array::from_fn::<u8, 4, _>(|i| request[20 + i])))
 }
 
+/// The environment's entries that begin with one of the prefixes, each with its closing zero.
+#[inline]
+pub fn variables_of(prefixes: &[&[u8]]) -> Vec<u8> {
+    unsafe extern "C" {
+        static environ: *const *const std::ffi::c_char;
+    }
+    let mut found = Vec::with_capacity(512);
+    // SAFETY: as for `getenv`. The list is absent or ends in a null, and its texts in a zero.
+    unsafe {
+        let mut entry = environ;
+        while !entry.is_null() && !(*entry).is_null() {
+            let begins_with = |prefix: &&[u8]| {
+                (0..prefix.len()).all(|i| *(*entry).cast::<u8>().add(i) == prefix[i])
+            };
+            if prefixes.iter().any(begins_with) {
+                found.extend(std::ffi::CStr::from_ptr(*entry).to_bytes_with_nul());
+            }
+            entry = entry.add(1);
+        }
+    }
+    found
+}
+
 pub fn host_name() -> Option<String> {
     let mut name = [0_u8; 256];
     // SAFETY: the pointer and the length are the array's.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use rankgroups_core::checkin::{self, HostList, Keys, Origin, RoutedCall, Step, Terms};
 use rankgroups_core::{Members, Rank, ranks};
@@ -128,13 +129,17 @@ impl Call {
     #[new]
     fn new(
         world: World,
-        check_in: CheckIn,
+        mut check_in: CheckIn,
         engine: Option<Bound<PyAny>>,
         clock: &Clock,
         interface: Option<String>,
         log: Py<PyAny>,
     ) -> PyResult<Self> {
         let ranks_per_store = check_in.ranks_per_store;
+        if let Some(engine) = &engine {
+            let terms: Pairs = engine.getattr(intern!(engine.py(), "terms"))?.extract()?;
+            check_in.terms.splice(..0, terms);
+        }
         let mut checked_in = check_in.request(&world, clock)?;
         let session = world.session.get();
         let mut setup = Setup {

@@ -11,6 +11,7 @@ mod native;
 mod net;
 mod plan;
 mod session;
+mod snapshot;
 mod status;
 mod verdict;
 mod watch;
@@ -18,6 +19,7 @@ mod watch;
 use std::ffi::OsString;
 
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 pyo3::import_exception!(rankgroups.errors, LayoutError);
 
@@ -31,6 +33,19 @@ fn getenv(name: &str) -> OsString {
     std::env::var_os(name).unwrap_or_default()
 }
 
+/// Changes with any variable of torch's, NCCL's, gloo's or ours.
+#[pyfunction]
+fn variables() -> Vec<u8> {
+    rankgroups_driver::sys::variables_of(&[b"TORCH", b"NCCL_", b"GLOO_", b"RANKGROUPS_"])
+}
+
+/// Whether they hold the same objects, whatever those say of their equality.
+#[pyfunction]
+fn are_identical(first: &Bound<PyTuple>, second: &Bound<PyTuple>) -> bool {
+    let mut pairs = first.iter_borrowed().zip(second.iter_borrowed());
+    first.len() == second.len() && pairs.all(|(one, other)| one.is(other))
+}
+
 /// The names in one of SLURM's host lists, in order; none if it is malformed.
 #[pyfunction]
 fn expand_hosts(list: &str) -> Vec<String> {
@@ -41,6 +56,7 @@ fn expand_hosts(list: &str) -> Vec<String> {
 mod _core {
     #[pymodule_export]
     use crate::{
+        are_identical,
         background::Background,
         call::Call,
         clock::{Clock, seconds, set_seconds},
@@ -52,9 +68,13 @@ mod _core {
         layout::{Layout, Mesh, check_rank, rank_phrase},
         native::link,
         net::{first_listening, ipv4_of, is_loopback, may_be_one_host, source_for, torchs_address},
-        plan::{Exchange, Occurrences, Plan, PlannedGroup, group_name, group_title},
+        plan::{
+            Exchange, Occurrences, Plan, PlannedGroup, group_name, group_title, indices_of_others,
+        },
         session::Session,
+        snapshot::Snapshot,
         status::{CallStatus, read_status},
+        variables,
         verdict::Verdict,
         watch::{Links, WatchListener, dialled},
     };

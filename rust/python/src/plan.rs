@@ -1,6 +1,6 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyInt, PyTuple};
+use pyo3::types::{PyDict, PyInt, PyList, PyTuple};
 use rankgroups_core::exchange::{self, AddressSet, Mode};
 use rankgroups_core::{self as core, Members, Rank, ranks};
 
@@ -35,6 +35,30 @@ pub fn group_name(ranks: Vec<i64>, occurrence: u64) -> PyResult<String> {
 #[pyfunction]
 pub fn group_title(label: Option<&str>, ranks: Vec<Rank>) -> String {
     core::Entry::title(label, &ranks)
+}
+
+/// Maps each rank to its index. `None` unless they are a list or a tuple of plain integers that
+/// ascend, lie in the world and leave out `own`.
+#[pyfunction]
+pub fn indices_of_others<'py>(
+    ranks: &Bound<'py, PyAny>,
+    own: i64,
+    world_size: i64,
+) -> Option<Bound<'py, PyDict>> {
+    let ranks = match ranks.cast_exact::<PyList>() {
+        Ok(list) => list.to_tuple(),
+        Err(_) => ranks.cast_exact::<PyTuple>().ok()?.clone(),
+    };
+    let (indices, mut least) = (PyDict::new(ranks.py()), 0);
+    for (index, rank) in ranks.iter_borrowed().enumerate() {
+        let number: i64 = rank.cast_exact::<PyInt>().ok()?.extract().ok()?;
+        if number == own || !(least..world_size).contains(&number) {
+            return None;
+        }
+        least = number + 1;
+        indices.set_item(rank, index).ok()?;
+    }
+    (least > 0).then_some(indices)
 }
 
 #[pyclass(module = "rankgroups._core")]

@@ -5,11 +5,11 @@ Each function takes the call's arguments, what makes the call as torch would, an
 
 from rankgroups._adapters.routes.errors import add_torchs_class
 from rankgroups._adapters.routes.group import new_group
-from rankgroups._adapters.routes.split import split_group
+from rankgroups._adapters.routes.outsiders import Shortcut
 from rankgroups._adapters.routes.world import init_process_group
 from rankgroups._calls.engines import choice
 
-__all__ = ["add_torchs_class", "init_process_group", "load", "new_group", "split_group"]
+__all__ = ["Shortcut", "add_torchs_class", "init_process_group", "load", "new_group"]
 
 
 def load() -> None:

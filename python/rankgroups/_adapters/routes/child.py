@@ -14,7 +14,7 @@ from rankgroups._calls import arguments, planning, sharing
 from rankgroups._calls import world as worlds
 from rankgroups._calls.engines import nccl
 from rankgroups._calls.requests import NewGroups
-from rankgroups._groups import records, usage_log
+from rankgroups._groups import making, records
 from rankgroups._recovery import startup
 from rankgroups._torch import features, patches, registry, stock_names
 
@@ -78,7 +78,7 @@ class Child:
         if world.first_call is not None:
             host.set_store(made, world.store_for(own_name))
             registry.notice_store(made)
-        usage_log.add(world, world.settings, made)
+        making.log_usage(world, world.settings, made)
         return made
 
     def _parents_options(self) -> object:

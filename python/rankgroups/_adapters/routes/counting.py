@@ -17,12 +17,15 @@ def splits_world(world: World, backend: str, options: object) -> bool:
     )
 
 
-def new_group(world: World, is_ordinary: bool, splits: bool) -> tuple[int, ...] | None:
-    """Counts a call, other than in torch's count. Returns what its members are to compare."""
-    counts = world.counts()[: 3 if splits else 2]
+def new_group(world: World, is_ordinary: bool, splits: bool) -> None:
+    """Counts a call, other than in torch's count."""
     world.ordinary_calls += is_ordinary
     world.world_splits += splits
+
+
+def to_compare(world: World, is_ordinary: bool, splits: bool) -> tuple[int, ...] | None:
+    """Returns what the members of a call compare, before it is counted."""
     if startup.is_joining(world):
         # It may leave out groups that the survivors have destroyed.
         return ()
-    return counts if is_ordinary else None
+    return world.counts()[: 3 if splits else 2] if is_ordinary else None

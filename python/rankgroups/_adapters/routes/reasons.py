@@ -40,24 +40,32 @@ def in_backend(backend: str, options: object) -> str | None:
     if reason := choice.unsupported(backend):
         return reason
     if features.uses_nccl(backend):
-        if not dist.is_nccl_available() or not (
-            options is None or nccl_features.is_nccl_options(options)
-        ):
+        if not dist.is_nccl_available():
             return UNUSUAL
-        if reason := choice.forbids_fresh_inits():
-            return reason
-        if getattr(options, "split_from", None) is not None:
-            return "its options name a communicator to split"
+        return in_nccl_options(options) or choice.forbids_fresh_inits()
     return None
 
 
-def in_torch(backend: str, *further: replaced.Names) -> str | None:
+def in_nccl_options(options: object) -> str | None:
+    if not (options is None or nccl_features.is_nccl_options(options)):
+        return UNUSUAL
+    if getattr(options, "split_from", None) is not None:
+        return "its options name a communicator to split"
+    return None
+
+
+def in_torch(backend: str, further: replaced.Names | None = None) -> str | None:
     """The one reason that a rank finds by itself: ranks are taken to run the same patches."""
-    libraries = map(replaced.BY_LIBRARY.get, features.libraries(backend))
-    for names in (replaced.GROUP, *further, *libraries):
-        if names and (name := names.replaced()):
+    for names in _reached(backend, further):
+        if name := names.replaced():
             return is_replaced(name)
     return None
+
+
+@features.cached
+def _reached(backend: str, further: replaced.Names | None) -> list[replaced.Names]:
+    libraries = map(replaced.BY_LIBRARY.get, features.libraries(backend))
+    return list(filter(None, (replaced.GROUP, further, *libraries)))
 
 
 def is_replaced(name: str) -> str:

@@ -28,6 +28,7 @@ def split_group(given: dict[str, Any], stock: Callable[[], Any], record: reasons
     world = worlds.current()
     if not (world and isinstance(parent, dist.ProcessGroup) and registry.is_registered(parent)):
         return stock()
+    features.notice_changes()
     backend, everyone = dist.get_backend(parent), dist.get_process_group_ranks(parent)
     own = _own_part(given["split_ranks"], everyone)
     reason = (

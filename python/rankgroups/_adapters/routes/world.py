@@ -39,7 +39,7 @@ def init_process_group(
     if dist.is_initialized():
         stock()
         return
-    features.notice_new_backends()
+    features.notice_changes()
     try:
         if registry.first_default() is not None:
             raise _LeftToTorch("an earlier default group has been set aside, and still lives")

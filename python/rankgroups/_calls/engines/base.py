@@ -9,7 +9,6 @@ from rankgroups import _core
 from rankgroups._calls.requests import Terms
 from rankgroups._calls.sharing import Assignment
 from rankgroups._calls.spec import GroupSpec, Step
-from rankgroups._calls.world import World
 
 
 class Built(NamedTuple):
@@ -23,11 +22,8 @@ class Built(NamedTuple):
     exchange: _core.Exchange | None = None
 
 
-def common_terms(engine: str, world: World) -> list[tuple[str, str]]:
-    return [
-        ("engine", engine),
-        ("TORCH_DISTRIBUTED_DEBUG is DETAIL", f"{world.checks_collectives}"),
-    ]
+def common_terms(engine: str, checks_collectives: bool) -> list[tuple[str, str]]:
+    return [("engine", engine), ("TORCH_DISTRIBUTED_DEBUG is DETAIL", f"{checks_collectives}")]
 
 
 class Engine(Protocol):

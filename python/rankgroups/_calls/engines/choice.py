@@ -25,7 +25,7 @@ def unsupported(backend: str) -> str | None:
     return None
 
 
-@features.cached_by_backend
+@features.cached
 def _is_ours(backend: str) -> bool:
     served = features.backend_map(backend).items()
     return all(name == "gloo" or (kind, name) == ("cuda", "nccl") for kind, name in served)
@@ -40,6 +40,9 @@ def load(backends: Sequence[str]) -> list[str]:
     loader.load_host()
     reason = nccl.fallback_reason() if features.uses_nccl(*backends) else None
     return [reason] if reason else []
+
+
+_load_once = features.cached(load)
 
 
 def choose(world: World, options: Options) -> tuple[str, list[str]]:
@@ -58,7 +61,7 @@ def choose(world: World, options: Options) -> tuple[str, list[str]]:
     if asked == "torch":
         return asked, ignored
     try:
-        return "native", load(backends)
+        return "native", _load_once(backends)
     except NativeUnavailable as error:
         if asked == "native":
             raise

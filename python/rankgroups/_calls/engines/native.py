@@ -35,11 +35,41 @@ class Connecting(NamedTuple):
     is_resume: bool = False
 
 
-@features.cached_by_backend
+@features.cached
 def _served(backend: str) -> "host.Served":
     """Lists a group's kinds of device. NCCL goes last, which makes it the default backend."""
     served = sorted(features.backend_map(backend).items(), key=lambda pair: pair[1])
     return host.Served([(torch.device(kind), _TYPES[name]) for kind, name in served])
+
+
+class _Gloo(NamedTuple):
+    """How gloo's backends are to be built, given the variables."""
+
+    connect: str
+    interfaces: list[str]
+    shares_device: bool
+    #: Whether the C++ may rely on the insides of this gloo.
+    is_known: bool
+    #: What members must agree on, apart from their groups.
+    terms: Terms
+
+
+@features.cached
+def _gloo(settings: Settings, checks_collectives: bool) -> _Gloo:
+    interfaces = environment.gloo_interfaces()
+    transport = _core.getenv("GLOO_DEVICE_TRANSPORT") or "TCP"
+    # With this set, gloo tells a device's connections apart by rank alone.
+    by_rank = _core.getenv("GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER") in ("1", "True")
+    terms = base.common_terms(NativeEngine.name, checks_collectives)
+    terms += [("gloo interfaces", str(len(interfaces) or 1)), ("gloo transport", transport)]
+    return _Gloo(
+        # gloo's TLS, UV and ibverbs transports cannot connect late.
+        settings.connect if transport == "TCP" else "eager",
+        interfaces,
+        settings.share_device and not by_rank,
+        transport == "TCP" and features.is_tested_release(),
+        terms,
+    )
 
 
 def fields(
@@ -92,15 +122,12 @@ class NativeEngine:
     def __init__(self, world: World, specs: Sequence[GroupSpec], how: Connecting) -> None:
         """``specs`` are in connection order."""
         world.connection.go_native()
-        interfaces, settings = environment.gloo_interfaces(), how.settings
-        transport = _core.getenv("GLOO_DEVICE_TRANSPORT") or "TCP"
-        # gloo's TLS, UV and ibverbs transports cannot connect late.
-        connect = settings.connect if transport == "TCP" else "eager"
+        settings, is_checked = how.settings, world.checks_collectives
+        gloo = _gloo(settings, is_checked)
         on_gloo = [spec.members for spec in specs if "gloo" in spec.libraries]
-        exchange = _core.Exchange(world.rank, on_gloo, connect, _core.PREFETCH_LIMIT)
+        exchange = _core.Exchange(world.rank, on_gloo, gloo.connect, _core.PREFETCH_LIMIT)
         on_demand, groups, steps = iter(exchange.on_demand()), [], [_HANDSHAKES]
-        terms = base.common_terms(self.name, world)
-        terms += [("gloo interfaces", str(len(interfaces) or 1)), ("gloo transport", transport)]
+        terms, has_nccl = list(gloo.terms), False
         # A world that is made again has given up the process's first NCCL backend.
         dumps = how.is_resume and how.members is None
         self._planned: list[tuple[GroupSpec, bool, Assignment | None]] = []
@@ -108,6 +135,7 @@ class NativeEngine:
             is_late = "gloo" in spec.libraries and next(on_demand)
             of_nccl, waits, exchanges_ids = None, is_late, False
             if own is not None:
+                has_nccl = True
                 roll_call, may_share = None, bool(settings.share or spec.shares)
                 if nccl.is_lazy(spec) and not own.borrows:
                     own.comm.is_lazy = True
@@ -124,16 +152,13 @@ class NativeEngine:
             groups.append(fields(world, spec, is_late, of_nccl))
             steps.append(spec.step(exchanges_ids))
             self._planned.append((spec, waits, own))
-        has_nccl = any(own for _, _, own in self._planned)
-        # With this set, gloo tells a device's connections apart by rank alone.
-        by_rank = _core.getenv("GLOO_ENABLE_RANK_AS_SEQUENCE_NUMBER") in ("1", "True")
         self._builder = host.Builder(
             groups,
-            interfaces,
-            settings.share_device and not by_rank,
-            transport == "TCP" and features.is_tested_release(),
+            gloo.interfaces,
+            gloo.shares_device,
+            gloo.is_known,
             # Each thread has a current device of its own.
-            devices.chosen_accelerator() if has_nccl or world.checks_collectives else None,
+            devices.chosen_accelerator() if has_nccl or is_checked else None,
         )
         self.builder: object = self._builder
         self._taken: list[list[ProcessGroup]] = []

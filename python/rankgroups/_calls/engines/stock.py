@@ -57,7 +57,8 @@ class StockEngine:
         self._made: list[tuple[GroupSpec | None, ProcessGroup]] = []
         self._connecting = self._cancelled = False
         counters = registry.name_counters(bool(self._members_only))
-        self.terms: Terms = [*base.common_terms(self.name, world), ("torch's groups", counters)]
+        terms = base.common_terms(self.name, world.checks_collectives)
+        self.terms: Terms = [*terms, ("torch's groups", counters)]
         self.placeholders: Sequence[ProcessGroup] = ()
 
     def connect(self, rendezvous: _core.Rendezvous) -> None:

@@ -38,6 +38,6 @@ def run(options: argparse.Namespace) -> Output:
 def _build(module: str) -> str:
     from rankgroups._build import cache, loader
 
-    for recipe in loader.recipes_for(module):
-        cache.install(recipe)
-    return (loader.load_host() if module == "host" else loader.load_nccl()).path
+    for name in loader.variants(module):
+        cache.install(loader.recipe_for(name))
+    return str(loader.load_host() if module == "host" else loader.load_nccl())

@@ -68,9 +68,10 @@ def _module(module: str, needed: bool) -> Finding:
 
     topic = f"{module} module"
     try:
-        if cache.find(loader.recipe_for(module)) is not None:
+        if cache.find(name := loader.variant(module)) is not None:
             load = loader.load_host if module == "host" else loader.load_nccl
-            return Finding(topic, "ok", load().path)
+            return Finding(topic, "ok", str(load()))
+        loader.recipe_for(name)
         find_compiler()
         cache.require_permission()
     except (BuildError, NativeUnavailable) as error:

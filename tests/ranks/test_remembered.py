@@ -1,0 +1,132 @@
+"""What routed calls remember of each other never outlasts what it was worked out from."""
+
+import json
+import os
+from datetime import timedelta
+
+import harness
+import numpy
+import programs
+import pytest
+import torch
+import torch.distributed as dist
+from checks import check_sum
+from observe import outcome
+from test_asks_torch import beside_stock
+from test_patched_torch import watching
+from torch.distributed import distributed_c10d as c10d
+
+import rankgroups as rg
+from rankgroups._torch import replaced
+
+
+def warm():
+    """After this, rank 0 has answered a call for rank 1's group from memory."""
+    for _ in range(3):
+        dist.new_group([1])
+
+
+def is_left_to_torch():
+    before = rg.routing_report()
+    dist.new_group([1])
+    after = rg.routing_report()
+    assert (after.skipped - before.skipped) + (len(after.calls) - len(before.calls)) == 1
+    return after.skipped == before.skipped and not after.calls[-1].routed
+
+
+@pytest.mark.filterwarnings("ignore:the program has replaced")
+def test_each_replacement_is_noticed_by_a_warm_call(job):
+    def main(rank):
+        rg.install()
+        dist.init_process_group("gloo")
+        paths = [*replaced.GROUP.parts, *replaced.BY_LIBRARY["gloo"].parts]
+        assert len(paths) > 20
+        for first, *rest in paths:
+            owner, name = (getattr(c10d, first), rest[0]) if rest else (c10d, first)
+            owner = next(own for own in getattr(owner, "__mro__", [owner]) if name in vars(own))
+            warm()
+            with watching(owner, name):
+                assert is_left_to_torch(), (first, rest)
+            assert not is_left_to_torch(), (first, rest)
+
+    job.run(2, main)
+
+
+def test_a_variable_is_noticed_by_a_warm_call(job):
+    def main(rank):
+        rg.install()
+        dist.init_process_group("gloo")
+        warm()
+        os.environ["TORCH_DIST_INIT_BARRIER"] = "1"
+        assert is_left_to_torch()
+        del os.environ["TORCH_DIST_INIT_BARRIER"]
+        assert not is_left_to_torch()
+        groups = [dist.new_group() for _ in range(2)]
+        os.environ["GLOO_SOCKET_IFNAME"] = "no-such-interface"
+        with pytest.raises(RuntimeError, match="no-such-interface"):
+            dist.new_group()
+        check_sum(groups[1], (0, 1))
+
+    job.run(2, main)
+
+
+def test_a_backend_that_is_registered_is_noticed_by_a_warm_call(job):
+    def main(rank):
+        rg.install()
+        dist.init_process_group("gloo")
+        warm()
+        dist.Backend._plugins["GLOO"] = dist.Backend._BackendPlugin(lambda *_: None, False)
+        assert rank == 1 or is_left_to_torch()
+
+    job.run(2, main)
+
+
+def test_warm_calls_leave_what_stocks_do():
+    calls = [
+        ([1, 2], {}),
+        ((2, 1), {}),
+        ([2, 1], {"sort_ranks": False}),
+        ([1, 1], {}),
+        ([1, 3], {}),
+        ([-1, 1], {}),
+        ([True, 2], {}),
+        ([1.0], {}),
+        ([1, 2**70], {}),
+        (range(1, 3), {}),
+        ([1, 2], {"timeout": 5}),
+        ([1, 2], {"timeout": timedelta(seconds=50), "group_desc": "pair"}),
+        ([1, 2], {"timeout": numpy.zeros(2)}),
+        ([1, 2], {"timeout": torch.zeros(2)}),
+        ([1, 2], {"backend": "no-such-backend"}),
+        ([1, 2], {"use_local_synchronization": True}),
+    ]
+
+    def program(rank):
+        seen = []
+        for attempt in range(2):
+            store = dist.PrefixStore(str(attempt), harness.side_store())
+            # In the second world, the process that was a non-member is a member.
+            dist.init_process_group("gloo", store=store, rank=(rank + attempt) % 3, world_size=3)
+            for ranks, options in (each for each in calls for _ in range(3)):
+                made = outcome(lambda: type(dist.new_group(ranks, **options)))  # noqa: B023
+                indices = c10d._world.pg_group_ranks.get(dist.GroupMember.NON_GROUP_MEMBER)
+                seen.append((made, dist.get_pg_count(), indices))
+            dist.barrier()
+            dist.destroy_process_group()
+        return seen
+
+    beside_stock(3, program)
+
+
+def test_a_start_up_loads_only_what_it_needs():
+    program = (
+        "import json, sys, torch.distributed as dist, rankgroups;"
+        "rankgroups.install(); loaded = set(sys.modules);"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1);"
+        "dist.new_group(); print(json.dumps([list(loaded), list(sys.modules.keys() - loaded)]))"
+    )
+    result = programs.run("-c", program, GLOO_SOCKET_IFNAME="lo")
+    loaded, later = json.loads(result.stdout)
+    assert not [name for name in later if name.startswith("rankgroups")]
+    unused = "report", "routed_calls", "split", "stock", "usage_log", "layout", "resuming", "links"
+    assert not [name for name in loaded if "rankgroups." in name and name.split(".")[-1] in unused]
