@@ -1,6 +1,7 @@
 // Python's objects, on threads that do not hold the GIL.
 #pragma once
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "torch_compat.h"
@@ -9,7 +10,7 @@ namespace rankgroups {
 
 // For a thread that may have outlived the interpreter, before anything that could take the GIL.
 inline void sleep_if_python_has_ended() {
-  while (!Py_IsInitialized() && gettid() != getpid()) {
+  while (!Py_IsInitialized() && syscall(SYS_gettid) != getpid()) {
     pause();
   }
 }

@@ -50,6 +50,13 @@ def test_a_store_on_loopback_cannot_be_reached_from_another_host(hosts):
     assert "found no store at node-a:29500" in far
 
 
+def test_a_second_rank_0_on_another_host_is_told_so(hosts):
+    (hosts.folder / "ready-1").touch()
+    (outcome,) = hosts.outcomes([hosts.rank(1, 0, 2, NAMES[0], LIMIT="2")], 1)
+    assert "look for it at node-a" in outcome
+    assert "two processes claim rank 0: give each its own rank" in outcome
+
+
 def test_a_routed_rank_0_at_localhost_can_be_reached_as_torchs_can(hosts):
     masters = ["localhost", NAMES[0]]
     ranks = [hosts.rank(r // 2, r, 4, masters[r // 2], ROUTED="1") for r in range(4)]

@@ -3,7 +3,10 @@
 import ctypes
 import os
 import re
+import runpy
 import threading
+from datetime import timedelta
+from types import SimpleNamespace
 from unittest import mock
 
 import gpu
@@ -296,3 +299,41 @@ def test_a_new_process_joins_a_routed_mesh(gpu_job, nccl_class, lazy):
 
     found = gpu_job.run(4, main, sets_device=False, RANKGROUPS_LAZY=lazy, **nccl_class)
     assert found == [[1]] * 4
+
+
+def test_the_recipe_for_slime_and_miles(gpu_job, nccl_class):
+    def weights_group(rank):
+        """As they make it, with torch's private helper."""
+        store = dist.PrefixStore(
+            "weights", dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        )
+        c10d = dist.distributed_c10d
+        group, _ = c10d._new_process_group_helper(
+            2, rank // 2, [], dist.Backend("gloo"), store, "weights", timeout=timedelta(seconds=60)
+        )
+        c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
+        return group
+
+    def main(rank):
+        recipe = SimpleNamespace(**runpy.run_path(harness.ROOT / "examples/reloading.py"))
+        recipe.monkey_patch_torch_dist()
+        dist.init_process_group("nccl")
+        recipe.register_default_process_group(timeout=timedelta(minutes=10))
+        on_gloo = dist.new_group(backend="gloo")
+        pair = [dist.new_group(ranks) for ranks in PAIRS][rank // 2]
+        weights = weights_group(rank) if rank % 2 == 0 else None
+        for _ in range(2):
+            recipe.reload_process_groups()
+            use(dist.group.WORLD), use(pair)
+            recipe.destroy_process_groups()
+            recipe.destroy_process_groups()
+            assert open_communicators() == 0
+            check_sum(on_gloo, range(4))
+            recipe.reload_process_groups()
+        with rg.suspended():
+            if weights is not None:
+                weights.allreduce([total := torch.ones(1)]).wait()
+                assert total.item() == 2
+        use(pair)
+
+    gpu_job.run(4, main, sets_device=False, **nccl_class)

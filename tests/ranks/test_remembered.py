@@ -1,9 +1,13 @@
 """What routed calls remember of each other never outlasts what it was worked out from."""
 
+import gc
 import json
 import os
+import weakref
 from datetime import timedelta
+from unittest import mock
 
+import gpu
 import harness
 import numpy
 import programs
@@ -95,6 +99,8 @@ def test_warm_calls_leave_what_stocks_do():
         (range(1, 3), {}),
         ([1, 2], {"timeout": 5}),
         ([1, 2], {"timeout": timedelta(seconds=50), "group_desc": "pair"}),
+        ([1, 2], {"timeout": timedelta(seconds=50)}),
+        ([1, 2], {"timeout": numpy.timedelta64(50, "s")}),
         ([1, 2], {"timeout": numpy.zeros(2)}),
         ([1, 2], {"timeout": torch.zeros(2)}),
         ([1, 2], {"backend": "no-such-backend"}),
@@ -130,3 +136,80 @@ def test_a_start_up_loads_only_what_it_needs():
     assert not [name for name in later if name.startswith("rankgroups")]
     unused = "report", "routed_calls", "split", "stock", "usage_log", "layout", "resuming", "links"
     assert not [name for name in loaded if "rankgroups." in name and name.split(".")[-1] in unused]
+
+
+@pytest.mark.filterwarnings("ignore:the program has replaced")
+def test_nothing_of_a_patch_outlasts_it():
+    def program(rank):
+        dist.init_process_group("cpu:gloo")
+        with mock.patch.object(c10d, "_is_barrier_after_init", return_value=1):
+            dist.new_group()
+        with mock.patch.object(
+            c10d.BackendConfig, "get_device_backend_map", return_value={"cpu": "gloo"}
+        ):
+            dist.new_group(backend="gloo")
+        # Only one rank would work everything out again.
+        os.environ.update({"TORCHINDUCTOR_CACHE_DIR": "/nowhere"} if rank else {})
+        check_sum(dist.new_group(), (0, 1))
+        devices = sorted(map(str, dist.new_group(backend="gloo")._device_types))
+        warm()
+        with mock.patch.object(c10d, "get_rank", wraps=c10d.get_rank) as spy:
+            warm()
+        spy = weakref.ref(spy)
+        gc.collect()
+        dist.barrier()
+        return devices, spy() is None
+
+    assert beside_stock(2, program)[0][1]
+
+
+@pytest.mark.filterwarnings("ignore:the program has replaced")
+def test_an_inherited_method_is_noticed_in_a_class_that_has_kept_its_size(job):
+    def main(rank):
+        rg.install()
+        dist.init_process_group("gloo")
+        gloo, name = dist.ProcessGroupGloo, "_set_sequence_number_for_group"
+        with mock.patch.object(gloo, "is_traced", True, create=True):
+            warm()
+        with mock.patch.object(gloo, name):
+            assert is_left_to_torch()
+
+    job.run(2, main)
+
+
+@pytest.mark.parametrize("change", ["reconfigure", "split_share"])
+def test_a_warm_non_member_joins_a_split_that_is_left_to_torch(gpu_job, nccl_class, change):
+    def main(rank):
+        rg.install()
+        dist.init_process_group("nccl", device_id=gpu.device())
+        on_gloo, handles = dist.new_group(backend="gloo"), [None] * 3
+        for _ in range(3):
+            dist.new_group([0, 1])
+        if change == "reconfigure" and getattr(dist.group.WORLD, "supports_reconfigure", False):
+            dist.all_gather_object(handles, dist._get_reconfigure_handle(), on_gloo)
+            dist._reconfigure(5, handles).wait()
+        else:
+            dist.group.WORLD._get_backend(gpu.device()).options.config.split_share = 1
+        pair = dist.new_group([0, 1])
+        assert not rg.routing_report().calls[-1].routed
+        if rank < 2:
+            check_sum(pair, (0, 1), gpu.device())
+        dist.barrier(on_gloo)
+
+    gpu_job.run(3, main, **nccl_class)
+
+
+def test_a_compiled_function_may_make_groups():
+    def program(rank):
+        dist.init_process_group("gloo")
+
+        @torch.compile(backend="eager")
+        def step(tensor):
+            dist.new_group([1])
+            return tensor + 1
+
+        seen = [(step(torch.ones(1)).item(), dist.get_pg_count()) for _ in range(3)]
+        dist.barrier()
+        return seen
+
+    beside_stock(2, program)

@@ -383,3 +383,16 @@ def test_cycles_leave_nothing_behind(job, start):
             after - before < room
             for before, after, room in zip(early, late, (1, 20, 8, HEAP_GROWTH), strict=True)
         ] == [True] * 4, (early, late)
+
+
+def test_a_python_wrapper_of_a_group_is_called_what_it_is(job):
+    def main(rank):
+        class Reloadable(dist.ProcessGroup):
+            pass
+
+        rg.init_dist([])
+        calls = rg.suspend, rg.resume, rg.abort, rg.watch, rg.confirm, rg.warm_up
+        errors = [raised(call, [Reloadable(0, 1)]) for call in calls]
+        all_are(errors, rg.LayoutError, "got a Reloadable", "pass the group that it wraps")
+
+    job.run(1, main)

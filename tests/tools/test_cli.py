@@ -6,6 +6,7 @@ import re
 import harness
 import programs
 import pytest
+import torch
 
 import rankgroups as rg
 from rankgroups._tools.cli import main
@@ -130,6 +131,16 @@ def test_doctor_and_build_find_the_module(capsys):
     findings = {finding.pop("topic"): finding for finding in data_of(capsys, "doctor")["findings"]}
     assert findings["host module"] == {"status": "ok", "detail": path}
     assert {"torch", "backends", "interface", "descriptors"} <= set(findings)
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="this torch has no NCCL")
+def test_doctor_asks_for_no_nccl_module_without_a_gpu(capsys, monkeypatch):
+    monkeypatch.setenv("RANKGROUPS_CXXFLAGS", "-DUNSEEN")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    findings = {finding.pop("topic"): finding for finding in data_of(capsys, "doctor")["findings"]}
+    assert "rankgroups build" in findings["host module"]["detail"]
+    assert findings["nccl module"]["status"] == "ok"
+    assert "not needed" in findings["nccl module"]["detail"]
 
 
 def test_doctor_gives_each_problem_its_cure(capsys, monkeypatch):

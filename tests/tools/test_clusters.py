@@ -6,6 +6,8 @@ import os
 import re
 import shlex
 import socket
+import subprocess
+import sys
 import time
 
 import harness
@@ -175,6 +177,44 @@ pathlib.Path(sys.argv[1]).write_text("came")
 rankgroups.install()
 dist.init_process_group("gloo")
 """
+
+
+def test_status_takes_hosts_from_torchruns_rendezvous(tmp_path):
+    (script := tmp_path / "job.py").write_text(STUCK)
+    address = f"127.0.0.1:{harness.free_port()}"
+    place = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint={address}"]
+    agents = [
+        programs.start(
+            *("-m", "torch.distributed.run", *place, f"--local-addr=127.0.0.{number}"),
+            f"--rdzv-conf=is_host={number == 1}",
+            *(*programs.FORKING, script, tmp_path / "came"),
+            GLOO_SOCKET_IFNAME="lo",
+        )
+        for number in (1, 2)
+    ]
+    try:
+        await_text(tmp_path / "came", "came")
+        status_once([address], "missing_hosts", {"127.0.0.2": [1]})
+    finally:
+        for agent in agents:
+            agent.terminate()
+        list(map(programs.finish, agents))
+
+
+@pytest.mark.parametrize("is_outer", [True, False])
+def test_a_rank_from_outside_mpirun_is_refused(is_outer):
+    """The pod's RANK may lie outside mpirun, or a launcher within it may have set that."""
+    pod, mpirun = "RANK=0 WORLD_SIZE=1", "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2"
+    outer, inner = (pod, mpirun) if is_outer else (mpirun, pod)
+    program = (
+        "import rankgroups as rg, torch.distributed as d; rg.init_dist([], store=d.HashStore())"
+    )
+    launcher = f'{inner} "$0" -c "$1"; exit $?'
+    command = ["env", *outer.split(), "sh", "-c", launcher, sys.executable, program]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    assert (result.returncode != 0) == is_outer, result.stderr
+    assert ("but OMPI_COMM_WORLD_RANK is 1; unset RANK" in result.stderr) == is_outer
 
 
 @pytest.mark.parametrize("nodes", [1, 2])

@@ -220,3 +220,30 @@ def test_a_folder_that_cannot_be_written_costs_one_warning(job, tmp_path):
     (tmp_path / "file").touch()
     for lines in job.run(2, main, RANKGROUPS_REPORT_DIR=str(tmp_path / "file" / "below")):
         assert len(lines) == 1
+
+
+def test_a_gloo_jobs_use_is_shown_on_a_terminal_that_cannot_encode_its_labels(job, tmp_path):
+    def main(rank):
+        rg.init_dist([])
+        dist.barrier(rg.new_group(group_desc="日本"))
+        rg.new_group(group_desc="idle")
+        dist.barrier()
+
+    job.run(2, main, RANKGROUPS_REPORT_DIR=str(tmp_path))
+    result = programs.run(
+        "-m", "rankgroups", "report", tmp_path, fresh=True, PYTHONIOENCODING="latin-1"
+    )
+    assert result.returncode == 0, result.stderr
+    rows = [line.split() for line in result.stdout.splitlines()]
+    assert "no NCCL group" in result.stdout
+    assert ["idle", "1", "2", "all", "0"] in rows
+    assert [r"\u65e5\u672c", "1", "2", "0", "1"] in rows
+
+
+def test_a_control_character_in_a_stores_path_is_escaped(job, tmp_path):
+    def main(rank):
+        return raised(rg.init_dist, [], f"file://{tmp_path}/a\x1b[31mb", startup_timeout=1)
+
+    (error,) = job.run(2, main, ranks=[0])
+    assert r"a\x1b[31mb" in str(error)
+    assert "\x1b" not in str(error)

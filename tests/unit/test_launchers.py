@@ -56,6 +56,7 @@ def launch(monkeypatch):
         (BATCH, OPEN_MPI_3, "", 1, [], None),
         ({}, {"JOB_COMPLETION_INDEX": 3, "WORLD_SIZE": 4}, "train-3", None, [], (PODS, "train-3")),
         ({}, {"JOB_COMPLETION_INDEX": 3, "WORLD_SIZE": 4}, "gpu-17", None, [], None),
+        ({}, WORKER_3 | {"JOB_COMPLETION_INDEX": 1}, "set-workers-0-1", 1, [2, 3], None),
         ({}, WORKER_3 | {"JOB_COMPLETION_INDEX": 1}, "train-1", 1, [2, 3], (PODS[:2], "train-1")),
     ],
 )

@@ -1,5 +1,6 @@
 #include "gloo/on_demand/first_use.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "gloo/forwarded_work.h"
@@ -10,7 +11,7 @@ namespace {
 
 void raise_pending_signal() {
   // Python handles signals on the main thread alone.
-  if (gettid() == getpid()) {
+  if (syscall(SYS_gettid) == getpid()) {
     py::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) {
       throw py::error_already_set();

@@ -25,6 +25,8 @@ def resolve(groups: Chosen, call: str) -> tuple[worlds.World, list[ProcessGroup]
             f"there is no default process group; call init_dist or init_process_group before {call}"
         )
     own, wanted = registry.jobs_groups(), named(world, groups, call)
+    if groups is None:
+        wanted = {group for group in wanted if not registry.is_another_world(group)}
     for group in wanted - set(own):
         kind = "is between jobs" if registry.is_between_jobs(group) else "has been destroyed"
         raise LayoutError(f"the group {group.group_desc!r} {kind}; leave it out of {call}")
@@ -50,10 +52,19 @@ def named(world: worlds.World | None, groups: Chosen, call: str) -> set[ProcessG
         elif isinstance(item, CommGroup):
             wanted.update(built_handles(item))
         elif isinstance(item, ProcessGroup):
+            _require_no_wrapper(item, call)
             wanted.add(item)
         elif item is not dist.GroupMember.NON_GROUP_MEMBER:
             raise LayoutError(f"groups holds {item!r}; pass process groups or their labels")
     return wanted
+
+
+def _require_no_wrapper(group: ProcessGroup, call: str) -> None:
+    if type(group) is not ProcessGroup and group not in registry.all_groups():
+        raise LayoutError(
+            f"{call} got a {type(group).__name__}, which is a subclass of ProcessGroup that torch "
+            "does not list; pass the group that it wraps"
+        )
 
 
 def _require_known(label: str, known: set[str], call: str) -> None:

@@ -5,7 +5,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -13,6 +12,7 @@ from torch.distributed import ProcessGroup
 from rankgroups import _core
 from rankgroups._api.comm_group import CommGroup, attach, detach, title
 from rankgroups._calls.planning import Request
+from rankgroups._calls.report import GroupReport, Report, Slowest
 from rankgroups._calls.requests import NewWorld
 from rankgroups._calls.result import Result
 from rankgroups._calls.world import World
@@ -21,9 +21,6 @@ from rankgroups._layout import values
 from rankgroups._layout.layout import Ranks
 from rankgroups._torch import registry
 from rankgroups.errors import LayoutError
-
-if TYPE_CHECKING:
-    from rankgroups._calls.report import Report
 
 
 class Groups:
@@ -35,7 +32,7 @@ class Groups:
     def __init__(
         self,
         members: list[CommGroup],
-        make_report: Callable[[], "Report"],
+        make_report: Callable[[], Report],
         placeholders: list[ProcessGroup],
         world: ProcessGroup | None,
     ) -> None:
@@ -44,7 +41,7 @@ class Groups:
         self._world = None if world is None else weakref.ref(world)
 
     @functools.cached_property
-    def report(self) -> "Report":
+    def report(self) -> Report:
         return self._make_report()
 
     @property
@@ -136,7 +133,7 @@ def from_result(world: World, request: Request, result: Result) -> Groups:
     return Groups(members, make_report, list(result.placeholders), own_world)
 
 
-def _reporter(result: Result, rank: int, size: int, device: str) -> Callable[[], "Report"]:
+def _reporter(result: Result, rank: int, size: int, device: str) -> Callable[[], Report]:
     """Returns what makes the call's report, and keeps none of its groups alive."""
     groups = [
         (
@@ -152,9 +149,7 @@ def _reporter(result: Result, rank: int, size: int, device: str) -> Callable[[],
     engine, phases, fallbacks = result.engine, result.clock.phases, tuple(result.fallbacks)
     last = result.verdict.slowest if result.verdict else None
 
-    def make() -> "Report":
-        from rankgroups._calls.report import GroupReport, Report, Slowest
-
+    def make() -> Report:
         own, slowest = tuple(GroupReport(*each) for each in groups), last and Slowest(*last)
         return Report(engine, rank, size, device, own, phases, fallbacks, slowest)
 

@@ -151,6 +151,6 @@ def suspended(
         raise
     finally:
         if not is_leaving and world.exists:
-            left = registry.jobs_groups()
+            left = chosen.resolve(None, "resume")[1] if groups is None else registry.jobs_groups()
             wanted = set(left if groups is None else found) - held
             _resume([group for group in left if group in wanted], limit)

@@ -10,6 +10,7 @@ from rankgroups._calls.sharing import Communicator
 from rankgroups._groups import records
 from rankgroups._layout import selection
 from rankgroups._torch import features, registry
+from rankgroups.errors import LayoutError
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,14 @@ class GroupUsage:
     #: The name of the group whose NCCL communicator it has, if that is another's.
     shares: str | None = None
     suspended: bool = False
+
+    @property
+    def group(self) -> ProcessGroup:
+        """The group itself, which this record does not keep alive."""
+        for group in registry.all_groups():
+            if group.group_name == self.name:
+                return group
+        raise LayoutError(f"the group {self.label!r} has been destroyed; call usage() again")
 
 
 def usage() -> tuple[GroupUsage, ...]:

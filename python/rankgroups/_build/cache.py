@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 from rankgroups import _core
@@ -15,6 +16,8 @@ INSTALLED = Path(_core.__file__).parent
 #: Where ``rankgroups build`` puts modules for all users of this installation. It lies beside the
 #: package, where what an uninstall leaves of it cannot be imported.
 SHARED = INSTALLED.with_name("rankgroups-modules")
+
+_PROGRESS_SECONDS = 15
 
 _log = logging.getLogger("rankgroups")
 
@@ -42,7 +45,11 @@ def _is_trusted(folder: Path) -> bool:
 
 def file_name(module: str) -> str:
     """The installer has left the sources' checksum, so that no rank has to read them."""
-    return Torch.installed().file_name(module, (INSTALLED / "csrc/checksum").read_text())
+    try:
+        checksum = (INSTALLED / "csrc/checksum").read_text()
+    except OSError as error:
+        raise BuildError(f"cannot read its installation ({error}); install it again") from None
+    return Torch.installed().file_name(module, checksum)
 
 
 def find(module: str) -> Path | None:
@@ -129,9 +136,22 @@ def _build_under_lock(recipe: Recipe, target: Path, original: Path | None) -> Pa
             "rankgroups is compiling its %s module for torch %s, once, into %s",
             *(recipe.name, recipe.torch.version, target.parent),
         )
+        has_ended = threading.Event()
+        progress = threading.Thread(target=_show_progress, args=(recipe.name, has_ended))
+        progress.start()
         try:
             recipe.compile(target)
         except BuildError as error:
             log.write(str(error))
             raise
+        finally:
+            has_ended.set()
+            progress.join()
     return target
+
+
+def _show_progress(module: str, has_ended: threading.Event) -> None:
+    seconds = 0
+    while not has_ended.wait(_PROGRESS_SECONDS):
+        seconds += _PROGRESS_SECONDS
+        _log.warning("the %s module has taken %d s, of usually 30 to 90", module, seconds)

@@ -14,7 +14,7 @@ from rankgroups._calls.spec import WORLD_NAME
 from rankgroups._calls.store import endpoint
 from rankgroups._calls.store.connection import Connection
 from rankgroups._calls.world import World, current
-from rankgroups._layout import environment, values
+from rankgroups._layout import environment, launchers, values
 from rankgroups._torch import devices, features, nccl_features
 from rankgroups.errors import LayoutError
 
@@ -43,6 +43,8 @@ def for_all_ranks(
         limit = _startup_timeout(world, timeout, startup_timeout)
         options = Options(backend, chosen, bound, timeout, world.settings, selects_device=True)
         return world, NewGroups(subject, limit, options)
+    if rank in (None, -1) and "rank=" not in init_method:
+        launchers.require_own_rank()
     place = endpoint.position(init_method, rank, world_size)
     position = *place, _source(init_method, store, place)
     chosen = devices.choose(asked, position[0])

@@ -17,7 +17,7 @@ from urllib.parse import quote
 from rankgroups._calls.requests import CheckIn
 from rankgroups._calls.world import World
 from rankgroups._core import Clock, getenv
-from rankgroups._layout.environment import JOURNAL_FORMAT, JOURNAL_VERSION
+from rankgroups._layout import environment
 from rankgroups.errors import StartupTimeout
 
 # In a larger call only the leader lists the members: all of them doing so would be quadratic.
@@ -56,8 +56,8 @@ def enter(world: World, call: CheckIn, clock: Clock) -> Callable[[BaseException 
     listed, rank = call.members, world.rank
     epoch = None if call.makes_world else world.epoch
     entry = {
-        "format": JOURNAL_FORMAT,
-        "version": JOURNAL_VERSION,
+        "format": environment.JOURNAL_FORMAT,
+        "version": environment.JOURNAL_VERSION,
         "world": None if epoch is None else f"{epoch:016x}",
         "call": call.key,
         "subject": call.subject,
@@ -71,7 +71,8 @@ def enter(world: World, call: CheckIn, clock: Clock) -> Callable[[BaseException 
         "timeout": clock.timeout,
     }
     if call.makes_world:
-        entry["ancestors"] = list(_ancestors())
+        # They show whether this process is the helper of another world's rank.
+        entry["ancestors"] = list(environment.ancestors())
     if call.makes_world and (hosts := world.launch.hosts):
         entry["listed_as"], last = hosts.own, world.size - 1
         # All ranks doing so would be quadratic, and any one of them may be missing.
@@ -79,15 +80,6 @@ def enter(world: World, call: CheckIn, clock: Clock) -> Callable[[BaseException 
             entry["listed_hosts"] = hosts.all
     _write(entry)
     return functools.partial(_leave, entry, clock)
-
-
-def _ancestors() -> Iterator[int]:
-    """Yields the pids that show whether this process is the helper of another world's rank."""
-    pid = os.getppid()
-    with contextlib.suppress(OSError):
-        while pid:
-            yield pid
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
 def _leave(entry: dict[str, Any], clock: Clock, error: BaseException | None) -> None:

@@ -1,7 +1,11 @@
 """What operators say through environment variables."""
 
+import contextlib
+import os
 import socket
+from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
 
 from rankgroups import _core
 from rankgroups._core import getenv
@@ -35,6 +39,15 @@ def parse_integer(text: str, what: str) -> int:
 def host() -> str:
     """This host's name, fit for peers and for terminals."""
     return values.printable(socket.gethostname())
+
+
+def ancestors() -> Iterator[int]:
+    """Yields their pids, the parent's first."""
+    pid = os.getppid()
+    with contextlib.suppress(OSError):
+        while pid:
+            yield pid
+            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
 def job_id() -> str | None:

@@ -6,7 +6,10 @@ the process the rank that the process uses.
 """
 
 import contextlib
+import os
+import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from rankgroups import _core
@@ -101,6 +104,9 @@ def _pods(count: int) -> HostList | None:
     if index is None or index >= count or not own.endswith(f"-{index}"):
         return None
     job = own.rpartition("-")[0]
+    # A JobSet numbers its Jobs so, and nothing says how many pods each has.
+    if re.search(r"-\d{1,4}$", job):
+        return None
     return HostList([f"{job}-{each}" for each in range(count)], own)
 
 
@@ -176,6 +182,34 @@ def _require_step() -> None:
             f"this process belongs to a SLURM job of {tasks} tasks, but srun has not started it, "
             "so there are no other ranks; put `srun` in front of the command"
         )
+
+
+def require_own_rank() -> None:
+    """Raises if ``RANK`` comes from outside the launcher that has started this process, as under
+    mpirun in a pod that sets it. All of that launcher's processes then have the same.
+    """
+    own, size = _number("RANK"), _number("WORLD_SIZE") or 0
+    for inner in _LAUNCHERS[1:-1] if own is not None else ():
+        has_others = getenv(inner.rank) and (_number(inner.size) or 0) > 1
+        if has_others and not inner.has_started(own, size) and _is_inherited_past(inner):
+            raise LayoutError(
+                f"RANK is {own} in every process that this launcher has started, since it was set "
+                f"outside it, but {inner.rank} is {getenv(inner.rank)}; unset RANK and WORLD_SIZE "
+                "before the launcher, or pass rank= and world_size="
+            )
+
+
+def _is_inherited_past(inner: Launcher) -> bool:
+    """Whether an ancestor that the launcher has not started has this process's ``RANK`` too."""
+    given = {f"{name}={getenv(name)}" for name in ("RANK", "WORLD_SIZE") if getenv(name)}
+    with contextlib.suppress(OSError):
+        for pid in environment.ancestors():
+            variables = set(os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0"))
+            if not given <= variables:
+                break
+            if f"{inner.rank}={getenv(inner.rank)}" not in variables:
+                return True
+    return False
 
 
 def rank() -> int:

@@ -1,7 +1,7 @@
 """Which NCCL groups a recorded job could make lazy or share, and what that would save."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Set
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ UNRECORDED = "not every rank has saved its use"
 
 @dataclass(frozen=True)
 class Label:
-    """All the NCCL groups of one label."""
+    """All the NCCL groups of one label; in a job without NCCL, its other groups."""
 
     label: str
     groups: int
@@ -62,6 +62,7 @@ class Advice:
     absent_labels: list[str]
     #: The settings that the program gives as arguments, which come before the variables.
     arguments: list[str]
+    has_nccl: bool
 
 
 def advise(job: list[SavedUsage]) -> Advice:
@@ -77,7 +78,7 @@ def advise(job: list[SavedUsage]) -> Advice:
     return Advice(
         len(job),
         job[0].world_size,
-        _labels(job),
+        _labels(job) or _labels_without_nccl(job),
         now,
         max(usage.memory for usage in job),
         Setting(variables, when_lazy) if when_lazy.total < now.total else None,
@@ -85,6 +86,7 @@ def advise(job: list[SavedUsage]) -> Advice:
         not_shared,
         sorted(absent),
         sorted({name for usage in job for name in usage.arguments}),
+        any(_each(job)),
     )
 
 
@@ -136,6 +138,21 @@ def _labels(job: list[SavedUsage]) -> list[Label]:
             max(operations[label].values()),
             sorted(others[label]),
         )
+        for label, own in groups.items()
+    ]
+
+
+def _labels_without_nccl(job: list[SavedUsage]) -> list[Label]:
+    groups: dict[str, dict[Hashable, int]] = defaultdict(dict)
+    operations: dict[str, Counter[int]] = defaultdict(Counter)
+    used = {_identity(group) for usage in job for group in usage.groups if group.operations}
+    for usage in job:
+        for group in usage.groups:
+            groups[group.label][_identity(group)] = group.size
+            operations[group.label][usage.rank] += group.operations
+    most = {label: max(own.values()) for label, own in operations.items()}
+    return [
+        Label(label, len(own), sorted(set(own.values())), len(own.keys() - used), most[label], [])
         for label, own in groups.items()
     ]
 

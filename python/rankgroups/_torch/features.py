@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib
 import inspect
+import operator
 import re
 import sys
 from collections.abc import Callable
@@ -27,6 +28,13 @@ _Value = TypeVar("_Value")
 HAS_TORCHCOMMS = hasattr(c10d, "_use_torchcomms_enabled")
 _TESTED_RELEASES = re.compile(r"2\.(9|1[0-6])\.\d+(\+.*)?")
 
+_asked = operator.attrgetter(
+    "_is_barrier_after_init",
+    "Backend",
+    "BackendConfig",
+    "BackendConfig.__init__",
+    "BackendConfig.get_device_backend_map",
+)
 _caches: list[Any] = []
 _settings: tuple[object, ...] = ()
 
@@ -38,20 +46,21 @@ def is_tested_release() -> bool:
 
 def cached(function: Callable[..., _Value]) -> Callable[..., _Value]:
     """For what follows from its arguments and from the settings that ``notice_changes`` reads."""
-    _caches.append(wrapper := functools.lru_cache(function))
+    _caches.append(wrapper := functools.lru_cache(typed=True)(function))
     return wrapper
 
 
 def notice_changes() -> None:
-    """Each call starts with this. A program may change variables, torch's tables of backends and
-    its switch for torchcomms at any time.
+    """Each call starts with this. A program may change variables, torch's tables of backends, its
+    switch for torchcomms and the functions that we ask at any time.
     """
     global _settings
-    variables, tables, has_torchcomms = _core.variables(), dist.Backend, uses_torchcomms()
+    plain = _core.variables(), uses_torchcomms(), *map(id, _asked(c10d))
+    tables = dist.Backend
     defaults, served = tables.default_device_backend_map, tables.backend_capability
-    if (variables, has_torchcomms, defaults, served, tables._plugins) != _settings:
+    if (plain, defaults, served, tables._plugins) != _settings:
         copied = {name: kinds[:] for name, kinds in served.items()}
-        _settings = variables, has_torchcomms, dict(defaults), copied, dict(tables._plugins)
+        _settings = plain, dict(defaults), copied, dict(tables._plugins)
         for each in _caches:
             each.cache_clear()
 

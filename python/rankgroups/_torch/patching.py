@@ -7,6 +7,7 @@ import gc
 import importlib
 import inspect
 import itertools
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,6 +27,13 @@ def c10d() -> types.ModuleType:
 
 def _forward(*args: Any, _rankgroups: Callable[..., Any], **kwargs: Any) -> Any:
     return _rankgroups(args, kwargs)
+
+
+def _hide_from_dynamo(code: types.CodeType) -> None:
+    """Under ``torch.compile`` it skips torch's own frames here, and would trace ours."""
+    frames = sys.modules["torch._C"]._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
 def copy_of(
@@ -121,6 +129,7 @@ class Patch:
         self.is_applied, self._dispatch = True, dispatch
         target.__kwdefaults__ = {"_rankgroups": dispatch}
         target.__code__ = _forward.__code__.replace(co_name=self.name)
+        _hide_from_dynamo(target.__code__)
         vars(target)["__wrapped__"] = original
 
     def put_first(self, shortcut: Callable[..., Any]) -> None:

@@ -73,6 +73,16 @@ def is_between_jobs(group: ProcessGroup) -> bool:
     return isinstance(c10d._world.pg_group_ranks.get(group), _OwnRanks)
 
 
+def is_another_world(group: ProcessGroup) -> bool:
+    """Whether the program has made it with torch's private helper, for ranks that are not the
+    job's. SGLang and the RL frameworks make their groups for weights so.
+    """
+    if group in _ours or group is dist.group.WORLD or group.group_name.isdecimal():
+        return False
+    options = [getattr(backend, "options", None) for backend in features.backends_of(group)]
+    return any(getattr(each, "global_ranks_in_group", None) == [] for each in options)
+
+
 def register_world(group: ProcessGroup, backend: str, init_method: str | None) -> None:
     """Makes a group the default one, with every side effect of ``init_process_group``."""
     _enter(group, backend, range(group.size()))

@@ -131,6 +131,10 @@ BY_LIBRARY = {
 }
 
 
+def any_for_groups() -> bool:
+    return any(names.replaced() for names in (GROUP, *BY_LIBRARY.values()))
+
+
 def holders_for_groups() -> list[tuple[dict[str, Any], set[str]]]:
     """Returns the dicts that hold what a ``new_group`` may reach, each with its keys for that."""
     names: set[str] = set()
@@ -140,6 +144,8 @@ def holders_for_groups() -> list[tuple[dict[str, Any], set[str]]]:
             names.add(name)
             for owner in getattr(vars(c10d).get(name), "__mro__", ())[:-1] if rest else ():
                 methods.setdefault(owner, set()).add(rest[0])
+                if rest[0] in vars(owner):
+                    break
     return [(vars(c10d), names), *((features.namespace(own), methods[own]) for own in methods)]
 
 

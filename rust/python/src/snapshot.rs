@@ -21,6 +21,8 @@ pub struct Snapshot {
     variables: Vec<u8>,
     /// Each with its length.
     dicts: Vec<(Py<PyDict>, usize, Vec<Entry>)>,
+    /// The keys that matter and that their dicts lacked.
+    absent: Vec<(Py<PyDict>, Py<PyAny>)>,
     lists: Vec<(Py<PyList>, Vec<Py<PyAny>>)>,
 }
 
@@ -29,6 +31,14 @@ impl Snapshot {
     /// Each dict comes with the keys that matter.
     #[new]
     fn new(dicts: Vec<(Bound<PyDict>, Bound<PySet>)>, lists: Vec<Bound<PyList>>) -> PyResult<Self> {
+        let mut absent = Vec::new();
+        for (dict, keys) in &dicts {
+            for key in keys {
+                if !dict.contains(&key)? {
+                    absent.push((dict.clone().unbind(), key.unbind()));
+                }
+            }
+        }
         let dicts = dicts.into_iter().map(|(dict, keys)| {
             let (length, entries) = (dict.len(), entries_of(&dict, &keys)?);
             Ok((dict.unbind(), length, entries))
@@ -40,6 +50,7 @@ impl Snapshot {
         Ok(Self {
             variables: variables(),
             dicts: dicts.collect::<PyResult<_>>()?,
+            absent,
             lists: lists.collect(),
         })
     }
@@ -60,7 +71,13 @@ impl Snapshot {
             list.bind(py).len() == items.len()
                 && (0..).zip(items).all(|(i, own)| item_at(i) == own.as_ptr())
         });
-        has_same_dicts && has_same_lists && variables() == self.variables
+        let is_absent = |(dict, key): &(Py<PyDict>, Py<PyAny>)| {
+            matches!(dict.bind(py).contains(key), Ok(false))
+        };
+        has_same_dicts
+            && self.absent.iter().all(is_absent)
+            && has_same_lists
+            && variables() == self.variables
     }
 }
 

@@ -145,35 +145,30 @@ def _route(world: World, given: dict[str, Any]) -> _Route:
     common, options = dict(given), given["backend_options"]
     del common["ranks"], common["group_desc"], common["backend_options"]
     try:
-        # A resume gives the world another epoch, and may give it other backends.
-        route = _worked_out(weakref.ref(world), world.epoch, world.bound_device, *common.items())
+        route = _worked_out(weakref.ref(world), world.bound_device, **common)
     except (TypeError, ValueError, AssertionError):
         return _Route(str(given["backend"]), reasons.UNUSUAL)
-    backend, reason, splits = route[:3]
+    backend, reason, splits = route.backend, route.reason, False
     if reason == reasons.UNUSUAL or not isinstance(given["group_desc"], (str, NoneType)):
         return _Route(backend, reasons.UNUSUAL)
-    # The program may change its options between calls.
-    if options is not None and features.uses_nccl(backend):
+    # The program may change its options and the world's between calls.
+    if features.uses_nccl(backend):
         reason = reason or reasons.in_nccl_options(options)
         reason = reason or reasons.shares_resources(backend, options)
         splits = counting.splits_world(world, backend, options)
     reason = reason or world.change() or reasons.in_torch(backend)
-    return _Route(backend, reason, splits, *route[3:])
+    return _Route(backend, reason, splits, route.timeout, route.device)
 
 
 @features.cached
-def _worked_out(
-    made_in: Callable[[], World], _epoch: object, bound: torch.device | None, *items: Any
-) -> _Route:
+def _worked_out(made_in: Callable[[], World], bound: torch.device | None, **given: Any) -> _Route:
     """Raises for arguments that torch is to judge."""
-    world, given = made_in(), dict(items)
+    world = made_in()
     backend = str(dist.Backend(given["backend"])) if given["backend"] else world.backend
-    reason = _reason(world, given, backend)
-    splits = counting.splits_world(world, backend, None)
-    if reason:
-        return _Route(backend, reason, splits)
+    if reason := _reason(world, given, backend):
+        return _Route(backend, reason)
     timeout = values.duration(given["timeout"], "timeout")
-    return _Route(backend, None, splits, timeout, subgroup.device_of(given["device_id"], bound))
+    return _Route(backend, None, False, timeout, subgroup.device_of(given["device_id"], bound))
 
 
 def _reason(world: World, given: dict[str, Any], backend: str) -> str | None:
@@ -189,5 +184,4 @@ def _reason(world: World, given: dict[str, Any], backend: str) -> str | None:
         reasons.in_arguments(patches.new_group, given, _KNOWN)
         or reasons.in_world(world)
         or reasons.in_backend(backend, None)
-        or reasons.shares_resources(backend, None)
     )

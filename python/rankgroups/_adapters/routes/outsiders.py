@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from rankgroups import _core
 from rankgroups._adapters.routes import group as groups
+from rankgroups._adapters.routes import reasons
 from rankgroups._calls import world as worlds
-from rankgroups._groups import records
 from rankgroups._torch import features, patches, registry, replaced
 from rankgroups._torch.patching import Dispatch
 
@@ -39,10 +39,12 @@ class Shortcut:
         indices = _core.indices_of_others(args[0], group.rank(), group.size())
         if indices is None:
             return in_full(args, kwargs)
-        if group is not self._group() or not self._snapshot.is_current():
-            self._start_afresh(group)
+        is_known = group is self._group() and self._snapshot.is_current()
+        if not (is_known or self._start_afresh(group)):
+            return in_full(args, kwargs)
         has_torchcomms = features.HAS_TORCHCOMMS and features.uses_torchcomms()
-        kind = args[1:], kwargs, group.bound_device_id, has_torchcomms
+        types = type(args[1]), type(args[2]), type(kwargs.get("group_desc"))
+        kind = types, args[1:], kwargs, group.bound_device_id, has_torchcomms
         try:
             for known, counts in self._kinds:  # noqa: B007
                 if known == kind:
@@ -52,30 +54,32 @@ class Shortcut:
         except (RuntimeError, ValueError):
             # Arrays and tensors have no plain equality.
             counts = None
-        if counts is None:
+        world = self._world()
+        # Members that leave the call to torch would wait for this rank in their split.
+        if counts is None or (counts[1] and (world.change() or reasons.world_shares_resources())):
             return in_full(args, kwargs)
         self.count += 1
         if not counts[0]:
             return dist.GroupMember.NON_GROUP_MEMBER
-        world = self._world()
         world.ordinary_calls += 1
         world.world_splits += counts[1]
         return registry.count_non_member(indices)
 
-    def _start_afresh(self, group: dist.ProcessGroup) -> None:
+    def _start_afresh(self, group: dist.ProcessGroup) -> bool:
+        """Returns false if the program has patched torch, since a snapshot would keep the patch."""
+        if replaced.any_for_groups():
+            return False
         dicts, lists = features.tables()
         # Other threads must not find the old kinds under the new snapshot.
         self._kinds = []
         self._snapshot = _core.Snapshot([*dicts, *replaced.holders_for_groups()], lists)
         self._world = weakref.ref(worlds.current())
         self._group = weakref.ref(group)
+        return True
 
     def _learn(
         self, kind: object, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[bool, bool] | None:
-        # The verdict may depend on the options of the world's backend, which it then lacks.
-        if records.is_suspended(self._world().group()):
-            return None
         kinds, given = self._kinds, patches.new_group.bind(args, kwargs)
         counts = None if given is None else groups.counts_of_outsider(self._world(), given)
         kinds[:] = (kind, counts), *kinds[: _MOST_KINDS - 1]

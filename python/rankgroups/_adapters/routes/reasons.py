@@ -4,7 +4,7 @@ them take the same path.
 
 from collections.abc import Callable, Set
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -90,11 +90,18 @@ def in_world(world: World) -> str | None:
 
 def shares_resources(backend: str, options: object) -> str | None:
     """A fresh communicator would take the memory that a split one is to share."""
-    if not features.uses_nccl(backend):
+    if (
+        not features.uses_nccl(backend)
+        or getattr(dist.group.WORLD, "bound_device_id", None) is None
+    ):
         return None
-    if (default := dist.group.WORLD) is None or default.bound_device_id is None:
-        return None
-    parents = getattr(features.backend_of(default, default.bound_device_id), "options", None)
-    if nccl_features.shares_resources(options) or nccl_features.shares_resources(parents):
+    if nccl_features.shares_resources(options) or world_shares_resources():
         return "NCCL is to share resources between split communicators"
     return None
+
+
+def world_shares_resources() -> bool:
+    """For a world that is bound to a device."""
+    default = cast(dist.ProcessGroup, dist.group.WORLD)
+    backend = features.backend_of(default, default.bound_device_id)
+    return nccl_features.shares_resources(getattr(backend, "options", None))

@@ -43,7 +43,7 @@ class Connection:
         #: The store beneath any prefixes, if the program or its rendezvous handler has made it.
         self.given: Store | None = None
         self._missing_method: str | None = None
-        self.where = str(place or f"the given {type(_root(source)).__name__}")
+        self.where = values.printable(str(place or f"the given {type(_root(source)).__name__}"))
         self.session = _core.Session(
             world_size,
             self.where,

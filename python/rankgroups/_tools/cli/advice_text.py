@@ -11,7 +11,11 @@ _SHOWN_DUPLICATES = 2
 
 
 def sections(advice: Advice) -> list[str]:
-    found = [_heading(advice), _table(advice), *_settings(advice)] if advice.labels else []
+    found = []
+    if advice.has_nccl:
+        found = [_heading(advice), _table(advice), *_settings(advice)]
+    elif advice.labels:
+        found = ["The job has no NCCL group, so there is no GPU memory to save.", _table(advice)]
     if advice.arguments and (advice.lazy or advice.share):
         names = " and ".join(f"{name}=" for name in advice.arguments)
         found.append(

@@ -71,6 +71,8 @@ def _module(module: str, needed: bool) -> Finding:
         if cache.find(name := loader.variant(module)) is not None:
             load = loader.load_host if module == "host" else loader.load_nccl
             return Finding(topic, "ok", str(load()))
+        if not needed:
+            return Finding(topic, "ok", "not compiled, and not needed without a GPU")
         loader.recipe_for(name)
         find_compiler()
         cache.require_permission()

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -48,9 +49,10 @@ class TcpSource:
             return View(str(self._endpoint), note=note)
         if isinstance(place, list):
             return View(str(self._endpoint), waiting_agents=place)
-        if place not in self._workers:
-            self._workers = {place: TcpSource(place, self._timeout, self._group, None)}
-        return View(str(place), self._workers[place].calls())
+        if (own := place.store) not in self._workers:
+            self._workers = {own: TcpSource(own, self._timeout, self._group, None)}
+        found = self._workers[own].calls()
+        return View(str(own), found if self._group else [_placed(each, place) for each in found])
 
     def calls(self) -> list[SeenCall]:
         return self._by_deadline(partial(_read, self._store, self._group))
@@ -77,6 +79,14 @@ class TcpSource:
             raise Error(
                 f"cannot read a store at {where}: {cause.rstrip('.?')}.\n  {cure}"
             ) from None
+
+
+def _placed(call: SeenCall, workers: torchrun.Workers) -> SeenCall:
+    """Gives the awaited ranks whose host no rank has told that of their agent."""
+    awaited = {host: list(ranks) for host, ranks in call.awaited.items() if host or not ranks}
+    for rank in call.awaited.get("", ()):
+        awaited.setdefault(workers.host_of(rank), []).append(rank)
+    return replace(call, awaited={host: sorted(ranks) for host, ranks in awaited.items()})
 
 
 class FileSource:

@@ -3,8 +3,9 @@
 import base64
 import contextlib
 import io
+import json
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -30,8 +31,17 @@ class _Reader(pickle.Unpickler):
         return _Inert
 
 
-def find(store: dist.Store, run_id: str | None) -> TcpEndpoint | list[str] | None:
-    """The workers' store, or else the hosts whose agents wait for others, or else nothing."""
+class Workers(NamedTuple):
+    store: TcpEndpoint
+    #: Each agent's first rank and its host, ascending.
+    hosts: list[tuple[int, str]]
+
+    def host_of(self, rank: int) -> str:
+        return next((host for first, host in reversed(self.hosts) if first <= rank), "")
+
+
+def find(store: dist.Store, run_id: str | None) -> Workers | list[str] | None:
+    """The workers, or else the hosts whose agents wait for others, or else nothing."""
     name = _PREFIX + (run_id or _only_id(store))
     if not store.check([name]):
         if run_id is not None:
@@ -46,11 +56,21 @@ def find(store: dist.Store, run_id: str | None) -> TcpEndpoint | list[str] | Non
             keys = [f"{name}.{number}/MASTER_{part}" for part in ("ADDR", "PORT")]
             if store.check(keys):
                 host, port = (store.get(key).decode() for key in keys)
-                return TcpEndpoint(host, int(port))
+                return Workers(TcpEndpoint(host, int(port)), _hosts(store, name, state))
     except (pickle.UnpicklingError, ValueError, AttributeError, EOFError, TypeError):
         # The first agent has yet to write its state.
         pass
     return None
+
+
+def _hosts(store: dist.Store, name: str, state: Any) -> list[tuple[int, str]]:
+    """The agents write these keys once all have come, unless they are told to be identical."""
+    agents, prefix = state.participants, f"{name}.{state.round}/torchelastic/assigned_ranks"
+    keys = [f"{prefix}/{number}" for number in agents.values()]
+    if not store.check(keys):
+        return []
+    firsts = (json.loads(value)[0] for value in store.multi_get(keys))
+    return sorted(zip(firsts, (printable(str(agent.addr)) for agent in agents), strict=True))
 
 
 def _only_id(store: dist.Store) -> str:

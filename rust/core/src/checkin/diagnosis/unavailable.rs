@@ -123,7 +123,8 @@ pub fn hints(request: &Request, host_problem: Option<HostProblem>, lost: &[usize
         ),
         HostProblem::Elsewhere(host) => format!(
             "Rank 0 serves the store on {}, but ranks look for it at {host}, which is another \
-             address. Unless that forwards to rank 0, give all ranks rank 0's host instead.",
+             address. If a process there is rank 0 too, then two processes claim rank 0: give each \
+             its own rank. Otherwise, unless that address forwards here, give all ranks this host.",
             request.host
         ),
     });
