@@ -16,10 +16,17 @@ NCCL_LIBRARY := build/nccl/lib/libnccl.so.2
 RUST_PACKAGES := rust=1.95.0 rust-src=1.95.0 rust-std-x86_64-unknown-linux-gnu=1.95.0
 RUST_WITH_SOURCE := build/rust/bin/cargo
 
+CONDA_ARCH := $(subst x86_64,64,$(shell uname -m))
+# What the wheel's C++ is built with, and the libstdc++ of manylinux_2_28.
+TOOLCHAIN_PACKAGES := gxx_impl_linux-$(CONDA_ARCH)=13 sysroot_linux-$(CONDA_ARCH)=2.28
+OLD_LIBRARY_PACKAGE := libstdcxx-ng=7
+
 BIN := $(VENV)/bin
+PIP_FLAGS := $(if $(CI),--quiet)
 CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp')
 NATIVE_SOURCES := pyproject.toml CMakeLists.txt Cargo.toml Cargo.lock python/rankgroups.pth \
-	python/_rankgroups_hook.py $(shell find csrc rust -type f -not -path '*/tests/*')
+	python/_rankgroups_hook.py python/rankgroups/_build/recipe.py \
+	$(shell find csrc rust -type f -not -path '*/tests/*')
 SOURCES := $(NATIVE_SOURCES) $(shell find python -type f -not -path '*/__pycache__/*')
 # `make check` replaces this with an editable install, in which only native code is rebuilt.
 INSTALLED := $(VENV)/.installed
@@ -27,7 +34,7 @@ INSTALLED := $(VENV)/.installed
 .PHONY: torch modules demo check quick-tests test test-rust test-python test-gpu test-nccl test-rocm test-placement nccl-tests \
 	rocm-build test-torches test-installs test-megatron test-sglang traces \
 	test-frameworks test-frameworks-recovery test-conformance test-asan test-tsan offline-bundle test-bundle soak soak-recovery lint format \
-	dist test-slurm lint-workflows
+	dist portable-dist docs benchmarks test-slurm lint-workflows
 
 demo: $(INSTALLED)
 	$(BIN)/rankgroups demo --engine native
@@ -59,7 +66,7 @@ test-nccl: nccl-tests
 nccl-tests: $(NCCL_LIBRARY) $(INSTALLED)
 	RANKGROUPS_TEST_NCCL=$(abspath $(NCCL_LIBRARY)) $(BIN)/pytest --numprocesses $(JOBS) -m nccl \
 		--ignore tests/tools/test_bench_store.py
-	RANKGROUPS_TEST_NCCL=$(abspath $(NCCL_LIBRARY)) $(BIN)/python scripts/time_communicators.py
+	RANKGROUPS_TEST_NCCL=$(abspath $(NCCL_LIBRARY)) $(BIN)/python scripts/benchmarks/communicators.py
 
 # Installs the packages $(2) into the folder $(1).
 define from_conda_forge
@@ -67,15 +74,21 @@ define from_conda_forge
 	echo "$(1) comes from conda-forge through micromamba, which is not on PATH."; \
 	echo "Install it: https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"; \
 	exit 1; } >&2
-micromamba create --yes --quiet --prefix $(abspath $(1)) --no-deps \
+micromamba create --yes --quiet --prefix $(abspath $(1)) \
 	--override-channels --channel conda-forge $(2)
 endef
 
 $(NCCL_LIBRARY):
-	$(call from_conda_forge,build/nccl,$(NCCL_PACKAGE))
+	$(call from_conda_forge,build/nccl,--no-deps $(NCCL_PACKAGE))
 
 $(RUST_WITH_SOURCE):
-	$(call from_conda_forge,build/rust,$(RUST_PACKAGES))
+	$(call from_conda_forge,build/rust,--no-deps $(RUST_PACKAGES))
+
+build/toolchain:
+	$(call from_conda_forge,$@,$(TOOLCHAIN_PACKAGES))
+
+build/old-libstdcxx:
+	$(call from_conda_forge,$@,--no-deps $(OLD_LIBRARY_PACKAGE))
 
 # Compiles the NCCL module as on ROCm, for both of torch's classes.
 test-rocm: rocm-build
@@ -99,7 +112,7 @@ test-torches:
 test-slurm: $(INSTALLED)
 	$(BIN)/pytest tests/slurm
 
-test-installs: $(VENV)/.torch
+test-installs: $(INSTALLED)
 	$(BIN)/pip install --quiet uv
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python scripts/check_installs.py
 
@@ -179,8 +192,13 @@ test-tsan: $(RUST_WITH_SOURCE)
 		tests/ranks/test_suspension.py tests/ranks/test_group_life.py tests/faults/test_watch.py
 	$(TSAN) .venv-tsan/bin/python $(SHORT_SOAK)
 
+# Also a wheel for this Python that holds the C++ for the newest torches. It needs micromamba.
+dist: portable-dist build/toolchain build/old-libstdcxx
+	PATH="$(abspath .venv-dist/bin):$$PATH" .venv-dist/bin/python scripts/build_wheel.py \
+		dist/rankgroups-*-abi3-*.whl build/toolchain build/old-libstdcxx $(WHEEL_FLAGS)
+
 # An sdist, and from it one wheel for every Python and torch. zig links it against an old glibc.
-dist: .venv-dist/.tools
+portable-dist: .venv-dist/.tools
 	rm -rf build/dist dist/rankgroups-[0-9]*
 	PATH="$(abspath .venv-dist/bin):$$PATH" .venv-dist/bin/python -m build --no-isolation \
 		--outdir build/dist -C cmake.define.RANKGROUPS_PORTABLE=ON -C wheel.py-api=cp310
@@ -190,7 +208,8 @@ dist: .venv-dist/.tools
 
 .venv-dist/.tools:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet auditwheel build cmake ninja patchelf scikit-build-core 'maturin[zig]'
+	$(@D)/bin/pip install --quiet auditwheel build cmake ninja patchelf scikit-build-core uv wheel \
+		'maturin[zig]'
 	touch $@
 
 # For a machine that has torch, pytest and a C++ compiler, but no network and no cargo.
@@ -204,6 +223,14 @@ test-bundle: offline-bundle
 	tar -xzf dist/rankgroups-offline.tar.gz -C build/bundle
 	cd build/bundle && unshare --map-root-user --net sh -c \
 		'ip link set lo up && bin/python rankgroups-offline/run.py --stand-in'
+
+# Runs every measure, stores its result, and writes the figures of the manual and the README.
+# MEASURES='calls importing' picks some. It needs what test-nccl and test-frameworks need.
+benchmarks: $(INSTALLED) $(NCCL_LIBRARY) .venv-frameworks/.packages
+	$(MAKE) modules $(OLDEST)
+	$(BIN)/rankgroups build
+	$(BIN)/python scripts/benchmarks/run.py $(MEASURES)
+	$(BIN)/python scripts/benchmarks/publish.py
 
 soak: $(INSTALLED)
 	$(BIN)/python scripts/soak.py
@@ -226,6 +253,18 @@ $(VENV)/.no-warnings: $(filter csrc/%,$(CXX_SOURCES)) | $(INSTALLED)
 	$(BIN)/python scripts/compile_strictly.py
 	touch $@
 
+# The manual as a site with search, in build/site.
+docs: .venv-docs/.tools
+	rm -rf build/manual
+	mkdir -p build/manual
+	cp -r README.md CHANGELOG.md LICENSE docs examples build/manual
+	.venv-docs/bin/mkdocs build --strict
+
+.venv-docs/.tools:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'mkdocs~=1.6'
+	touch $@
+
 # It needs actionlint, from conda-forge or your system.
 lint-workflows:
 	actionlint
@@ -244,11 +283,13 @@ modules: $(INSTALLED)
 # torch goes in first, so that installing rankgroups compiles the C++ against it.
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' numpy
+	@echo "Installing $(TORCH), which is a download of a few GB."
+	$(BIN)/pip install $(PIP_FLAGS) '$(TORCH)' numpy
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.torch $(SOURCES)
 	rm -f $(VENV)/.editable
+	@echo "Compiling rankgroups' Rust and C++, which takes about three minutes the first time."
 	$(BIN)/pip install --quiet '.[test,lint]'
 	touch $@
 

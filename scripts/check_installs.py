@@ -20,6 +20,16 @@ ROOT = Path(__file__).resolve().parent.parent
 OLDEST = "torch==2.9.1"
 COMPILING = "rankgroups is compiling"
 WHEEL = "*-cp310-abi3-manylinux_2_28_*.whl"
+OWN_WHEEL = "*-cp{0}{1}-cp{0}{1}-manylinux_2_28_*.whl".format(*sys.version_info)
+ON_NCCL = """
+import os, sys, torch, torch.distributed as dist
+device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+dist.init_process_group("nccl", device_id=device)
+dist.all_reduce(total := torch.ones(1).to(device), group=dist.new_group())
+is_ours = "rankgroups._nccl" in sys.modules
+os.write(1, f"sum {total.cpu().item():g}, by our module: {is_ours}".encode())
+dist.destroy_process_group()
+"""
 UNMODIFIED = """
 import torch.distributed as dist
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -165,6 +175,29 @@ def wheel(trial: Trial) -> None:
     trial.routes()
 
 
+def prebuilt(trial: Trial) -> None:
+    """The wheel for this Python, with no compiler and no headers. It prints what an install and a
+    routed NCCL job over the stand-in take together.
+    """
+    sys.path.append(str(ROOT / "tests"))
+    import gpu
+
+    built, library = trial.package(OWN_WHEEL), gpu.build_stand_in(trial.folder)
+    trial.create("torch", "numpy", "pyyaml", "tqdm")
+    for headers in list(trial.venv.glob("lib/*/site-packages/**/include")):
+        shutil.rmtree(headers, ignore_errors=True)
+    trial.hide_cargo()
+    trial.env |= {"CXX": "no-such-compiler", "RES_OPTIONS": "attempts:0"}
+    start = time.monotonic()
+    trial.pip_install(built)
+    torchrun = trial.venv / "bin/torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    env = gpu.environment(trial.folder, library) | {"RANKGROUPS_INSTALL": "1"}
+    output = trial.run(*torchrun, "--no-python", trial.python, "-c", ON_NCCL, **env)
+    require(output.count("sum 2, by our module: True") == 2, output)
+    print(f"the install and the job took {time.monotonic() - start:.0f} s")
+    trial.demo(compiles=False)
+
+
 def image(trial: Trial) -> None:
     """The manual's Dockerfile as root. Then a job as nobody, with the installation read-only."""
     built = trial.package(WHEEL)
@@ -218,7 +251,7 @@ def cpu(trial: Trial) -> None:
 
 SCENARIOS: dict[str, Callable[[Trial], None]] = {
     scenario.__name__: scenario
-    for scenario in (folder, git, editable, sdist, wheel, image, empty, cpu)
+    for scenario in (folder, git, editable, sdist, wheel, prebuilt, image, empty, cpu)
 }
 
 

@@ -1,20 +1,16 @@
 """Kills and freezes ranks of examples/recovering.py at random moments, also while it recovers.
 
 Checks that it never hangs, blames only ranks that were struck, and prints the undisturbed losses.
-With --time it instead measures how long a kill costs, under the example's supervisor and under a
-routed torchrun that starts all ranks again.
 """
 
 import argparse
 import contextlib
-import json
 import os
 import queue
 import random
 import re
 import signal
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -24,18 +20,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
 EXAMPLE = Path(__file__).parent.parent / "examples" / "recovering.py"
 RANKS, WATCH_SECONDS, PATIENCE = 4, 3, 120
 SUPERVISED = [str(EXAMPLE)]
-# torchrun ends the survivors, so they have no use for the decorator.
-UNDER_TORCHRUN = [
-    *("-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--max-restarts=1000"),
-    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-    *("--no-python", sys.executable, "-c"),
-    "import pathlib, sys, recovering; recovering.train.__wrapped__(pathlib.Path(sys.argv[1]))",
-]
 
 
 class Trainer:
@@ -148,35 +135,12 @@ def strike(faults: int, seed: int) -> None:
     print(f"the same losses at all {steps} steps, after {dict(kinds)}")
 
 
-def time_kills(faults: int, output: str | None) -> None:
-    seconds: dict[str, list[float]] = {"restartable": [], "torchrun": []}
-    for name, command in (("restartable", SUPERVISED), ("torchrun", UNDER_TORCHRUN)):
-        with running(command, 100_000, 60) as job:
-            job.await_recovery({})
-            for number in range(faults):
-                for _ in range(5):
-                    job.await_line(": loss")
-                struck, began = {number % RANKS: job.pids[number % RANKS]}, time.monotonic()
-                os.kill(*struck.values(), signal.SIGKILL)
-                job.await_recovery(struck)
-                seconds[name].append(round(time.monotonic() - began, 3))
-        print(f"{name}: median {statistics.median(seconds[name]):.2f} s of {seconds[name]}")
-    if output:
-        result = {"torch": torch.__version__, "cores": os.cpu_count(), "seconds": seconds}
-        Path(output).write_text(json.dumps(result) + "\n")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--time", action="store_true")
-    parser.add_argument("--json", metavar="FILE", help="where to store the times")
     options = parser.parse_args()
-    if options.time:
-        time_kills(options.faults, options.json)
-    else:
-        strike(options.faults, options.seed)
+    strike(options.faults, options.seed)
 
 
 if __name__ == "__main__":

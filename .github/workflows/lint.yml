@@ -12,7 +12,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: make lint
+      - run: make lint docs
       - run: |
           go install github.com/rhysd/actionlint/cmd/actionlint@latest
           PATH="$(go env GOPATH)/bin:$PATH" make lint-workflows

@@ -1,24 +1,55 @@
 name: Wheels
-on: [push, pull_request]
+on:
+  push:
+    branches: [main]
+    tags: ["v*"]
+  pull_request:
 permissions:
   contents: read
 
 jobs:
   wheels:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.12", "3.13", "3.14"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python }}
+      - uses: mamba-org/setup-micromamba@v2
+      # Each torch takes several GB.
       - run: make dist
-      - name: Try the wheel
+        env:
+          UV_NO_CACHE: "1"
+      - name: Try the wheel, with no compiler
         run: |
-          pip install torch "$(echo dist/rankgroups-*.whl)[cuda]"
-          rankgroups build --nccl
-          rankgroups demo --engine native
+          pip install torch==2.16.0 dist/rankgroups-*-cp3??-cp3??-*.whl
+          RANKGROUPS_NO_COMPILE=1 rankgroups demo --engine native
+      - name: Keep one copy of what every Python builds
+        if: matrix.python != '3.12'
+        run: rm dist/*-abi3-*.whl dist/*.tar.gz
       - uses: actions/upload-artifact@v4
         with:
-          name: dist
+          name: dist-${{ matrix.python }}
           path: dist
+
+  # PyPI must list this workflow and its environment as a trusted publisher.
+  publish:
+    if: startsWith(github.ref, 'refs/tags/v')
+    needs: wheels
+    runs-on: ubuntu-24.04
+    environment: pypi
+    permissions:
+      id-token: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          path: dist
+          merge-multiple: true
+      - name: Check that the tag is the version
+        run: test -f "dist/rankgroups-${GITHUB_REF_NAME#v}.tar.gz"
+      - uses: pypa/gh-action-pypi-publish@release/v1

@@ -121,6 +121,20 @@ def test_commands_are_well_formed(block):
         cli._parser().parse_args(shlex.split(arguments, comments=True))
 
 
+def test_published_figures_are_the_stored_ones():
+    folder = ROOT / "scripts/benchmarks"
+    result = programs.run(
+        folder / "publish.py", "--check", enter=lambda: sys.path.append(str(folder))
+    )
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/benchmarks.md", "docs/choosing.md"])
+def test_no_figure_is_written_by_hand(name):
+    text = re.sub(r"<!-- figure .*?<!-- end -->", "", prose(ROOT / name), flags=re.S)
+    assert not re.findall(r".*\d\s(?:[mµ]?s|[kMG]B|times)\b.*|.*\d%.*", text)
+
+
 def test_every_variable_is_documented():
     source = "".join(path.read_text() for path in (ROOT / "python").rglob("*.py"))
     read = set(re.findall(r'"(RANKGROUPS_[A-Z_]+)"', source)) - {"RANKGROUPS_NCCL2"}

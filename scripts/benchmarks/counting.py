@@ -1,5 +1,9 @@
-"""Times the cheapest collective on a group of ours, and on a plain one over the same backend."""
+"""Times the cheapest collective on a group of ours, and on a plain one over the same backend.
 
+It prints JSON.
+"""
+
+import json
 import os
 import statistics
 import timeit
@@ -27,8 +31,8 @@ def main() -> None:
         for own, group in zip(times.values(), (ours, plain), strict=True):
             seconds = timeit.timeit(lambda g=group: g.allreduce(tensors).wait(), number=CALLS)
             own.append(seconds / CALLS * 1e6)
-    for name, own in times.items():
-        print(f"{name}: {statistics.median(own):.2f} us ({min(own):.2f}-{max(own):.2f})")
+    medians = {name: round(statistics.median(own), 2) for name, own in times.items()}
+    print(json.dumps({"microseconds": medians}))
     dist.destroy_process_group()
 
 

@@ -38,4 +38,4 @@ if __name__ == "__main__":
     rg.load_native()
     with launch.local_store() as port:
         found = launch.run_ranks(RANKS, trial, port, 120)[0]
-    print(json.dumps({"torch": torch.__version__, "ranks": RANKS, "microseconds": found}))
+    print(json.dumps({"ranks": RANKS, "microseconds": found}))

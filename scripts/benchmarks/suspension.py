@@ -85,7 +85,7 @@ def main() -> None:
                 found = launch.run_ranks(options.side**3, trial(name, options.side), port, 120)
             starts, ends = zip(*found, strict=True)
             seconds[name].append(round(max(ends) - min(starts), 3))
-    print(json.dumps({"torch": torch.__version__, "ranks": options.side**3, "seconds": seconds}))
+    print(json.dumps({"ranks": options.side**3, "seconds": seconds}))
 
 
 if __name__ == "__main__":
