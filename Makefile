@@ -15,6 +15,7 @@ NCCL_LIBRARY := build/nccl/lib/libnccl.so.2
 # A Rust with the source of its standard library, which `make test-tsan` compiles.
 RUST_PACKAGES := rust=1.95.0 rust-src=1.95.0 rust-std-x86_64-unknown-linux-gnu=1.95.0
 RUST_WITH_SOURCE := build/rust/bin/cargo
+ARM_RUST_PACKAGES := rust=1.94.0 $(patsubst %,rust-std-%-unknown-linux-gnu=1.94.0,x86_64 aarch64)
 
 CONDA_ARCH := $(subst x86_64,64,$(shell uname -m))
 # What the wheel's C++ is built with, and the libstdc++ of manylinux_2_28.
@@ -34,7 +35,7 @@ INSTALLED := $(VENV)/.installed
 .PHONY: torch modules demo check quick-tests test test-rust test-python test-gpu test-nccl test-rocm test-placement nccl-tests \
 	rocm-build test-torches test-installs test-megatron test-sglang traces \
 	test-frameworks test-frameworks-recovery test-conformance test-asan test-tsan offline-bundle test-bundle soak soak-recovery lint format \
-	dist portable-dist docs benchmarks test-slurm lint-workflows
+	dist portable-dist test-arm docs benchmarks test-slurm lint-workflows
 
 demo: $(INSTALLED)
 	$(BIN)/rankgroups demo --engine native
@@ -211,6 +212,18 @@ portable-dist: .venv-dist/.tools
 	$(@D)/bin/pip install --quiet auditwheel build cmake ninja patchelf scikit-build-core uv wheel \
 		'maturin[zig]'
 	touch $@
+
+# Cross-builds for aarch64, and runs ranks under qemu. It needs micromamba, and Debian's
+# g++-aarch64-linux-gnu and qemu-user-static.
+test-arm: portable-dist build/arm/rust build/arm/python
+	PATH="$(abspath build/arm/rust/bin):$(abspath .venv-dist/bin):$$PATH" $(PYTHON) \
+		scripts/check_arm.py dist/rankgroups-*-abi3-*.whl build/arm/python --torch '$(TORCH)'
+
+build/arm/rust:
+	$(call from_conda_forge,$@,--no-deps $(ARM_RUST_PACKAGES))
+
+build/arm/python:
+	$(call from_conda_forge,$@,--platform linux-aarch64 python=3.11)
 
 # For a machine that has torch, pytest and a C++ compiler, but no network and no cargo.
 offline-bundle:

@@ -9,11 +9,12 @@ permissions:
 
 jobs:
   wheels:
-    runs-on: ubuntu-24.04
+    runs-on: ${{ matrix.machine }}
     timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
+        machine: [ubuntu-24.04, ubuntu-24.04-arm]
         python: ["3.11", "3.12", "3.13", "3.14"]
     steps:
       - uses: actions/checkout@v4
@@ -31,10 +32,13 @@ jobs:
           RANKGROUPS_NO_COMPILE=1 rankgroups demo --engine native
       - name: Keep one copy of what every Python builds
         if: matrix.python != '3.12'
-        run: rm dist/*-abi3-*.whl dist/*.tar.gz
+        run: rm dist/*-abi3-*.whl
+      - name: Keep one source archive
+        if: matrix.python != '3.12' || matrix.machine != 'ubuntu-24.04'
+        run: rm dist/*.tar.gz
       - uses: actions/upload-artifact@v4
         with:
-          name: dist-${{ matrix.python }}
+          name: dist-${{ matrix.machine }}-${{ matrix.python }}
           path: dist
 
   # PyPI must list this workflow and its environment as a trusted publisher.

@@ -1,6 +1,7 @@
 """torch's tables of process groups."""
 
 import itertools
+import re
 import sys
 import weakref
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from rankgroups._core import getenv
 from rankgroups._torch import features, patches
 from rankgroups._torch.private import bindings, c10d
 
+# As torch names a group by its count, by its hash and as a split, and as rankgroups names a split.
+_GIVEN_NAME = r"\d+|[0-9a-f]{40}|.*:split:.*|rg_.*_split"
 # Groups that rankgroups has entered in torch's tables, each with whether stock torch would have it.
 _ours: weakref.WeakKeyDictionary[ProcessGroup, bool] = weakref.WeakKeyDictionary()
 
@@ -77,7 +80,7 @@ def is_another_world(group: ProcessGroup) -> bool:
     """Whether the program has made it with torch's private helper, for ranks that are not the
     job's. SGLang and the RL frameworks make their groups for weights so.
     """
-    if group in _ours or group is dist.group.WORLD or group.group_name.isdecimal():
+    if group in _ours or re.fullmatch(_GIVEN_NAME, group.group_name):
         return False
     options = [getattr(backend, "options", None) for backend in features.backends_of(group)]
     return any(getattr(each, "global_ranks_in_group", None) == [] for each in options)
