@@ -188,8 +188,10 @@ def require_own_rank() -> None:
     """Raises if ``RANK`` comes from outside the launcher that has started this process, as under
     mpirun in a pod that sets it. All of that launcher's processes then have the same.
     """
-    own, size = _number("RANK"), _number("WORLD_SIZE") or 0
-    for inner in _LAUNCHERS[1:-1] if own is not None else ():
+    if (own := _number("RANK")) is None:
+        return
+    size = _number("WORLD_SIZE") or 0
+    for inner in _LAUNCHERS[1:-1]:
         has_others = getenv(inner.rank) and (_number(inner.size) or 0) > 1
         if has_others and not inner.has_started(own, size) and _is_inherited_past(inner):
             raise LayoutError(
