@@ -52,7 +52,9 @@ def measure(name: str) -> None:
     done = subprocess.run(command, cwd=HERE, env=env, capture_output=True, text=True)
     if done.returncode != 0:
         sys.exit(f"failed:\n{done.stdout}{done.stderr}")
-    result = {"machine": document({})["machine"]} | json.loads(done.stdout)
+    found, machine = json.loads(done.stdout), document({})["machine"]
+    # A measure may have run in another environment.
+    result = {"machine": machine | {"torch": found.get("torch", machine["torch"])}} | found
     (ROOT / f"docs/results/{name}.json").write_text(json.dumps(result) + "\n")
     print(f"{time.monotonic() - start:.0f} s")
 
