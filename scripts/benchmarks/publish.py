@@ -34,7 +34,9 @@ def plot_chains(sources: list[str], path: str) -> None:
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes, sizes = figure.subplots(), list(map(int, found))
     for (key, title), style in zip(CHAINS.items(), ("s--", "x--", "o-", "o-"), strict=True):
-        axes.plot(sizes, [own[key] for own in found.values()], style, label=title, ms=4)
+        # The crosses would otherwise be hidden under a line with the same counts.
+        size = 11 if style.startswith("x") else 4
+        axes.plot(sizes, [own[key] for own in found.values()], style, label=title, ms=size)
     axes.set(xscale="log", yscale="log", xlabel="ranks", ylabel="set-ups, one after another")
     axes.set_xticks(sizes[::2] + sizes[-1:], [f"{size:,}" for size in sizes[::2] + sizes[-1:]])
     axes.tick_params(axis="x", which="minor", bottom=False, labelbottom=False)
