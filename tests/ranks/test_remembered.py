@@ -1,6 +1,7 @@
 """What routed calls remember of each other never outlasts what it was worked out from."""
 
 import gc
+import inspect
 import json
 import os
 import weakref
@@ -90,7 +91,6 @@ def test_warm_calls_leave_what_stocks_do():
         ([1, 2], {}),
         ((2, 1), {}),
         ([2, 1], {"sort_ranks": False}),
-        ([1, 1], {}),
         ([1, 3], {}),
         ([-1, 1], {}),
         ([True, 2], {}),
@@ -106,6 +106,9 @@ def test_warm_calls_leave_what_stocks_do():
         ([1, 2], {"backend": "no-such-backend"}),
         ([1, 2], {"use_local_synchronization": True}),
     ]
+    # Older versions of torch wait for the second rank 1.
+    if "must not contain duplicate" in inspect.getsource(c10d):
+        calls.append(([1, 1], {}))
 
     def program(rank):
         seen = []
@@ -132,7 +135,7 @@ def test_a_start_up_loads_only_what_it_needs():
         "dist.new_group(); print(json.dumps([list(loaded), list(sys.modules.keys() - loaded)]))"
     )
     result = programs.run("-c", program, GLOO_SOCKET_IFNAME="lo")
-    loaded, later = json.loads(result.stdout)
+    loaded, later = json.loads(result.stdout.splitlines()[-1])
     assert not [name for name in later if name.startswith("rankgroups")]
     unused = "report", "routed_calls", "split", "stock", "usage_log", "layout", "resuming", "links"
     assert not [name for name in loaded if "rankgroups." in name and name.split(".")[-1] in unused]

@@ -5,7 +5,7 @@ In a large job each rank makes that call for thousands of other ranks' groups.
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -60,7 +60,8 @@ class Shortcut:
             return in_full(args, kwargs)
         self.count += 1
         if not counts[0]:
-            return dist.GroupMember.NON_GROUP_MEMBER
+            # torch returns at once too, and its versions differ in what they return.
+            return cast(Any, patches.new_group.original())(*args, **kwargs)
         world.ordinary_calls += 1
         world.world_splits += counts[1]
         return registry.count_non_member(indices)
