@@ -31,7 +31,8 @@ void give_own_lock(const BackendPtr& backend) {
     return;
   }
   auto& api = own->*api_member();
-  if (api.use_count() > 1 && std::strstr(typeid(*own->getNcclApi()).name(), "DefaultNcclApi")) {
+  const auto* current = own->getNcclApi();
+  if (api.use_count() > 1 && std::strstr(typeid(*current).name(), "DefaultNcclApi")) {
     auto* fresh = new Api;
     std::memcpy(&fresh->methods, static_cast<void*>(api.get()), sizeof fresh->methods);
     // Another thread may be inside the old one.

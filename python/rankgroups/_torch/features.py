@@ -36,7 +36,8 @@ _asked = operator.attrgetter(
     "BackendConfig.get_device_backend_map",
 )
 _caches: list[Any] = []
-_settings: tuple[object, ...] = ()
+_snapshot = _core.Snapshot([], [])
+_functions: tuple[object, ...] = ()
 
 
 def is_tested_release() -> bool:
@@ -54,19 +55,16 @@ def notice_changes() -> None:
     """Each call starts with this. A program may change variables, torch's tables of backends, its
     switch for torchcomms and the functions that we ask at any time.
     """
-    global _settings
-    plain = _core.variables(), uses_torchcomms(), *map(id, _asked(c10d))
-    tables = dist.Backend
-    defaults, served = tables.default_device_backend_map, tables.backend_capability
-    if (plain, defaults, served, tables._plugins) != _settings:
-        copied = {name: kinds[:] for name, kinds in served.items()}
-        _settings = plain, dict(defaults), copied, dict(tables._plugins)
+    global _snapshot, _functions
+    functions = uses_torchcomms(), *map(id, _asked(c10d))
+    if functions != _functions or not _snapshot.is_current():
+        _snapshot, _functions = _core.Snapshot(*tables()), functions
         for each in _caches:
             each.cache_clear()
 
 
 def tables() -> tuple[list[tuple[dict[str, Any], set[str]]], list[list[str]]]:
-    """Returns the dicts, with their keys, and the lists that ``notice_changes`` reads."""
+    """Returns torch's tables of backends for a ``Snapshot``: dicts with their keys, and lists."""
     names = {"default_device_backend_map", "backend_capability", "_plugins"}
     found = [getattr(dist.Backend, name) for name in names]
     dicts = [(namespace(dist.Backend), names), *((table, set(table)) for table in found)]

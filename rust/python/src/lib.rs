@@ -33,12 +33,6 @@ fn getenv(name: &str) -> OsString {
     std::env::var_os(name).unwrap_or_default()
 }
 
-/// Changes with any variable of torch's, NCCL's, gloo's or ours.
-#[pyfunction]
-fn variables() -> Vec<u8> {
-    rankgroups_driver::sys::variables_of(&[b"TORCH", b"NCCL_", b"GLOO_", b"RANKGROUPS_"])
-}
-
 /// Whether they hold the same objects, whatever those say of their equality.
 #[pyfunction]
 fn are_identical(first: &Bound<PyTuple>, second: &Bound<PyTuple>) -> bool {
@@ -74,7 +68,6 @@ mod _core {
         session::Session,
         snapshot::Snapshot,
         status::{CallStatus, read_status},
-        variables,
         verdict::Verdict,
         watch::{Links, WatchListener, dialled},
     };

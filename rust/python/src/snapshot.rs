@@ -7,7 +7,10 @@ use pyo3::ffi::{self, Py_ssize_t, PyObject};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PySet};
 
-use crate::variables;
+/// Changes with any variable of torch's, NCCL's, gloo's or ours.
+fn variables() -> Vec<u8> {
+    rankgroups_driver::sys::variables_of(&[b"TORCH", b"NCCL_", b"GLOO_", b"RANKGROUPS_"])
+}
 
 /// An entry is found again by its position, which takes a third of the time of hashing its key.
 struct Entry {
