@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # Which torch a new $(VENV) gets, as a pip requirement.
 TORCH ?= torch
-# How many Python tests run at once. They mostly wait for deadlines.
+# How many Python tests run at once. Five keep two cores busy.
 JOBS ?= 5
 TORCH_VERSIONS ?= 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0
 
@@ -32,7 +32,7 @@ SOURCES := $(NATIVE_SOURCES) $(shell find python -type f -not -path '*/__pycache
 # `make check` replaces this with an editable install, in which only native code is rebuilt.
 INSTALLED := $(VENV)/.installed
 
-.PHONY: torch modules demo check quick-tests test test-rust test-python test-gpu test-nccl test-rocm test-placement nccl-tests \
+.PHONY: torch modules demo check quick-tests test test-rust test-python test-torch test-gpu test-nccl test-rocm test-placement nccl-tests \
 	rocm-build test-torches test-installs test-megatron test-sglang traces \
 	test-frameworks test-frameworks-recovery test-conformance test-asan test-tsan offline-bundle test-bundle soak soak-recovery lint format \
 	dist portable-dist test-arm docs benchmarks test-slurm lint-workflows
@@ -53,6 +53,10 @@ test-rust:
 
 test-python: $(INSTALLED)
 	$(BIN)/pytest --numprocesses $(JOBS) --dist worksteal
+
+# Only the tests that depend on torch's version.
+test-torch: $(INSTALLED)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist worksteal -m "not any_torch"
 
 # The NCCL tests on real GPUs; one is enough.
 test-gpu: $(INSTALLED)
@@ -102,10 +106,10 @@ rocm-build: $(INSTALLED)
 test-placement: $(INSTALLED)
 	RANKGROUPS_TEST_PLACEMENTS=all $(BIN)/pytest --numprocesses $(JOBS) tests/nccl/test_placement.py
 
-# The Python tests on every minor release of torch, each in a new environment.
+# `test-torch` on every minor release of torch, each in a new environment.
 test-torches:
 	@for version in $(TORCH_VERSIONS); do \
-		$(MAKE) test-python VENV=.venv-$$version TORCH=torch==$$version || failed="$$failed $$version"; \
+		$(MAKE) test-torch VENV=.venv-$$version TORCH=torch==$$version || failed="$$failed $$version"; \
 	done; test -z "$$failed" || { echo "failed on torch$$failed"; exit 1; }
 
 # The manual's recipes on a real SLURM in private namespaces. It needs root, and Debian's

@@ -56,7 +56,7 @@ class GpuJob:
     def __init__(self, folder, stand_in):
         self._folder, self.env = folder, environment(folder, stand_in)
 
-    def run(self, world_size, function, sets_device=True, **env):
+    def run(self, world_size, function, sets_device=True, imports_dynamo=False, **env):
         """A rank, its local rank and its ``device()`` are three different numbers, and it has set
         that device. Unless it ``sets_device``, it has not, and ``device()`` is the local rank's.
         """
@@ -65,7 +65,12 @@ class GpuJob:
             _place(rank, sets_device)
             return function(rank)
 
-        return self.launch(lambda: run_ranks(world_size, main), **env)
+        def run_all():
+            if imports_dynamo:
+                import_dynamo()
+            return run_ranks(world_size, main)
+
+        return self.launch(run_all, **env)
 
     def launch(self, function, timeout=280, **env):
         """Calls a function that may call ``run_ranks`` any number of times."""
@@ -76,6 +81,15 @@ class GpuJob:
             return harness.results([launcher], timeout)[0]
         finally:
             launcher.end()
+
+
+def import_dynamo():
+    """Spares each rank the seconds that this takes. It starts CUDA, after which only the stand-in
+    lets a process fork.
+    """
+    if not REAL:
+        import torch._dynamo
+        import torch.distributed.fsdp  # noqa: F401
 
 
 def run_ranks(world_size, function):
@@ -138,4 +152,5 @@ def device():
 
 
 def is_nccl2(nccl_class):
-    return nccl_features.uses_nccl2() != bool(nccl_class)
+    chosen = nccl_class.get("TORCH_DIST_USE_NCCL2")
+    return chosen == "1" if chosen else nccl_features.uses_nccl2()

@@ -55,6 +55,8 @@ def backend(group):
         options["_devices"] = len(options["_devices"])
     if "config" in options:
         options["config"] = attributes(options["config"], lambda name: not name.startswith("_"))
+        if isinstance(name := options["config"].get("comm_name"), str):
+            options["config"]["comm_name"] = name.removesuffix(group.group_name)
     # A split is a difference.
     options.pop("split_from", None), options.pop("split_color", None)
     options["group_name"] = options["group_name"] == group.group_name

@@ -27,7 +27,7 @@ class _Forked:
         self._folder = tempfile.TemporaryDirectory()
         place = self._folder.name, os.getcwd()
         main = lambda _: _become(arguments, env, *place, enter)  # noqa: E731
-        self._rank = harness.Rank(main, "program", {}, harness.fork_server())
+        self._rank = harness.Rank(main, "program", {}, harness.fork_server("preload_torch"))
         self.pid = self._rank.process.pid
 
     def terminate(self):

@@ -1,5 +1,7 @@
 """The communicators of real frameworks' calls, replayed."""
 
+import inspect
+
 import gpu
 import pytest
 import replay
@@ -30,11 +32,13 @@ def test_sharing_and_advice_leave_few_communicators(gpu_job, nccl_class, tmp_pat
 @pytest.mark.skipif(gpu.REAL, reason="eight ranks' communicators do not fit one GPU")
 def test_stock_torch_holds_as_many_communicators_and_reaches_ours_with_an_edit(gpu_job, nccl_class):
     trace, is_nccl2 = replay.load("megatron-core"), gpu.is_nccl2(nccl_class)
+    # Older versions of torch split the NCCL world for other ranks' gloo groups too.
+    goes_by_backend = len(inspect.signature(dist.distributed_c10d._get_split_source).parameters) > 1
 
     def counts(edit):
         return gpu_job.run(replay.RANKS, replay.job(trace, None, edit), **nccl_class)[0][:2]
 
-    assert counts(None) == (84 if is_nccl2 else 93, 21)
+    assert counts(None) == (84 if goes_by_backend else 93, 21)
     expected = {replay.LAZY_WORLD: 21, replay.LAZY_GROUPS: 6, replay.UNBOUND: 6}
     if not is_nccl2 or hasattr(dist.ProcessGroupNCCL.Options, "lazy_init"):
         for edit in replay.stock_edits(is_nccl2):

@@ -119,7 +119,7 @@ def test_the_first_use_may_come_in_a_compiled_function(gpu_job):
         assert (sizes(), tensor.cpu().item()) == ([2, 2], 2)
         groups.destroy()
 
-    gpu_job.run(2, main)
+    gpu_job.run(2, main, imports_dynamo=True)
 
 
 @pytest.mark.parametrize("lazy", [False, True])

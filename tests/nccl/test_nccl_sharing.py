@@ -65,7 +65,7 @@ def test_each_group_keeps_its_name_and_outlives_the_others(gpu_job, nccl_class, 
         groups.destroy()
         assert len(gpu.calls("destroy")) == 3
 
-    gpu_job.run(4, main, **nccl_class)
+    gpu_job.run(4, main, imports_dynamo=True, **nccl_class)
 
 
 def test_only_groups_that_are_alike_share(gpu_job, nccl_class):

@@ -105,7 +105,7 @@ def test_a_mesh_and_compiled_code_work_across_a_suspension(gpu_job, nccl_class, 
         assert [group.group_name for group in mesh.get_all_groups()] == names
         dist.destroy_process_group()
 
-    gpu_job.run(4, main, sets_device=start != "unbound", **nccl_class)
+    gpu_job.run(4, main, sets_device=start != "unbound", imports_dynamo=True, **nccl_class)
 
 
 @pytest.mark.skipif(gpu.REAL, reason="eight ranks' communicators do not fit one GPU")
@@ -222,7 +222,7 @@ def test_work_can_be_waited_for_after_a_resume(gpu_job, nccl_class, end):
         os.environ["JOB_STORE_PORT"] = os.environ["MASTER_PORT"]
         main(rank)
 
-    gpu_job.run(2, perturbed, **nccl_class)
+    gpu_job.run(2, perturbed, imports_dynamo=True, **nccl_class)
 
 
 def test_cycles_leave_no_keys_and_no_more_memory_than_on_stock_torch(gpu_job, nccl_class):

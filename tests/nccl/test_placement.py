@@ -259,10 +259,7 @@ def test_a_routed_job_is_placed_as_on_stock_torch(gpu_job, nccl_class, entry):
 
     def run_all():
         if entry == "fully_shard":
-            # Once for all the ranks.
-            import torch._dynamo
-            import torch.distributed.fsdp  # noqa: F401
-
+            gpu.import_dynamo()
         stock = {twin: run_torchs(twin, False) for twin in set(map(stock_twin, own))}
         return [(case, stock[stock_twin(case)], run_torchs(case, True)) for case in own]
 

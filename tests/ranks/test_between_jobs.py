@@ -247,6 +247,7 @@ def test_without_a_check_in_a_bound_world_meets_torchs_own_nccl(gpu_job, address
     gpu_job.run(2, main, sets_device=False)
 
 
+@pytest.mark.any_torch
 def test_the_examples_lose_an_engine_rank_name_it_and_go_on(address):
     def launch(ranks, script, *arguments):
         launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
@@ -255,6 +256,7 @@ def test_the_examples_lose_an_engine_rank_name_it_and_go_on(address):
         return programs.start(
             *launcher,
             *master,
+            *programs.FORKING,
             path,
             address,
             *arguments,

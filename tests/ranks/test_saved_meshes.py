@@ -158,4 +158,5 @@ def test_shards_over_our_gpu_meshes_open_on_stock_torch(gpu_job, nccl_class, is_
         step(tmp_path, rank, "cuda")
 
     for step in (save_shards, open_on_stock):
-        gpu_job.run(4, functools.partial(main, step=step), sets_device=is_bound, **nccl_class)
+        own = functools.partial(main, step=step)
+        gpu_job.run(4, own, sets_device=is_bound, imports_dynamo=True, **nccl_class)

@@ -69,6 +69,7 @@ def test_a_contender_that_times_out_is_reported_as_such():
     assert json.loads(result.stdout)["startup"][0]["contenders"]["stock"]["status"] == "timed out"
 
 
+@pytest.mark.any_torch
 def test_it_runs_under_torchrun():
     options = ("--contenders", "native,stock", "--rounds", "2", "--json")
     result = programs.torchrun(2, "-m", "rankgroups", "bench", *options)

@@ -91,6 +91,7 @@ def test_the_replay_asks_what_stock_torch_does(job, gpu_job, setup, size):
     assert all(0 <= a - b <= handshakes for a, b in zip(real, replayed, strict=True))
 
 
+@pytest.mark.any_torch
 @pytest.mark.parametrize(("size", "ranks_per_store"), [(16, 0), (16, 4), (64, 0)])
 @pytest.mark.parametrize("setup", ["native", "native-lazy", "routed"])
 def test_simulated_ranks_ask_what_real_ranks_of_ours_do(job, gpu_job, setup, size, ranks_per_store):
@@ -102,6 +103,7 @@ def bench(*arguments):
     return programs.run("-m", "rankgroups", "bench", "--suite", "store", *arguments)
 
 
+@pytest.mark.any_torch
 def test_the_suite_runs_and_its_results_load(tmp_path, capsys):
     output, plot = tmp_path / "out.json", tmp_path / "plot.png"
     options = ("--groups", "5", "--ranks-per-store", "64", "--rounds", "1")

@@ -45,6 +45,7 @@ def await_a_run(folder):
         time.sleep(0.05)
 
 
+@pytest.mark.any_torch
 @pytest.mark.parametrize("broken", [False, True])
 def test_racing_ranks_compile_once(job, env, tmp_path, broken):
     def main(rank):
@@ -65,6 +66,7 @@ def test_racing_ranks_compile_once(job, env, tmp_path, broken):
     assert (tmp_path / "runs").read_text() == "run\n"
 
 
+@pytest.mark.any_torch
 def test_a_killed_compile_leaves_no_lock_and_no_module(job, env, tmp_path):
     (tmp_path / "hold").touch()
     process = programs.start("-m", "rankgroups", "build", "--no-nccl", **env)

@@ -90,6 +90,7 @@ def test_python_runs_on_four_ranks(job, block):
     job.run(4, main)
 
 
+@pytest.mark.any_torch
 @pytest.mark.parametrize("block", blocks(lambda block: block.mark.startswith("run")))
 def test_commands_print_what_the_manual_says(block, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -107,6 +108,7 @@ def test_commands_print_what_the_manual_says(block, tmp_path):
     assert block.argument in output
 
 
+@pytest.mark.any_torch
 @pytest.mark.parametrize("block", blocks(lambda block: block.language in ("sh", "console")))
 def test_commands_are_well_formed(block):
     code = block.code
@@ -121,6 +123,7 @@ def test_commands_are_well_formed(block):
         cli._parser().parse_args(shlex.split(arguments, comments=True))
 
 
+@pytest.mark.any_torch
 def test_published_figures_are_the_stored_ones():
     folder = ROOT / "scripts/benchmarks"
     result = programs.run(

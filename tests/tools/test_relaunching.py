@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import harness
+import pytest
 import stalling
 
 
@@ -16,6 +17,7 @@ def workers(agent):
     return [int(pid) for path in threads for pid in path.read_text().split()]
 
 
+@pytest.mark.any_torch
 def test_torchrun_replaces_a_rank_and_then_host_0(tmp_path):
     env = os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",

@@ -93,6 +93,7 @@ def test_local_ranks_pass_through_every_entry_point(output):
     assert {len(rounds) for rounds in results["startup"].values()} == {2}
 
 
+@pytest.mark.any_torch
 def test_it_runs_under_torchrun(output):
     arguments = ("selftest", "--device=cpu", "--json", "--output", output, *BRIEF)
     result = programs.torchrun(2, "-m", "rankgroups", *arguments)
@@ -117,6 +118,7 @@ def test_it_runs_on_nccl_with_several_ranks_to_a_gpu(output, tmp_path, stand_in)
     assert {"init_device_mesh", "torch, DeviceMesh", "torch, lazy world"} <= set(results["startup"])
 
 
+@pytest.mark.any_torch
 @pytest.mark.skipif(gpu.REAL, reason="it needs the stand-in's eight GPUs")
 def test_each_rank_takes_a_gpu_of_another_number_and_a_wrong_one_fails(gpu_job, output):
     def run():
@@ -165,6 +167,7 @@ def test_torchs_contenders_split_or_leave_the_world_unconnected(gpu_job):
         assert counts["init_dist, lazy world"] == counts["torch, lazy world"] == ([2, 2], 0)
 
 
+@pytest.mark.any_torch
 def test_a_door_that_joins_the_wrong_peers_fails_alone(job, output):
     def plant(rank):
         from rankgroups._api import subgroup
@@ -181,6 +184,7 @@ def test_a_door_that_joins_the_wrong_peers_fails_alone(job, output):
     assert "check_sum" in checks["new_group"]["traceback"]
 
 
+@pytest.mark.any_torch
 def test_a_result_that_differs_from_stock_torchs_is_shown(job, output):
     def plant(rank):
         only("init_dist")
@@ -199,6 +203,7 @@ def test_a_result_that_differs_from_stock_torchs_is_shown(job, output):
     assert (status, line in text, other) == (1, True, (0, ""))
 
 
+@pytest.mark.any_torch
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
@@ -223,6 +228,7 @@ def test_a_rank_that_fails_in_a_collective_is_reported(job, output, fault, expec
         assert part.format(socket.gethostname()) in text
 
 
+@pytest.mark.any_torch
 def test_skew_is_named_by_host_and_a_host_name_stays_text(job, output):
     def plant(rank):
         if rank == 2:
@@ -240,6 +246,7 @@ def test_skew_is_named_by_host_and_a_host_name_stays_text(job, output):
     assert "GLOO_SOCKET_IFNAME names 'no-nic'" in text
 
 
+@pytest.mark.any_torch
 def test_a_host_that_cannot_be_reached_is_named_under_another_launcher(job, output):
     def plant(rank):
         from rankgroups._tools.selftest import reach
@@ -272,6 +279,7 @@ def test_two_hosts_whose_names_lead_to_loopback_pass(hosts, output):
     assert "GLOO_SOCKET_IFNAME=wire for ranks 0-1 on node-a, node-b" in first.stdout
 
 
+@pytest.mark.any_torch
 @pytest.mark.parametrize("absent", [0, 1])
 def test_an_absent_rank_is_named_once(job, output, absent):
     present = [rank for rank in range(3) if rank != absent]
@@ -284,6 +292,7 @@ def test_an_absent_rank_is_named_once(job, output, absent):
     assert absent == 0 or read(output)[0]["missing_ranks"] == [1]
 
 
+@pytest.mark.any_torch
 def test_a_rank_that_leaves_after_the_roll_call_is_named_with_its_host(job, output):
     def plant(rank):
         from rankgroups._tools.selftest import hosts as checks
@@ -325,6 +334,7 @@ def test_bad_input_exits_with_2_and_leaves_nothing(
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.any_torch
 def test_a_killed_run_leaves_its_findings_and_no_rank(job, output, tmp_path):
     def rank_main(_):
         def hang(*_, **__):

@@ -6,6 +6,7 @@ import re
 import harness
 import lives
 import programs
+import pytest
 from checks import meet, raised
 
 import rankgroups as rg
@@ -19,6 +20,7 @@ def example(name, *arguments):
     return result.stdout
 
 
+@pytest.mark.any_torch
 def test_a_trainer_suspends_while_its_engine_works():
     text = example("suspending.py", harness.free_port(), harness.free_port())
     assert re.findall(r"step (\d): [1-9]\d* threads freed, reward \d", text) == ["0", "1", "2"]
