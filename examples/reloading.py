@@ -13,7 +13,8 @@ def register_default_process_group(timeout: object) -> None:
 
 def destroy_process_groups() -> None:
     # gloo takes no GPU memory, and the actors use it while they sleep.
-    rankgroups.suspend(own.group for own in rankgroups.usage() if "nccl" in own.backend)
+    on_gpus = [own for own in rankgroups.usage() if own.backend != "gloo"]
+    rankgroups.suspend(own.group for own in on_gpus if not own.between_jobs)
 
 
 def reload_process_groups() -> None:

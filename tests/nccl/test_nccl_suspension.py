@@ -301,18 +301,26 @@ def test_a_new_process_joins_a_routed_mesh(gpu_job, nccl_class, lazy):
     assert found == [[1]] * 4
 
 
-def test_the_recipe_for_slime_and_miles(gpu_job, nccl_class):
+@pytest.mark.parametrize("maker", ["gloo", "nccl", "connect_group"])
+def test_the_recipe_for_slime_and_miles(gpu_job, nccl_class, maker):
     def weights_group(rank):
-        """As they make it, with torch's private helper."""
-        store = dist.PrefixStore(
-            "weights", dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
-        )
-        c10d = dist.distributed_c10d
+        server = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+        store, place = dist.PrefixStore("weights", server), rank // 2
+        if maker == "connect_group":
+            return rg.connect_group("weights", store=store, rank=place, world_size=2)
+        # As they make it, with torch's private helper, which must not split it from the world.
+        c10d, world = dist.distributed_c10d, dist.group.WORLD
+        bound, world.bound_device_id = world.bound_device_id, None
         group, _ = c10d._new_process_group_helper(
-            2, rank // 2, [], dist.Backend("gloo"), store, "weights", timeout=timedelta(seconds=60)
+            2, place, [], dist.Backend(maker), store, "weights", timeout=timedelta(seconds=60)
         )
-        c10d._world.pg_group_ranks[group] = {0: 0, 1: 1}
+        world.bound_device_id, c10d._world.pg_group_ranks[group] = bound, {0: 0, 1: 1}
         return group
+
+    def send_weights(group):
+        total = torch.ones(1).to("cpu" if maker == "gloo" else gpu.device())
+        group.allreduce([total]).wait()
+        assert total.cpu().item() == 2
 
     def main(rank):
         recipe = SimpleNamespace(**runpy.run_path(harness.ROOT / "examples/reloading.py"))
@@ -321,19 +329,20 @@ def test_the_recipe_for_slime_and_miles(gpu_job, nccl_class):
         recipe.register_default_process_group(timeout=timedelta(minutes=10))
         on_gloo = dist.new_group(backend="gloo")
         pair = [dist.new_group(ranks) for ranks in PAIRS][rank // 2]
-        weights = weights_group(rank) if rank % 2 == 0 else None
+        if (weights := weights_group(rank) if rank % 2 == 0 else None) is not None:
+            send_weights(weights)
+            assert "is between jobs" in str(raised(rg.suspend, [weights]))
         for _ in range(2):
             recipe.reload_process_groups()
             use(dist.group.WORLD), use(pair)
             recipe.destroy_process_groups()
             recipe.destroy_process_groups()
-            assert open_communicators() == 0
+            assert open_communicators() == (weights is not None and maker != "gloo")
             check_sum(on_gloo, range(4))
             recipe.reload_process_groups()
         with rg.suspended():
             if weights is not None:
-                weights.allreduce([total := torch.ones(1)]).wait()
-                assert total.item() == 2
+                send_weights(weights)
         use(pair)
 
     gpu_job.run(4, main, sets_device=False, **nccl_class)

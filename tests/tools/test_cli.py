@@ -2,6 +2,7 @@
 
 import json
 import re
+import site
 
 import harness
 import programs
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import rankgroups as rg
+from rankgroups._build import loader
 from rankgroups._tools.cli import main
 
 
@@ -141,6 +143,35 @@ def test_doctor_asks_for_no_nccl_module_without_a_gpu(capsys, monkeypatch):
     assert "rankgroups build" in findings["host module"]["detail"]
     assert findings["nccl module"]["status"] == "ok"
     assert "not needed" in findings["nccl module"]["detail"]
+
+
+def test_an_installed_module_needs_no_headers_and_no_compiler(capsys, monkeypatch):
+    path = data_of(capsys, "build", "--no-nccl")["host"]
+    monkeypatch.setattr(loader, "recipe_for", lambda name: pytest.fail("it looked for headers"))
+    assert data_of(capsys, "build", "--no-nccl") == {"host": path}
+
+
+@pytest.mark.parametrize("compiler", ["no-such-c++", "'c++"])
+@pytest.mark.parametrize("command", ["doctor", "build"])
+def test_flags_that_hide_the_modules_are_named(capsys, monkeypatch, command, compiler):
+    monkeypatch.setenv("RANKGROUPS_CXXFLAGS", "-DUNSEEN")
+    monkeypatch.setenv("CXX", compiler)
+    assert main([command]) == 1
+    text = " ".join("".join(capsys.readouterr()).split())
+    assert compiler in text
+    assert "unset RANKGROUPS_CXXFLAGS='-DUNSEEN'" in text
+
+
+def test_doctor_says_if_the_variable_cannot_route(capsys, monkeypatch):
+    def routing():
+        return next(
+            own for own in data_of(capsys, "doctor")["findings"] if own["topic"] == "routing"
+        )
+
+    assert routing()["status"] == "ok"
+    monkeypatch.setattr(site, "getsitepackages", list)
+    monkeypatch.setattr(site, "getusersitepackages", lambda: "/nowhere")
+    assert "python -m rankgroups.run" in routing()["detail"]
 
 
 def test_doctor_gives_each_problem_its_cure(capsys, monkeypatch):

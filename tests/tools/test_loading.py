@@ -124,6 +124,17 @@ def test_without_a_module_auto_warns_once_and_native_raises(job, env, change, cu
     job.run(1, main, **{**env, **change})
 
 
+def test_a_module_that_cannot_be_loaded_gets_a_cure_that_works(job, env):
+    def main(rank):
+        loader._load.cache_clear()
+        (path := obtain(rank)).write_text("")
+        all_are([raised(loader.load_host)], rg.NativeUnavailable, str(path), "delete it and run")
+        path.unlink()
+        assert obtain(rank).stat().st_size > 0
+
+    job.run(1, main, **env, RANKGROUPS_NO_COMPILE="false")
+
+
 def test_a_class_of_another_size_is_refused(tmp_path, monkeypatch):
     """The guard's header alone, over a class that torch has bound at another size."""
     (folder := tmp_path / "csrc/probe").mkdir(parents=True)

@@ -25,11 +25,16 @@ def resolve(groups: Chosen, call: str) -> tuple[worlds.World, list[ProcessGroup]
             f"there is no default process group; call init_dist or init_process_group before {call}"
         )
     own, wanted = registry.jobs_groups(), named(world, groups, call)
-    if groups is None:
-        wanted = {group for group in wanted if not registry.is_another_world(group)}
-    for group in wanted - set(own):
-        kind = "is between jobs" if registry.is_between_jobs(group) else "has been destroyed"
-        raise LayoutError(f"the group {group.group_desc!r} {kind}; leave it out of {call}")
+    listed = set(registry.all_groups())
+    outside = {g for g in wanted if g not in listed or registry.reaches_another_job(g)}
+    for group in () if groups is None else outside:
+        is_described = group.group_desc not in ("", "undefined")
+        title = f"the group {group.group_desc!r}" if is_described else "one of the groups"
+        kind = (
+            "is between jobs" if group in listed else "has been destroyed, or is unknown to torch"
+        )
+        raise LayoutError(f"{title} {kind}; leave it out of {call}")
+    wanted -= outside
     return world, [group for group in own if group in wanted]
 
 

@@ -33,6 +33,11 @@ class GroupUsage:
     suspended: bool = False
 
     @property
+    def between_jobs(self) -> bool:
+        """Whether ``connect_group`` or SGLang's way of doing the same has made it."""
+        return registry.reaches_another_job(self.group)
+
+    @property
     def group(self) -> ProcessGroup:
         """The group itself, which this record does not keep alive."""
         for group in registry.all_groups():

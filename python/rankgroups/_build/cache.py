@@ -9,7 +9,8 @@ import threading
 from pathlib import Path
 
 from rankgroups import _core
-from rankgroups._build.recipe import BuildError, Recipe, Torch, find_compiler
+from rankgroups._build.recipe import FLAGS, BuildError, Recipe, Torch, find_compiler
+from rankgroups._layout import environment
 
 #: Where the installer put ``csrc`` and ``prebuilt``.
 INSTALLED = Path(_core.__file__).parent
@@ -61,11 +62,18 @@ def find(module: str) -> Path | None:
 
 
 def require_permission() -> None:
-    if os.environ.get("RANKGROUPS_NO_COMPILE", "0") not in ("", "0"):
+    if environment.forbids_compiling():
         raise BuildError(
             "nothing is compiled for this torch and RANKGROUPS_NO_COMPILE is set; "
             "run `rankgroups build` first"
         )
+
+
+def explained(error: Exception) -> str:
+    """Returns why there is no module. Extra flags hide all that were compiled without them."""
+    if isinstance(error, BuildError) and (flags := os.environ.get(FLAGS)):
+        return f"{error}. Or unset {FLAGS}={flags!r}, which asks for a module with those flags"
+    return str(error)
 
 
 def obtain(recipe: Recipe) -> Path:
@@ -89,13 +97,16 @@ def _is_closed(folder: Path, recipe: Recipe) -> bool:
     return any(os.path.exists(path) and not os.access(path, os.R_OK) for path in paths)
 
 
+def is_installed(module: str) -> bool:
+    found = find(module)
+    return found is not None and found.parent in (INSTALLED / "prebuilt", SHARED)
+
+
 def install(recipe: Recipe) -> Path:
     """Ahead of time, and for every user of this installation if this one may write to it."""
     found = find(recipe.name)
     if os.environ.get("RANKGROUPS_CACHE_DIR") or not os.access(SHARED.parent, os.W_OK):
         return found or build(recipe, folders())
-    if found and found.parent not in folders():
-        return found
     return build(recipe, [SHARED, *folders()], found)
 
 

@@ -66,7 +66,7 @@ def _load(module: str) -> Path | str:
     try:
         path = cache.find(name := variant(module)) or cache.obtain(recipe_for(name))
     except BuildError as error:
-        return f"rankgroups has no {module} module: {error}"
+        return f"rankgroups has no {module} module: {cache.explained(error)}"
     spec = importlib.util.spec_from_file_location(f"rankgroups._{module}", path)
     assert spec is not None
     assert spec.loader is not None
@@ -74,9 +74,11 @@ def _load(module: str) -> Path | str:
         loaded = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(loaded)
     except ImportError as error:
+        is_shipped = path.parent == cache.INSTALLED / "prebuilt"
+        cure = "install rankgroups again" if is_shipped else "delete it and run `rankgroups build`"
         return (
-            f"rankgroups cannot load {path}: {error}; make torch's headers match its libraries, "
-            "delete that file and run `rankgroups build`"
+            f"rankgroups cannot load {path}: {error}; {cure}. If that does not help, torch's "
+            "headers do not match its libraries"
         )
     if module == "host":
         _core.link(loaded.functions)

@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-_FLAGS = "RANKGROUPS_CXXFLAGS"
+FLAGS = "RANKGROUPS_CXXFLAGS"
 # As GCC and as Clang say it.
 _ABSENT_HEADER = r"fatal error: (?:(\S+): No such file|'(\S+)' file not found)"
 # What torch's own headers include, RCCL's first.
@@ -63,7 +63,7 @@ class Torch(NamedTuple):
         """
         libraries = [f"{self.root}/lib/lib{name}.so" for name in ("torch_cpu", "torch_python")]
         sizes = [os.path.getsize(path) for path in libraries if os.path.exists(path)]
-        abi, flags = importlib.machinery.EXTENSION_SUFFIXES[0], os.environ.get(_FLAGS, "")
+        abi, flags = importlib.machinery.EXTENSION_SUFFIXES[0], os.environ.get(FLAGS, "")
         facts = repr((self[1:], sizes, abi, flags, checksum))
         return f"_{module}-{hashlib.sha256(facts.encode()).hexdigest()[:24]}.so"
 
@@ -106,7 +106,7 @@ class Recipe(NamedTuple):
             f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.cxx11_abi)}",
             # pybind11 comes from torch's headers: another copy would not know torch's types.
             *(f"-isystem{path}" for path in system),
-            *_words_in(_FLAGS),
+            *_words_in(FLAGS),
             *(str(unit), "-o", str(scratch / "module"), f"-L{torch.root / 'lib'}"),
             *(f"-l{name}" for name in ("c10", "torch_cpu", "torch_python", *self.libraries)),
         ]
@@ -136,7 +136,11 @@ class Recipe(NamedTuple):
 
 
 def _words_in(variable: str) -> list[str]:
-    return shlex.split(os.environ.get(variable, ""))
+    text = os.environ.get(variable, "")
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise BuildError(f"{variable} is {text!r} ({error}); quote it as for a shell") from None
 
 
 def find_compiler() -> list[str]:

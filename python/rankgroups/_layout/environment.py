@@ -97,7 +97,15 @@ def share() -> selection.Selection:
 
 
 def reports() -> bool:
-    return getenv("RANKGROUPS_REPORT") not in ("", "0")
+    return _is_set("RANKGROUPS_REPORT")
+
+
+def forbids_compiling() -> bool:
+    return _is_set("RANKGROUPS_NO_COMPILE")
+
+
+def _is_set(variable: str) -> bool:
+    return getenv(variable).lower() not in ("", "0", "false", "no", "off")
 
 
 def gloo_interfaces() -> list[str]:

@@ -86,6 +86,10 @@ def is_another_world(group: ProcessGroup) -> bool:
     return any(getattr(each, "global_ranks_in_group", None) == [] for each in options)
 
 
+def reaches_another_job(group: ProcessGroup) -> bool:
+    return is_between_jobs(group) or is_another_world(group)
+
+
 def register_world(group: ProcessGroup, backend: str, init_method: str | None) -> None:
     """Makes a group the default one, with every side effect of ``init_process_group``."""
     _enter(group, backend, range(group.size()))

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
+    from rankgroups._build import cache
     from rankgroups._build.recipe import BuildError
 
     modules = ["host"] if options.nccl is False else ["host", "nccl"]
@@ -28,10 +29,11 @@ def run(options: argparse.Namespace) -> Output:
                 paths[module] = _build(module)
                 lines.append(f"{module}: {paths[module]}")
             except (BuildError, NativeUnavailable) as error:
+                reason = cache.explained(error)
                 if module == "host" or options.nccl:
-                    raise NativeUnavailable(f"cannot build the {module} module: {error}") from None
+                    raise NativeUnavailable(f"cannot build the {module} module: {reason}") from None
                 paths[module] = None
-                lines.append(f"{module}: not built, because {error}")
+                lines.append(f"{module}: not built, because {reason}")
     return Output("\n".join(lines), paths)
 
 
@@ -39,5 +41,7 @@ def _build(module: str) -> str:
     from rankgroups._build import cache, loader
 
     for name in loader.variants(module):
-        cache.install(loader.recipe_for(name))
+        # A module from a wheel needs none of the headers that a recipe looks for.
+        if not cache.is_installed(name):
+            cache.install(loader.recipe_for(name))
     return str(loader.load_host() if module == "host" else loader.load_nccl())

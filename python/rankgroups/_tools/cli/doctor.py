@@ -3,9 +3,11 @@
 import argparse
 import os
 import resource
+import site
 import socket
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Literal
 
 from rankgroups import _core
@@ -30,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Output:
-    findings = [*_torch_findings(), _interface(), _descriptors()]
+    findings = [*_torch_findings(), _switch(), _interface(), _descriptors()]
     rows = [(finding.topic, finding.status, finding.detail) for finding in findings]
     return Output(
         table(("check", "status", "detail"), rows),
@@ -77,8 +79,20 @@ def _module(module: str, needed: bool) -> Finding:
         find_compiler()
         cache.require_permission()
     except (BuildError, NativeUnavailable) as error:
-        return Finding(topic, "problem" if needed else "note", str(error))
+        return Finding(topic, "problem" if needed else "note", cache.explained(error))
     return Finding(topic, "note", "compiles at first use; run `rankgroups build` to do it now")
+
+
+def _switch() -> Finding:
+    folders = [*site.getsitepackages(), site.getusersitepackages()]
+    if any(Path(folder, "rankgroups.pth").exists() for folder in folders):
+        return Finding("routing", "ok", "RANKGROUPS_INSTALL=1 switches it on")
+    return Finding(
+        "routing",
+        "note",
+        "RANKGROUPS_INSTALL does nothing, since rankgroups.pth is in no site-packages, as after "
+        "`pip install --target`; start each rank with `python -m rankgroups.run`",
+    )
 
 
 def _interface() -> Finding:
