@@ -34,6 +34,9 @@
 #endif
 #define RANKGROUPS_HOOKS_SEE_SPLITS (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16)
 
+// Whether a work of nccl2's drops its callback for the profiler when it completes.
+#define RANKGROUPS_NCCL2_DROPS_CALLBACK (TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 14)
+
 // The methods of c10d::Work that not every supported version has, passed on to another work.
 #if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 16
 #define RANKGROUPS_FORWARD_NEWER_WORK_METHODS(work)

@@ -151,6 +151,11 @@ def device():
     return torch.device("cuda", int(os.environ["TEST_DEVICE"]))
 
 
+def is_first_nccl2(nccl_class):
+    """That of torch 2.14 has no flight recorder, and no pointer to its communicator."""
+    return is_nccl2(nccl_class) and torch.__version__.startswith("2.14.")
+
+
 def is_nccl2(nccl_class):
     chosen = nccl_class.get("TORCH_DIST_USE_NCCL2")
     return chosen == "1" if chosen else nccl_features.uses_nccl2()

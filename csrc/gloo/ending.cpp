@@ -4,7 +4,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroupWrapper.hpp>
 
-#include "gloo/forwarded_work.h"
+#include "forwarded_work.h"
 #include "gloo/on_demand/backend.h"
 #include "timing.h"
 

@@ -1,7 +1,7 @@
 #include "gloo/lean_gloo.h"
 
+#include "forwarded_work.h"
 #include "gloo/devices.h"
-#include "gloo/forwarded_work.h"
 #include "gloo/listener.h"
 
 namespace rankgroups {

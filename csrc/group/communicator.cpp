@@ -6,6 +6,7 @@
 #include <ranges>
 #include <torch/csrc/distributed/c10d/ProcessGroupWrapper.hpp>
 
+#include "forwarded_work.h"
 #include "group/job.h"
 
 namespace rankgroups {
@@ -14,12 +15,37 @@ namespace {
 // Set while this thread is in `initialising`.
 thread_local std::optional<MemoryMeter>* this_threads_meter = nullptr;
 
-struct WorkSlot : c10d::Work {
-  // nccl2 profiles by other means, and leaves this empty.
-  static std::function<void()>& of(Work& work) {
-    return work.*&WorkSlot::recordFunctionEndCallback_;
-  }
+#if RANKGROUPS_NCCL2_DROPS_CALLBACK
+class KeepingWork : public ForwardedWork {
+ public:
+  KeepingWork(WorkPtr work, std::shared_ptr<void> kept)
+      : ForwardedWork(std::move(work)), kept_(std::move(kept)) {}
+  // The work's destructor still uses its backend.
+  ~KeepingWork() override { work_.reset(); }
+
+  void blockCurrentStream() override { work_->blockCurrentStream(); }
+  float getDuration() const override { return work_->getDuration(); }
+  Millis getTimeout() const override { return work_->getTimeout(); }
+
+ private:
+  const std::shared_ptr<void> kept_;
 };
+
+WorkPtr keeping(WorkPtr work, std::shared_ptr<void> kept) {
+  return c10::make_intrusive<KeepingWork>(std::move(work), std::move(kept));
+}
+#else
+WorkPtr keeping(WorkPtr work, std::shared_ptr<void> kept) {
+  // nccl2 profiles by other means, and leaves this empty.
+  struct Slot : c10d::Work {
+    static std::function<void()>& of(Work& own) { return own.*&Slot::recordFunctionEndCallback_; }
+  };
+  if (auto& slot = Slot::of(*work); !slot) {
+    slot = [kept = std::move(kept)] {};
+  }
+  return work;
+}
+#endif
 
 bool is_nccl2(const c10d::Backend& backend) {
   return std::string_view(typeid(backend).name()).find("nccl2") != std::string_view::npos;
@@ -54,10 +80,7 @@ void Communicator::fill(Parts parts) {
 
 WorkPtr Communicator::tie(WorkPtr work) const {
   std::lock_guard lock(mutex_);
-  if (retired_ && work && !WorkSlot::of(*work)) {
-    WorkSlot::of(*work) = [kept = retired_] {};
-  }
-  return work;
+  return retired_ && work ? keeping(std::move(work), retired_) : work;
 }
 
 void Communicator::retire(const BackendPtr& backend) {

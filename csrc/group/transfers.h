@@ -5,7 +5,7 @@
 
 #include <future>
 
-#include "gloo/forwarded_work.h"
+#include "forwarded_work.h"
 
 namespace rankgroups {
 

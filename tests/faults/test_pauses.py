@@ -70,6 +70,10 @@ def strike_at(step, victim, entry_point, number, timeout, connect="eager"):
             return harness.results(ranks[:victim] + ranks[victim + 1 :])
         if wire.tripped.wait(5):
             time.sleep(timeout + 3.5)
+            # On a busy machine the peers' deadlines began later.
+            deadline = time.monotonic() + 30
+            while side.add("ended", 0) < 2 and time.monotonic() < deadline:
+                time.sleep(0.05)
             ranks[victim].signal(signal.SIGCONT)
         wire.disarm()
         return harness.results(ranks)

@@ -5,6 +5,7 @@ import re
 import shlex
 
 import gpu
+import pytest
 import torch
 import torch.distributed as dist
 from checks import check_sum
@@ -168,6 +169,9 @@ def test_the_advice_knows_of_splits_aborts_lifetimes_and_arguments(gpu_job, tmp_
 
 
 def test_groups_whose_raw_communicator_is_used_get_no_advice(gpu_job, nccl_class, tmp_path, capsys):
+    if gpu.is_first_nccl2(nccl_class):
+        pytest.skip("this class gives out no pointer")
+
     def main(rank):
         rg.install()
         dist.init_process_group("nccl", device_id=gpu.device())

@@ -171,7 +171,12 @@ def test_an_abort_holds_during_a_resume_of_paused_groups(run):
 
 
 @pytest.mark.parametrize("reach", ["pointer", "graph", "pool"])
-def test_an_abort_never_refuses_and_the_resume_names_what_is_still_reachable(run, reach):
+def test_an_abort_never_refuses_and_the_resume_names_what_is_still_reachable(
+    run, reach, nccl_class
+):
+    if reach == "pointer" and gpu.is_first_nccl2(nccl_class):
+        pytest.skip("this class gives out no pointer")
+
     def main(rank):
         stubs = ("capture_begin", "capture_end_pre", "capture_end_post", "reset")
         stubs = {name: lambda *_, **__: None for name in stubs}
@@ -336,7 +341,10 @@ def test_a_group_that_had_connected_takes_a_batch_of_some_members_after_a_resume
     run(3, main, sets_device=False)
 
 
-def test_a_timeout_after_a_resume_dumps_the_flight_recorder(run, tmp_path):
+def test_a_timeout_after_a_resume_dumps_the_flight_recorder(run, tmp_path, nccl_class):
+    if gpu.is_first_nccl2(nccl_class):
+        pytest.skip("this class has no flight recorder")
+
     def main(rank):
         meet("started")
         route(seconds=3)
@@ -390,10 +398,13 @@ def test_pairs_are_recorded_and_their_batch_leaves_the_compute_stream_free(run, 
         route()
         pass_along(group := dist.new_group(group_desc="pp"))
         bindings = torch._C._distributed_c10d
-        is_new = gpu.is_nccl2(nccl_class)
-        trace = bindings._dump_fr_trace(backend="nccl2") if is_new else bindings._dump_nccl_trace()
-        described = [entry["process_group"][1] for entry in pickle.loads(trace)["entries"]]
-        assert described == ["pp"] * (1, 2, 1)[rank]
+        if not gpu.is_first_nccl2(nccl_class):
+            is_new = gpu.is_nccl2(nccl_class)
+            dump = (
+                bindings._dump_fr_trace(backend="nccl2") if is_new else bindings._dump_nccl_trace()
+            )
+            described = [entry["process_group"][1] for entry in pickle.loads(dump)["entries"]]
+            assert described == ["pp"] * (1, 2, 1)[rank]
         use(group)
         if rank == 1:
             dist.batch_isend_irecv([dist.P2POp(dist.irecv, number(), n, group) for n in (0, 2)])

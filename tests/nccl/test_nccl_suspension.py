@@ -209,6 +209,10 @@ def test_work_can_be_waited_for_after_a_resume(gpu_job, nccl_class, end):
         pending = functional.all_reduce(tensors[2], "sum", group)
         torch.cuda.synchronize()
         harness.gather_ranks()
+        if end is rg.abort and gpu.is_first_nccl2(nccl_class):
+            # Its abort fails every work that it has not yet seen complete. It looks in a `wait`.
+            dist.barrier(group)
+            works[0].wait()
         end()
         rg.resume()
         for work in works:

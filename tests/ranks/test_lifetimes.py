@@ -133,6 +133,7 @@ HAS_HOOKS = pytest.mark.skipif(
 
 
 @HAS_HOOKS
+@pytest.mark.skipif(not SPLITS_ON_CPU, reason="this torch splits only a bound world")
 def test_a_hook_gets_the_group_that_a_split_returns():
     def seen(way):
         with harness.Job() as job:

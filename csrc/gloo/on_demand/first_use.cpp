@@ -3,7 +3,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "gloo/forwarded_work.h"
+#include "forwarded_work.h"
 #include "timing.h"
 
 namespace rankgroups {

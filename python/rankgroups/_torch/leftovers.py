@@ -49,6 +49,13 @@ def _reset_fsdp(module: Any, root: Any, aborted: Collection[str]) -> None:
         return
     if hasattr(root, "_reset_iter_state"):
         root._reset_iter_state()
+        # Before torch 2.15 that keeps the step's unreduced gradients, which the next would add to.
+        for parameter in (each for group in groups for each in group.fsdp_params):
+            parameter.sharded_param.grad = None
+            if (whole := getattr(parameter, "_unsharded_param", None)) is not None:
+                whole.grad = None
+            if "unsharded_accumulated_grad" in vars(parameter):
+                parameter.unsharded_accumulated_grad = None
     elif (
         root._training_state.name != "IDLE"
         or root._comm_ctx.post_forward_order

@@ -1,4 +1,4 @@
-// Stands in front of a work of torch's, for a subclass that changes how it is waited for.
+// Stands in front of a work of torch's, for a subclass that adds to it.
 #pragma once
 
 #include "torch_compat.h"
