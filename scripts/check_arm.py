@@ -36,7 +36,7 @@ def install(wheel: Path, torch: str, site: Path) -> None:
     platform = "--python-platform=aarch64-manylinux_2_28", f"--python-version={version}"
     packages = torch, "numpy", "pyyaml", "tqdm", "nvidia-cuda-crt>=13", "nvidia-cuda-cccl>=13"
     run("uv", "pip", "install", "--quiet", *platform, "--target", site, *packages)
-    for earlier in site.glob("rankgroups[-]*"):
+    for earlier in filter(Path.is_dir, site.glob("rankgroups*")):
         shutil.rmtree(earlier)
     zipfile.ZipFile(wheel).extractall(site)
     built = ROOT / "build/arm/target"

@@ -209,10 +209,10 @@ def test_work_can_be_waited_for_after_a_resume(gpu_job, nccl_class, end):
         pending = functional.all_reduce(tensors[2], "sum", group)
         torch.cuda.synchronize()
         harness.gather_ranks()
-        if end is rg.abort and gpu.is_first_nccl2(nccl_class):
-            # Its abort fails every work that it has not yet seen complete. It looks in a `wait`.
-            dist.barrier(group)
-            works[0].wait()
+        if end is rg.abort and gpu.is_nccl2(nccl_class):
+            # Its abort may fail a work that it has not yet seen complete. It looks in a `wait`.
+            for _ in range(2):
+                dist.barrier(group, async_op=True).wait()
         end()
         rg.resume()
         for work in works:
