@@ -116,7 +116,8 @@ def run(*arguments, timeout=harness.DEADLINE, **options):
     return finish(start(*arguments, **options), timeout)
 
 
-#: Has torchrun fork its workers, for a script that needs no interpreter of its own.
+#: Has torchrun fork its workers, for a script that needs no interpreter of its own. torchrun then
+#: waits for ever for a worker that calls `os._exit(0)`.
 FORKING = ("--start-method=fork", "--run-path")
 
 

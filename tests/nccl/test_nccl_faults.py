@@ -314,7 +314,6 @@ def test_under_nccl_comm_id_our_calls_split_or_refuse(gpu_job):
     assert gpu_job.run(4, main, NCCL_COMM_ID=address) == [([4], 8)] * 4
 
 
-@pytest.mark.any_torch
 @pytest.mark.parametrize("script", ["mesh.py", "device_mesh.py"])
 def test_the_examples_start_on_two_hosts(gpu_job, script):
     meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={harness.free_port()}"]

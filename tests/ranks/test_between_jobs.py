@@ -256,7 +256,6 @@ def test_the_examples_lose_an_engine_rank_name_it_and_go_on(address):
         return programs.start(
             *launcher,
             *master,
-            *programs.FORKING,
             path,
             address,
             *arguments,

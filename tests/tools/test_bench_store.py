@@ -91,7 +91,6 @@ def test_the_replay_asks_what_stock_torch_does(job, gpu_job, setup, size):
     assert all(0 <= a - b <= handshakes for a, b in zip(real, replayed, strict=True))
 
 
-@pytest.mark.any_torch
 @pytest.mark.parametrize(("size", "ranks_per_store"), [(16, 0), (16, 4), (64, 0)])
 @pytest.mark.parametrize("setup", ["native", "native-lazy", "routed"])
 def test_simulated_ranks_ask_what_real_ranks_of_ours_do(job, gpu_job, setup, size, ranks_per_store):

@@ -118,7 +118,6 @@ def test_it_runs_on_nccl_with_several_ranks_to_a_gpu(output, tmp_path, stand_in)
     assert {"init_device_mesh", "torch, DeviceMesh", "torch, lazy world"} <= set(results["startup"])
 
 
-@pytest.mark.any_torch
 @pytest.mark.skipif(gpu.REAL, reason="it needs the stand-in's eight GPUs")
 def test_each_rank_takes_a_gpu_of_another_number_and_a_wrong_one_fails(gpu_job, output):
     def run():
