@@ -19,6 +19,7 @@ os.environ["RES_OPTIONS"] = "attempts:0"
 import gpu
 import replay
 
+from rankgroups._tools.launch import quiet
 from rankgroups._torch import nccl_features
 
 
@@ -49,7 +50,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=1)
     rounds = parser.parse_args().rounds
-    with tempfile.TemporaryDirectory() as name:
+    # Older releases of gloo print to standard output as they connect.
+    with tempfile.TemporaryDirectory() as name, quiet():
         folder = Path(name)
         job = gpu.GpuJob(folder, gpu.build_stand_in(folder))
         found = {each: measure(job, each, folder / each, rounds) for each in replay.FRAMEWORKS}
