@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import harness
 import lives
+import programs
 import pytest
 import torch
 import torch.distributed as dist
@@ -382,6 +383,27 @@ def test_restarts_leave_nothing_behind(job):
 
     seen = job.run(2, lives.of(main))[0]
     assert seen[1] == seen[6]
+
+
+def test_a_restart_can_come_while_a_part_of_torch_is_being_imported():
+    script = """
+import gc, sys
+from rankgroups._torch import leftovers
+
+class Restarts:
+    def find_spec(name, *_):
+        if name.startswith("torch.distributed."):
+            leftovers.forget_world()
+            leftovers.drop_interrupted_steps([])
+            print(name)
+
+gc.collect = gc.get_objects = list
+sys.meta_path.insert(0, Restarts)
+import torch.distributed.checkpoint, torch.distributed.fsdp, torch.distributed.pipelining
+"""
+    result = programs.run("-c", script)
+    assert result.returncode == 0, result.stderr
+    assert "torch.distributed.tensor._api" in result.stdout.split()
 
 
 def test_a_second_world_is_refused(job):

@@ -13,7 +13,9 @@ from rankgroups.errors import Error
 
 
 def _loaded(name: str) -> Any:
-    return sys.modules.get(f"torch.distributed.{name}")
+    """One that another thread is still importing is incomplete, and holds nothing yet."""
+    module = sys.modules.get(f"torch.distributed.{name}")
+    return None if module and getattr(module.__spec__, "_initializing", False) else module
 
 
 def _refuse(what: str, *_: object) -> NoReturn:
